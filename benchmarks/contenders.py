@@ -1,0 +1,130 @@
+"""Each library, called in the fastest ordinary way, with its default settings."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+class Contender:
+    rank: int
+    exchanges = True
+
+    def barrier(self) -> None:
+        raise NotImplementedError
+
+    def prepare_sum(self, name: str, sizes: list[int]) -> tuple[list[Any], Callable[[], object]]:
+        """The buffers, as NumPy arrays, and a call that sums all of them in place."""
+        raise NotImplementedError
+
+    def prepare_training(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+
+class Horovod(Contender):
+    """This project or Horovod 0.28.1, whichever is installed."""
+
+    def __init__(self) -> None:
+        import horovod.torch as hvd
+
+        hvd.init()
+        self._hvd = hvd
+        self.rank = hvd.rank()
+
+    def barrier(self) -> None:
+        self._hvd.barrier()
+
+    def prepare_sum(self, name: str, sizes: list[int]) -> tuple[list[Any], Callable[[], object]]:
+        import torch
+
+        hvd = self._hvd
+        named = [(f"{name}.{i}", torch.empty(size)) for i, size in enumerate(sizes)]
+        first_name, first = named[0]
+
+        def one() -> None:
+            hvd.allreduce_(first, name=first_name, op=hvd.Sum)
+
+        def many() -> None:
+            for handle in [hvd.allreduce_async_(t, name=key, op=hvd.Sum) for key, t in named]:
+                hvd.synchronize(handle)
+
+        return [tensor.numpy() for _, tensor in named], one if len(sizes) == 1 else many
+
+    def prepare_training(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
+        prefix = f"{type(model[0]).__name__}."
+        names = [(prefix + name, parameter) for name, parameter in model.named_parameters()]
+        return model, self._hvd.DistributedOptimizer(optimizer, names)
+
+
+class NoExchange(Horovod):
+    """Two processes that train side by side, each by itself."""
+
+    exchanges = False
+
+    def prepare_training(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
+        return model, optimizer
+
+
+class OpenMpi(Contender):
+    def __init__(self) -> None:
+        from mpi4py import MPI
+
+        if "Open MPI" not in MPI.Get_library_version():
+            raise RuntimeError(f"mpi4py has loaded {MPI.Get_library_version()}, not Open MPI")
+        self._mpi = MPI
+        self.rank = MPI.COMM_WORLD.Get_rank()
+
+    def barrier(self) -> None:
+        self._mpi.COMM_WORLD.Barrier()
+
+    def prepare_sum(self, name: str, sizes: list[int]) -> tuple[list[Any], Callable[[], object]]:
+        world, in_place = self._mpi.COMM_WORLD, self._mpi.IN_PLACE
+        arrays = [np.empty(size, "f4") for size in sizes]
+        first = arrays[0]
+
+        def one() -> None:
+            world.Allreduce(in_place, first)
+
+        # Blocking calls, which are faster here than Iallreduce and Waitall.
+        def many() -> None:
+            for array in arrays:
+                world.Allreduce(in_place, array)
+
+        return arrays, one if len(sizes) == 1 else many
+
+
+class TorchGloo(Contender):
+    def __init__(self) -> None:
+        import torch.distributed as dist
+
+        self._dist = dist
+        self.rank = int(os.environ["HOROVOD_RANK"])
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        store = f"file://{os.environ['BENCHMARK_FOLDER']}/gloo-store"
+        dist.init_process_group("gloo", init_method=store, rank=self.rank, world_size=2)
+
+    def barrier(self) -> None:
+        self._dist.barrier()
+
+    def prepare_sum(self, name: str, sizes: list[int]) -> tuple[list[Any], Callable[[], object]]:
+        import torch
+
+        dist = self._dist
+        tensors = [torch.empty(size) for size in sizes]
+
+        def one() -> None:
+            dist.all_reduce(tensors[0])
+
+        def many() -> None:
+            for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                work.wait()
+
+        return [tensor.numpy() for tensor in tensors], one if len(sizes) == 1 else many
+
+    def prepare_training(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
+        from torch.nn.parallel import DistributedDataParallel
+
+        return DistributedDataParallel(model), optimizer

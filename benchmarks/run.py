@@ -1,0 +1,201 @@
+"""Times this project beside its peers, on two ranks, and prints a table in Markdown.
+
+All contenders are started once. They then take short turns at each workload, round after round, so
+that a machine's changing speed falls on all alike. Those whose turn it is not are suspended.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from rich.progress import Progress
+from workloads import SUMS, TRAININGS
+
+OURS, MPI, GLOO, HOROVOD, ALONE = (
+    "horovod-ng", "Open MPI", "torch Gloo / DDP", "Horovod 0.28.1", "no exchange",
+)  # fmt: skip
+
+# The most that our time may be, as a ratio of a peer's.
+TARGETS = {
+    "4 B": (MPI, 4.0),
+    "64 KiB": (MPI, 1.0),
+    "1 MiB": (MPI, 0.8),
+    "64 MiB": (MPI, 0.4),
+    "resnet50": (MPI, 0.9),
+    "1000x1KiB": (MPI, 2.0),
+    "train-mlp": (GLOO, 0.9),
+    "train-transformer": (GLOO, 0.9),
+}
+SECONDS_PER_TURN = 0.1
+SECONDS_TO_ANSWER = 300
+
+
+class Team:
+    """The two ranks of one contender."""
+
+    def __init__(self, command: list[str], folder: Path) -> None:
+        folder.mkdir()
+        environment = os.environ | {
+            "BENCHMARK_FOLDER": str(folder),
+            "OMP_NUM_THREADS": "1",
+            "PATH": f"{Path(command[0]).parent}:{os.environ['PATH']}",
+        }
+        self._log = folder / "log"
+        self._ranks: list[Any] = []
+        self._pids: list[int] = []
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(folder / "driver"))
+        self._listener.listen()
+        with self._log.open("w") as log:
+            self._launcher = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+
+    def connect(self) -> None:
+        self._listener.settimeout(1)
+        for _ in range(SECONDS_TO_ANSWER):
+            with contextlib.suppress(TimeoutError), self._listener.accept()[0] as connection:
+                connection.settimeout(SECONDS_TO_ANSWER)
+                self._ranks.append(connection.makefile("rw"))
+                self._pids.append(self._read(self._ranks[-1])["pid"])
+            if len(self._ranks) == 2:
+                return self._signal(signal.SIGSTOP)
+            if self._launcher.poll() is not None:
+                break
+        sys.exit(f"a contender did not start:\n{self._log.read_text()}")
+
+    def _read(self, rank: Any) -> Any:
+        if not (line := rank.readline()):
+            sys.exit(f"a contender failed:\n{self._log.read_text()}")
+        return json.loads(line)
+
+    def _signal(self, number: int) -> None:
+        for pid in self._pids if self._launcher.poll() is None else ():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def measure(self, workload: str, samples: int) -> float:
+        """The median time of a call, on the slower rank."""
+        self._signal(signal.SIGCONT)
+        for rank in self._ranks:
+            print(json.dumps([workload, samples]), file=rank, flush=True)
+        first, second = (self._read(rank) for rank in self._ranks)
+        self._signal(signal.SIGSTOP)
+        if first["fingerprint"] != second["fingerprint"]:
+            sys.exit(f"{workload}: a contender's replicas have drifted apart")
+        return float(statistics.median(map(max, first["samples"], second["samples"])))
+
+    def close(self) -> None:
+        self._signal(signal.SIGCONT)
+        for rank in self._ranks:
+            rank.close()
+        self._listener.close()
+        try:
+            self._launcher.wait(30)
+        except subprocess.TimeoutExpired:
+            self._launcher.terminate()
+
+
+def commands(horovod_environment: Path | None) -> dict[str, list[str]]:
+    ours, worker = Path(sys.executable).parent, str(Path(__file__).with_name("worker.py"))
+    horovodrun = [str(ours / "horovodrun"), "-np", "2", sys.executable, worker]
+    mpirun = [str(ours / "mpirun"), "--allow-run-as-root", "-np", "2", sys.executable, worker]
+    found = {
+        OURS: [*horovodrun, "Horovod"],
+        MPI: [*mpirun, "OpenMpi"],
+        GLOO: [*horovodrun, "TorchGloo"],
+    }
+    if horovod_environment is not None:
+        theirs = horovod_environment.resolve() / "bin"
+        found[HOROVOD] = [
+            str(theirs / "mpirun"),
+            "-np",
+            "2",
+            str(theirs / "python"),
+            worker,
+            "Horovod",
+        ]
+    return found | {ALONE: [*horovodrun, "NoExchange"]}
+
+
+def compete(
+    teams: dict[str, Team], workload: str, rounds: int, progress: Progress
+) -> dict[str, list[float]]:
+    """Each contender's time in each round."""
+    names = [name for name in teams if name != (ALONE if workload in SUMS else MPI)]
+    calls = SUMS[workload][1] if workload in SUMS else 4
+    samples = {}
+    for name in names:  # Also warms up.
+        seconds = teams[name].measure(workload, 2) * calls
+        samples[name] = max(1, min(200, round(SECONDS_PER_TURN / seconds)))
+    times: dict[str, list[float]] = {name: [] for name in names}
+    task = progress.add_task(workload, total=rounds)
+    for number in range(rounds):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            times[name].append(teams[name].measure(workload, samples[name]))
+        progress.update(task, advance=1, refresh=True)
+    return times
+
+
+def describe(times: list[float]) -> str:
+    median = statistics.median(times)
+    low, _, high = statistics.quantiles(times, n=4, method="inclusive")
+    value, unit = (median * 1e6, "µs") if median < 1e-3 else (median * 1e3, "ms")
+    digits = f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+    return f"{digits} {unit} ±{(high - low) / 2 / median:.0%}"
+
+
+def print_table(names: list[str], results: dict[str, dict[str, list[float]]]) -> None:
+    rows = [["workload", *names, "ratio", "target"], ["---"] * (len(names) + 3)]
+    for workload, times in results.items():
+        peer, target = TARGETS[workload]
+        ratio = statistics.median(a / b for a, b in zip(times[OURS], times[peer], strict=True))
+        rows.append([
+            workload,
+            *(describe(times[name]) if name in times else "" for name in names),
+            f"{ratio:.2f} of {'DDP' if peer == GLOO else peer}",
+            f"{target:g}{'' if ratio <= target else ', missed'}",
+        ])  # fmt: skip
+    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    everything = [*SUMS, *TRAININGS]
+    parser.add_argument("--workload", action="append", choices=everything, help="Default: all.")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument(
+        "--horovod", type=Path, metavar="DIR", help="A conda environment with Horovod 0.28.1."
+    )
+    arguments = parser.parse_args()
+    if arguments.rounds < 2:
+        parser.error("--rounds must be at least 2, for there to be a spread")
+
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        teams = {}
+        for number, (name, command) in enumerate(commands(arguments.horovod).items()):
+            if not Path(command[0]).exists():
+                sys.exit(f"{name} needs {command[0]}; `make bench` installs the contenders")
+            teams[name] = Team(command, folder / str(number))
+            stack.callback(teams[name].close)
+            teams[name].connect()
+        # Drawn only between turns, so that it takes no time from them.
+        with Progress(auto_refresh=False, transient=True, disable=not sys.stdout.isatty()) as bar:
+            workloads = arguments.workload or everything
+            results = {w: compete(teams, w, arguments.rounds, bar) for w in workloads}
+    print_table(list(teams), results)
+
+
+if __name__ == "__main__":
+    main()

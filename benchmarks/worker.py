@@ -1,0 +1,36 @@
+"""One rank of one contender. It measures what run.py asks for, in lines of JSON on a socket."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import sys
+
+import contenders
+from workloads import SUMS, Sum, Training
+
+
+def main() -> None:
+    contender: contenders.Contender = getattr(contenders, sys.argv[1])()
+    prepared: dict[str, Sum | Training] = {}
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(os.path.join(os.environ["BENCHMARK_FOLDER"], "driver"))
+        lines = connection.makefile("rw")
+        print(json.dumps({"pid": os.getpid()}), file=lines, flush=True)
+        for line in lines:
+            name, count = json.loads(line)
+            if name not in prepared:
+                prepared.clear()
+                prepared[name] = (Sum if name in SUMS else Training)(contender, name)
+            workload = prepared[name]
+            samples = [workload.sample() for _ in range(count)]
+            fingerprint = workload.fingerprint() if isinstance(workload, Training) else 0
+            print(
+                json.dumps({"samples": samples, "fingerprint": fingerprint}), file=lines, flush=True
+            )
+            del workload
+
+
+if __name__ == "__main__":
+    main()

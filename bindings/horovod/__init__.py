@@ -1,0 +1,19 @@
+"""Distributed training with Horovod's interface. Import an adapter, such as `horovod.torch`."""
+
+from typing import TYPE_CHECKING, Any
+
+from horovod.common._core import version as _version
+
+if TYPE_CHECKING:
+    from horovod.runner import run as run
+
+__version__ = _version()
+
+
+def __getattr__(name: str) -> Any:
+    # The launcher depends on this package, and a worker has no use for it.
+    if name == "run":
+        from horovod.runner import run
+
+        return run
+    raise AttributeError(f"module 'horovod' has no attribute '{name}'")

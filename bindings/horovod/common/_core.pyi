@@ -1,0 +1,65 @@
+"""The native module. horovod.h documents the calls behind it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+class Place:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    cross_rank: int
+    cross_size: int
+    is_homogeneous: int
+
+class Counters:
+    operations: int
+    backend_calls: int
+    bytes: int
+
+class Setting:
+    variable: str
+    flags: str
+    negated_flags: str
+    config_key: str
+    type: str
+    choices: str
+    default: str
+    help: str
+
+class Handle:
+    def wait(self) -> Any: ...
+    def poll(self) -> bool: ...
+    def take_capsule(self, index: int, /) -> Any: ...
+    def take_bytes(self, index: int, /) -> bytes: ...
+    def received_rows(self, index: int, /) -> list[int]: ...
+    def last_joined(self) -> int: ...
+
+class Bridge:
+    def __init__(self, tensor_class: type, to_capsule: Callable[[Any], object], /) -> None: ...
+    def submit(
+        self,
+        collective: int,
+        inputs: object,
+        outputs: object,
+        name: str | None,
+        process_set: object,
+        argument: object,
+        prescale: float,
+        postscale: float,
+        flags: int,
+        keep: object,
+        finish: Callable[[Handle], object] | None,
+    ) -> Handle: ...
+
+def init(world: Sequence[int], process_sets: Sequence[Sequence[int]], /) -> None: ...
+def shutdown() -> None: ...
+def is_initialized() -> bool: ...
+def place() -> Place: ...
+def add_process_set(ranks: Sequence[int], /) -> int: ...
+def remove_process_set(id: int, /) -> None: ...
+def version() -> str: ...
+def best_cpu_kernels() -> str: ...
+def counters() -> Counters: ...
+def settings() -> list[Setting]: ...
+def parse_setting(variable: str, text: str | None = None) -> float: ...

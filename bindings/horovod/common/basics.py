@@ -1,0 +1,116 @@
+"""Joining a job, and this process's place in it."""
+
+import atexit
+import os
+from collections.abc import Iterable
+
+from horovod.common import _core
+from horovod.common import process_sets as sets
+from horovod.common.process_sets import ProcessSet, global_process_set
+
+
+class Job:
+    """What adapters need to know of the job's life, cheaply enough for a gradient hook."""
+
+    # Whether this process can run collectives: it has called init() and is not a forked child.
+    active = False
+    # Changes whenever the ranks may have fallen out of step, and must start counting anew.
+    epoch = 0
+
+
+def init(
+    comm: Iterable[int] | None = None,
+    process_sets: Iterable[ProcessSet] | str | None = None,
+) -> None:
+    """Joins the job that `horovodrun` started, or forms a world of one. A second call is harmless.
+
+    `comm` lists the launched ranks that form this process's world; the default is all of them.
+    `process_sets` must be the same on every rank. "dynamic" is accepted, though sets can always be
+    added and removed later.
+    """
+    if _core.is_initialized():
+        return
+    if isinstance(process_sets, str):
+        if process_sets.lower() != "dynamic":
+            raise ValueError(
+                f"process_sets is {process_sets!r}; it must be a list of ProcessSet or 'dynamic'"
+            )
+        process_sets = None
+    initial = [
+        one if isinstance(one, ProcessSet) else ProcessSet(one)
+        for one in process_sets or ()
+        if one is not global_process_set
+    ]
+    _core.init([] if comm is None else sets.read_ranks(comm, "comm"), [s.ranks for s in initial])
+    sets.register_initial(initial)
+    Job.active = True
+    Job.epoch += 1
+
+
+# Registered on import, so that the handlers which a script registers run first and can still
+# communicate. It must run before Python frees the tensors of pending operations.
+@atexit.register
+def shutdown() -> None:
+    """Leaves the job, without waiting for the other ranks. `init()` may follow."""
+    Job.active = False
+    _core.shutdown()
+    if not _core.is_initialized():
+        sets.register_initial([])
+
+
+os.register_at_fork(after_in_child=lambda: setattr(Job, "active", False))
+
+
+def is_initialized() -> bool:
+    """Whether `init()` has been called, and `shutdown()` has not since."""
+    return _core.is_initialized()
+
+
+def rank() -> int:
+    """This process's number, from 0 to `size() - 1`."""
+    return _core.place().rank
+
+
+def size() -> int:
+    """The number of processes in the world."""
+    return _core.place().size
+
+
+def local_rank() -> int:
+    """This process's number among those on its host."""
+    return _core.place().local_rank
+
+
+def local_size() -> int:
+    """The number of processes on this host."""
+    return _core.place().local_size
+
+
+def cross_rank() -> int:
+    """This process's number among those that have its local rank."""
+    return _core.place().cross_rank
+
+
+def cross_size() -> int:
+    """The number of processes that have this local rank."""
+    return _core.place().cross_size
+
+
+def is_homogeneous() -> bool:
+    """Whether every host has the same number of processes."""
+    return bool(_core.place().is_homogeneous)
+
+
+def gloo_enabled() -> bool:
+    """Whether the ranks met through the rendezvous store, Horovod's "Gloo controller"."""
+    return _core.is_initialized()
+
+
+def mpi_enabled() -> bool:
+    """Whether the ranks met through MPI."""
+    return False
+
+
+def mpi_threads_supported() -> bool:
+    """Whether the MPI in use allows calls from several threads."""
+    raise ValueError("MPI is not in use; check mpi_enabled() before mpi_threads_supported()")

@@ -1,0 +1,166 @@
+"""The collectives that need no framework: on handles, on nothing, and on Python objects."""
+
+import pickle
+import struct
+import warnings
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise, zip_longest
+from typing import Any, NoReturn
+
+import cloudpickle
+
+from horovod.common import _core
+from horovod.common._core import Handle
+from horovod.common.basics import Job
+from horovod.common.constants import (
+    ALLGATHER,
+    BARRIER,
+    BROADCAST,
+    JOIN,
+    WAIT_FOLLOWS,
+    Average,
+    Sum,
+)
+from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
+from horovod.common.process_sets import ProcessSet, global_process_set
+
+# Sent in place of a size by a rank that has no object to send.
+_UNPICKLABLE = -1
+
+
+def _refuse(value: object) -> NoReturn:
+    raise TypeError(f"expected bytes, not {type(value).__name__}")
+
+
+_bridge = _core.Bridge(bytes, _refuse)
+
+
+def _run(
+    collective: int,
+    data: bytes | bytearray | None,
+    name: str | None,
+    process_set: ProcessSet,
+    *,
+    root: int | None = None,
+    flags: int = 0,
+    finish: Callable[[Handle], Any] | None = None,
+) -> Any:
+    flags |= WAIT_FOLLOWS
+    return _bridge.submit(
+        collective, data, None, name, process_set, root, 1.0, 1.0, flags, None, finish
+    ).wait()
+
+
+def resolve_op(op: int | None, average: bool | None) -> int:
+    """The op that `op`, or the deprecated `average`, asks for."""
+    if average is None:
+        return Average if op is None else op
+    if op is not None:
+        raise ValueError("op replaces average; pass only one of them")
+    warnings.warn("average is deprecated; pass op=Average or op=Sum", DeprecationWarning, 3)
+    return Average if average else Sum
+
+
+def _not_a_handle(value: object) -> ValueError:
+    return ValueError(f"handle must be what an _async function returned, not {value!r}")
+
+
+def poll(handle: Handle) -> bool:
+    """Whether an operation is done, so that `synchronize()` would not block."""
+    if type(handle) is not Handle:
+        raise _not_a_handle(handle)
+    return handle.poll()
+
+
+def synchronize(handle: Handle) -> Any:
+    """Waits for an operation, and returns its result or raises its error."""
+    if type(handle) is not Handle:
+        raise _not_a_handle(handle)
+    return handle.wait()
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Returns when every rank of the set has called it. Other operations may still be pending."""
+    _run(BARRIER, None, None, process_set)
+
+
+def join(device: int = -1) -> int:
+    """Says that this rank has run out of data, and blocks until every rank has.
+
+    Meanwhile the others' allreduces go on without it, and an average still divides by the full
+    size. Returns the rank that joined last, which has the newest weights. `device` is unused.
+    """
+    last: int = _run(JOIN, None, None, global_process_set, finish=Handle.last_joined)
+    Job.epoch += 1
+    return last
+
+
+def _dumps(obj: object) -> tuple[bytes, Exception | None]:
+    # The other ranks are on their way to the collective, so an error is raised only after it.
+    try:
+        return cloudpickle.dumps(obj), None
+    except Exception as error:
+        return b"", error
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns the root's `obj`, which must be picklable, on every rank."""
+    is_root = _core.place().rank == root_rank
+    data, error = _dumps(obj) if is_root else (b"", None)
+    header = bytearray(struct.pack("q", _UNPICKLABLE if error else len(data)))
+    _run(BROADCAST, header, name, process_set, root=root_rank)
+    (size,) = struct.unpack("q", header)
+    if size == _UNPICKLABLE:
+        raise error or HorovodInternalError(
+            f"broadcast_object: rank {root_rank} could not pickle its object"
+        )
+    buffer = data if is_root else bytearray(size)
+    _run(BROADCAST, buffer, name, process_set, root=root_rank)
+    return obj if is_root else pickle.loads(buffer)
+
+
+def gather_by_rank(
+    obj: Any, name: str | None, process_set: ProcessSet, flags: int = 0
+) -> dict[int, Any]:
+    """Each rank's `obj`. Ranks that have joined, if `flags` allows any, are left out."""
+    data, error = _dumps(obj)
+
+    def cut(handle: Handle) -> list[memoryview]:
+        whole = memoryview(handle.take_bytes(0))
+        return [whole[a:b] for a, b in pairwise(accumulate(handle.received_rows(0), initial=0))]
+
+    # A pickle is never one byte long, so that length marks a failure.
+    parts = _run(ALLGATHER, b"!" if error else data, name, process_set, flags=flags, finish=cut)
+    by_rank = {rank: part for rank, part in zip(process_set.ranks, parts, strict=True) if part}
+    for rank, part in by_rank.items():
+        if len(part) == 1:
+            raise error or HorovodInternalError(
+                f"allgather_object: rank {rank} could not pickle its object"
+            )
+    return {rank: pickle.loads(part) for rank, part in by_rank.items()}
+
+
+def allgather_object(
+    obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Any]:
+    """Returns every rank's `obj`, which must be picklable, in rank order."""
+    return list(gather_by_rank(obj, name, process_set).values())
+
+
+def require_same(
+    items: Sequence[str], what: str, name: str | None, process_set: ProcessSet, flags: int = 0
+) -> None:
+    """Raises on every rank, naming the first difference, unless all ranks list the same items."""
+    (first_rank, first), *others = gather_by_rank(list(items), name, process_set, flags).items()
+    for rank, theirs in others:
+        for expected, found in zip_longest(first, theirs, fillvalue="nothing more"):
+            if expected != found:
+                raise HorovodMismatchError(
+                    f"{what}: rank {rank} has {found} where rank {first_rank} has {expected}; "
+                    "build the same model on every rank"
+                )

@@ -1,0 +1,21 @@
+"""The errors that involve other ranks. A bad argument raises ValueError or TypeError."""
+
+
+class HorovodInternalError(RuntimeError):
+    """A collective failed: a rank has died or shut down, or a time limit has passed."""
+
+
+class HorovodMismatchError(HorovodInternalError):
+    """The ranks disagree about an operation. All of them raise this, and the job can go on."""
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """Horovod's signal that an elastic job's hosts have changed, for scripts that catch it."""
+
+    def __init__(self, skip_sync: bool = False) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync
+
+
+class OperationWithdrawn(Exception):
+    """A yielding request gave way to end a deadlock. Only adapters see this."""

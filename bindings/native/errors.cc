@@ -1,0 +1,41 @@
+#include "errors.h"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+namespace hvd::python {
+
+void raise(hvd_status status) {
+  // A signal handler's exception is already set.
+  if (status == HVD_INTERRUPTED && PyErr_Occurred() != nullptr) throw nb::python_error();
+  const std::string text = hvd_last_error();
+  nb::object type = nb::borrow(PyExc_ValueError);
+  if (status != HVD_INVALID_ARGUMENT && status != HVD_NOT_INITIALIZED) {
+    const char* const name = status == HVD_MISMATCH    ? "HorovodMismatchError"
+                             : status == HVD_WITHDRAWN ? "OperationWithdrawn"
+                                                       : "HorovodInternalError";
+    type = nb::module_::import_("horovod.common.exceptions").attr(name);
+  }
+  // A variable's value, which a message may quote, need not be UTF-8.
+  const nb::object message = nb::steal(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
+  if (message.is_valid()) PyErr_SetObject(type.ptr(), message.ptr());
+  throw nb::python_error();
+}
+
+void raise_type_error(const char* what, const char* expected, nb::handle value) {
+  const std::string message = std::string(what) + " must be " + expected + ", not " +
+                              nb::str(value.type().attr("__name__")).c_str();
+  throw nb::type_error(message.c_str());
+}
+
+int run_signal_handlers() {
+  // Only the main thread runs handlers, and another must not ask for the GIL during exit.
+  if (syscall(SYS_gettid) != getpid() || Py_IsInitialized() == 0) return 0;
+  const PyGILState_STATE state = PyGILState_Ensure();
+  const int raised = PyErr_CheckSignals();
+  PyGILState_Release(state);
+  return raised;
+}
+
+}  // namespace hvd::python

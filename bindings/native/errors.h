@@ -1,0 +1,35 @@
+#pragma once
+
+#include <horovod/horovod.h>
+#include <nanobind/nanobind.h>
+
+#include <string>
+
+namespace hvd::python {
+
+namespace nb = nanobind;
+
+// Raises the Python exception for a failed call.
+[[noreturn]] void raise(hvd_status status);
+
+inline void check(hvd_status status) {
+  if (status != HVD_OK) raise(status);
+}
+
+// Raises TypeError("`what` must be `expected`, not <the type of `value`>").
+[[noreturn]] void raise_type_error(const char* what, const char* expected, nb::handle value);
+
+// Not a scope guard: at exit, Python ends a daemon thread from inside the call that takes the GIL
+// back, and doing that within a destructor aborts the process.
+template <typename Call>
+void check_without_gil(const Call& call) {
+  PyThreadState* const thread = PyEval_SaveThread();
+  const hvd_status status = call();
+  PyEval_RestoreThread(thread);
+  check(status);
+}
+
+// For hvd_init_options.interrupted: runs Python's signal handlers, and says whether one raised.
+int run_signal_handlers();
+
+}  // namespace hvd::python

@@ -1,0 +1,92 @@
+#include "handle.h"
+
+#include <algorithm>
+
+#include "tensors.h"
+
+namespace hvd::python {
+
+struct Handle::Dropped {
+  Operation operation;
+  std::vector<nb::object> owners;
+};
+
+// Never destroyed: by then there is no Python to give the objects back to.
+std::vector<Handle::Dropped>& Handle::dropped() {
+  static auto* const kDropped = new std::vector<Dropped>;  // NOLINT(*-owning-memory)
+  return *kDropped;
+}
+
+void Handle::sweep_dropped() {
+  // Sweeping once per so many calls as there are entries keeps a long list from costing its square.
+  static size_t calls = 0;
+  auto& all = dropped();
+  if (all.empty() || ++calls * 4 < all.size()) return;
+  calls = 0;
+  const auto done = std::partition(all.begin(), all.end(), [](const Dropped& entry) {
+    return hvd_is_done(entry.operation.get()) == 0;
+  });
+  // Freeing an object can run Python code that comes back here, so the list is put right first.
+  const std::vector<Dropped> freed(std::make_move_iterator(done),
+                                   std::make_move_iterator(all.end()));
+  all.erase(done, all.end());
+}
+
+Handle::Handle(const hvd_request& request, std::vector<nb::object> owners, nb::object result,
+               nb::object finish)
+    : owners_(std::move(owners)), result_(std::move(result)), finish_(std::move(finish)) {
+  hvd_handle operation = nullptr;
+  check(hvd_submit(&request, &operation));
+  operation_.reset(operation);
+  sweep_dropped();
+}
+
+Handle::~Handle() {
+  if (hvd_is_done(operation_.get()) != 0) return;
+  dropped().push_back({std::move(operation_), std::move(owners_)});
+}
+
+nb::object Handle::wait() {
+  hvd_handle operation = operation_.get();
+  if (hvd_is_done(operation) != 0) {
+    check(hvd_wait(operation));
+  } else {
+    check_without_gil([operation] { return hvd_wait(operation); });
+  }
+  std::exchange(owners_, {}).clear();
+  sweep_dropped();
+  if (!finish_.is_none()) {
+    result_ = finish_(nb::find(this));
+    finish_ = nb::none();
+  }
+  return result_;
+}
+
+nb::object Handle::take_capsule(int index) const {
+  hvd_tensor output{};
+  check(hvd_take_output(operation_.get(), index, &output));
+  return capsule_of(output);
+}
+
+nb::bytes Handle::take_bytes(int index) const {
+  hvd_tensor output{};
+  check(hvd_take_output(operation_.get(), index, &output));
+  const std::unique_ptr<void, decltype(&hvd_free)> data(output.data, hvd_free);
+  if (output.ndim != 1 || output.dtype != HVD_UINT8) throw nb::value_error("not a result of bytes");
+  return nb::bytes(output.data, static_cast<size_t>(output.shape[0]));
+}
+
+std::vector<int64_t> Handle::received_rows(int index) const {
+  const int64_t* rows = nullptr;
+  int32_t count = 0;
+  check(hvd_received_rows(operation_.get(), index, &rows, &count));
+  return {rows, rows + count};
+}
+
+int Handle::last_joined() const {
+  int32_t rank = 0;
+  check(hvd_last_joined(operation_.get(), &rank));
+  return rank;
+}
+
+}  // namespace hvd::python

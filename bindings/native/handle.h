@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "errors.h"
+
+namespace hvd::python {
+
+// An operation, and the Python objects whose memory it uses. Used under the GIL.
+//
+// Letting go of a tensor needs the GIL, which the engine's thread never takes. So a handle that is
+// dropped while its operation is pending leaves its objects on a list, which later calls sweep.
+class Handle {
+ public:
+  // wait() gives `result`; or, if `finish` is not None, what finish(handle) gave the first time.
+  Handle(const hvd_request& request, std::vector<nb::object> owners, nb::object result,
+         nb::object finish);
+  Handle(Handle&&) noexcept = default;
+  Handle& operator=(Handle&&) = delete;
+  ~Handle();
+
+  nb::object wait();
+  [[nodiscard]] bool poll() const { return hvd_poll(operation_.get()) != 0; }
+
+  // For `finish` to call.
+  [[nodiscard]] nb::object take_capsule(int index) const;
+  [[nodiscard]] nb::bytes take_bytes(int index) const;
+  [[nodiscard]] std::vector<int64_t> received_rows(int index) const;
+  [[nodiscard]] int last_joined() const;
+
+  static void sweep_dropped();
+
+ private:
+  using Operation = std::unique_ptr<hvd_operation, decltype(&hvd_release)>;
+  struct Dropped;
+  static std::vector<Dropped>& dropped();
+
+  Operation operation_{nullptr, hvd_release};
+  std::vector<nb::object> owners_;
+  nb::object result_;
+  nb::object finish_;
+};
+
+}  // namespace hvd::python

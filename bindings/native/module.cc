@@ -1,0 +1,122 @@
+// horovod.common._core: the C API, for Python. _core.pyi describes it.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "submit.h"
+
+namespace hvd::python {
+namespace {
+
+using namespace nb::literals;
+using Ranks = std::vector<int32_t>;
+
+hvd_rank_list list_of(const Ranks& ranks) {
+  return {ranks.data(), static_cast<int32_t>(ranks.size())};
+}
+
+void init(const Ranks& world, const std::vector<Ranks>& process_sets) {
+  std::vector<hvd_rank_list> lists(process_sets.size());
+  std::transform(process_sets.begin(), process_sets.end(), lists.begin(), list_of);
+  hvd_init_options options = hvd_init_defaults();
+  options.world = list_of(world);
+  options.process_sets = lists.data();
+  options.process_set_count = static_cast<int32_t>(lists.size());
+  options.interrupted = run_signal_handlers;
+  check_without_gil([&] { return hvd_init(&options); });
+}
+
+void bind_job(nb::module_& module) {
+  module.def("init", init);
+  module.def("shutdown", [] {
+    check_without_gil(hvd_shutdown);
+    Handle::sweep_dropped();
+  });
+  module.def("is_initialized", [] { return hvd_is_initialized() != 0; });
+  nb::class_<hvd_place>(module, "Place")
+      .def_ro("rank", &hvd_place::rank)
+      .def_ro("size", &hvd_place::size)
+      .def_ro("local_rank", &hvd_place::local_rank)
+      .def_ro("local_size", &hvd_place::local_size)
+      .def_ro("cross_rank", &hvd_place::cross_rank)
+      .def_ro("cross_size", &hvd_place::cross_size)
+      .def_ro("is_homogeneous", &hvd_place::is_homogeneous);
+  module.def("place", [] {
+    hvd_place place{};
+    check(hvd_get_place(&place));
+    return place;
+  });
+  module.def("add_process_set", [](const Ranks& ranks) {
+    int32_t id = 0;
+    check_without_gil([&] { return hvd_add_process_set(list_of(ranks), &id); });
+    return id;
+  });
+  module.def("remove_process_set",
+             [](int32_t id) { check_without_gil([id] { return hvd_remove_process_set(id); }); });
+}
+
+void bind_operations(nb::module_& module) {
+  nb::class_<Handle>(module, "Handle")
+      .def("wait", &Handle::wait)
+      .def("poll", &Handle::poll)
+      .def("take_capsule", &Handle::take_capsule)
+      .def("take_bytes", &Handle::take_bytes)
+      .def("received_rows", &Handle::received_rows)
+      .def("last_joined", &Handle::last_joined);
+  nb::class_<TensorReader>(module, "Bridge")
+      .def(nb::init<nb::object, nb::object>())
+      .def("submit", submit, "collective"_a, "inputs"_a.none(), "outputs"_a.none(), "name"_a.none(),
+           "process_set"_a.none(), "argument"_a.none(), "prescale"_a.none(), "postscale"_a.none(),
+           "flags"_a, "keep"_a.none(), "finish"_a.none());
+}
+
+void bind_information(nb::module_& module) {
+  module.def("version", hvd_version);
+  module.def("best_cpu_kernels", hvd_best_cpu_kernels);
+  nb::class_<hvd_counters>(module, "Counters")
+      .def_ro("operations", &hvd_counters::operations)
+      .def_ro("backend_calls", &hvd_counters::backend_calls)
+      .def_ro("bytes", &hvd_counters::bytes);
+  module.def("counters", [] {
+    hvd_counters counters{};
+    check(hvd_get_counters(&counters));
+    return counters;
+  });
+  nb::class_<hvd_setting>(module, "Setting")
+      .def_ro("variable", &hvd_setting::variable)
+      .def_ro("flags", &hvd_setting::flags)
+      .def_ro("negated_flags", &hvd_setting::negated_flags)
+      .def_ro("config_key", &hvd_setting::config_key)
+      .def_ro("type", &hvd_setting::type)
+      .def_ro("choices", &hvd_setting::choices)
+      .def_ro("default", &hvd_setting::default_value)
+      .def_ro("help", &hvd_setting::help);
+  module.def("settings", [] {
+    std::vector<hvd_setting> table;
+    while (const hvd_setting* row = hvd_setting_at(static_cast<int32_t>(table.size()))) {
+      table.push_back(*row);
+    }
+    return table;
+  });
+  module.def(
+      "parse_setting",
+      [](const char* variable, const std::optional<std::string>& text) {
+        double value = 0;
+        check(hvd_parse_setting(variable, text ? text->c_str() : nullptr, &value));
+        return value;
+      },
+      "variable"_a, "text"_a = nb::none());
+}
+
+}  // namespace
+}  // namespace hvd::python
+
+NB_MODULE(_core, module) {
+  // Scripts end with handles in globals and in daemon threads, which is no leak worth a report.
+  nanobind::set_leak_warnings(false);
+  hvd::python::bind_job(module);
+  hvd::python::bind_operations(module);
+  hvd::python::bind_information(module);
+}

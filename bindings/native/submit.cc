@@ -1,0 +1,129 @@
+#include "submit.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace hvd::python {
+namespace {
+
+int64_t read_integer(nb::handle value, const char* what, const char* expected) {
+  const int64_t number = PyLong_AsLongLong(value.ptr());
+  if (number == -1 && PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    raise_type_error(what, expected, value);
+  }
+  return number;
+}
+
+// What does not fit is out of range for every use, and stays so.
+int32_t read_int32(nb::handle value, const char* what, const char* expected) {
+  return static_cast<int32_t>(
+      std::clamp<int64_t>(read_integer(value, what, expected), INT32_MIN, INT32_MAX));
+}
+
+double read_factor(nb::handle value, const char* what) {
+  const double number = PyFloat_AsDouble(value.ptr());
+  if (number == -1 && PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    raise_type_error(what, "a number", value);
+  }
+  return number;
+}
+
+const char* read_name(nb::handle name) {
+  if (name.is_none()) return nullptr;
+  if (!nb::isinstance<nb::str>(name)) raise_type_error("name", "a str or None", name);
+  Py_ssize_t size = 0;
+  const char* const text = PyUnicode_AsUTF8AndSize(name.ptr(), &size);
+  if (text == nullptr) throw nb::python_error();
+  if (std::strlen(text) != static_cast<size_t>(size)) {
+    throw nb::value_error("name must not contain a NUL character");
+  }
+  return size == 0 ? nullptr : text;  // As in Horovod, an empty name is no name.
+}
+
+int32_t read_process_set(nb::handle process_set) {
+  static PyObject* const kAttribute = PyUnicode_InternFromString("process_set_id");
+  const nb::object id = nb::steal(PyObject_GetAttr(process_set.ptr(), kAttribute));
+  if (!id.is_valid()) {
+    PyErr_Clear();
+    raise_type_error("process_set", "a ProcessSet", process_set);
+  }
+  if (id.is_none()) {
+    const std::string message = std::string(nb::repr(process_set).c_str()) +
+                                " is not registered; pass it to init() or add_process_set() first";
+    throw nb::value_error(message.c_str());
+  }
+  return read_int32(id, "process_set_id", "an int");
+}
+
+// The views of a tensor or a tuple of them. One tensor needs no allocation.
+class Views {
+ public:
+  Views(const TensorReader& reader, nb::handle tensors, std::vector<nb::object>& owners) {
+    if (tensors.is_none()) return;
+    owners.push_back(nb::borrow(tensors));
+    if (!PyTuple_CheckExact(tensors.ptr())) {
+      one_ = reader.read(tensors, owners);
+      count_ = 1;
+      return;
+    }
+    for (const nb::handle tensor : nb::borrow<nb::tuple>(tensors)) {
+      many_.push_back(reader.read(tensor, owners));
+    }
+    count_ = static_cast<int32_t>(many_.size());
+  }
+
+  [[nodiscard]] int32_t count() const { return count_; }
+  [[nodiscard]] const hvd_tensor* data() const {
+    return count_ == 0 ? nullptr : many_.empty() ? &one_ : many_.data();
+  }
+
+ private:
+  hvd_tensor one_{};
+  std::vector<hvd_tensor> many_;
+  int32_t count_ = 0;
+};
+
+}  // namespace
+
+Handle submit(const TensorReader& reader, int collective, nb::handle inputs, nb::handle outputs,
+              nb::handle name, nb::handle process_set, nb::handle argument, nb::handle prescale,
+              nb::handle postscale, uint32_t flags, nb::handle keep, nb::handle finish) {
+  hvd_request request = hvd_request_defaults(HVD_BARRIER);
+  request.collective = collective;
+  request.flags = flags;
+  request.name = read_name(name);
+  request.process_set = read_process_set(process_set);
+
+  std::vector<int64_t> splits;
+  if (collective == HVD_ALLREDUCE || collective == HVD_REDUCESCATTER) {
+    request.op = read_int32(argument, "op", "Average, Sum, Adasum, Min, Max or Product");
+    request.prescale = read_factor(prescale, "prescale_factor");
+    request.postscale = read_factor(postscale, "postscale_factor");
+  } else if (collective == HVD_BROADCAST) {
+    request.root_rank = read_int32(argument, "root_rank", "an int");
+  } else if (collective == HVD_ALLTOALL && !argument.is_none()) {
+    splits.reserve(1);  // So that an empty list is not taken for none.
+    for (const nb::handle rows : argument) {
+      splits.push_back(read_integer(rows, "each of splits", "an int"));
+    }
+    request.splits = splits.data();
+    request.split_count = static_cast<int32_t>(splits.size());
+  }
+
+  std::vector<nb::object> owners;
+  owners.reserve(4);
+  owners.push_back(nb::borrow(keep));
+  const Views input_views(reader, inputs, owners);
+  const Views output_views(reader, outputs.is(inputs) ? nb::none() : outputs, owners);
+  if (output_views.count() != 0 && output_views.count() != input_views.count()) {
+    throw nb::value_error("there must be one output for each input");
+  }
+  request.inputs = input_views.data();
+  request.outputs = output_views.data();
+  request.tensor_count = input_views.count();
+  return {request, std::move(owners), nb::borrow(outputs), nb::borrow(finish)};
+}
+
+}  // namespace hvd::python

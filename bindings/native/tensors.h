@@ -1,0 +1,32 @@
+// Tensors cross by DLPack, so this module links to no framework.
+#pragma once
+
+#include <vector>
+
+#include "dlpack.h"
+#include "errors.h"
+
+namespace hvd::python {
+
+// How one framework's tensors are read. Used under the GIL.
+class TensorReader {
+ public:
+  // `to_capsule(tensor)` gives a DLPack capsule, or (capsule of bytes, True) for a bool tensor. It
+  // is called where `tensor_class` has no exchange table or the table fails, so it is also the
+  // place to raise a good error.
+  TensorReader(nb::object tensor_class, nb::object to_capsule);
+
+  // bytes and bytearray are read as uint8. What must outlive the view is added to `owners`.
+  hvd_tensor read(nb::handle object, std::vector<nb::object>& owners) const;
+
+ private:
+  nb::object tensor_class_;
+  nb::object to_capsule_;
+  const dlpack::ExchangeApi* exchange_ = nullptr;
+};
+
+// A capsule that owns what hvd_take_output() gave. A bool tensor comes as bytes, which older
+// frameworks need.
+nb::object capsule_of(const hvd_tensor& output);
+
+}  // namespace hvd::python

@@ -1,0 +1,3 @@
+if(SKBUILD)
+  install(DIRECTORY torch DESTINATION horovod PATTERN __pycache__ EXCLUDE)
+endif()

@@ -1,0 +1,225 @@
+"""The blocking collectives as functions that autograd and torch.compile understand.
+
+Gradients keep Horovod's conventions: allgather and broadcast average the incoming gradient, and
+reducescatter's is the size times the true adjoint.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from horovod.common import process_sets
+from horovod.common._core import Handle
+from horovod.common.constants import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BROADCAST,
+    REDUCESCATTER,
+    WAIT_FOLLOWS,
+    Average,
+    Max,
+    Min,
+    Product,
+    Sum,
+)
+from horovod.common.process_sets import ProcessSet
+from horovod.torch import _internals
+from horovod.torch._submit import Tensors, start
+
+
+class Call(NamedTuple):
+    collective: int
+    name: str | None
+    process_set: ProcessSet
+    argument: int = 0  # The op or the root rank.
+    prescale: float = 1.0
+    postscale: float = 1.0
+
+
+def run(
+    call: Call,
+    tensors: Sequence[Tensor],
+    splits: Tensor | None = None,
+    known_rows: Sequence[int] = (),
+) -> list[Tensor]:
+    """The results. allgather and alltoall add one more: the rows received, by tensor and rank.
+
+    `known_rows`, the results' first dimensions, spares the compiler sizes that it cannot know.
+    """
+    traced = _internals.is_compiling() or any(map(_internals.is_traced, tensors))
+    if traced:
+        results: list[Tensor] = torch.ops.horovod.collective(
+            list(tensors), splits, list(known_rows), call.collective, call.name,
+            call.process_set.process_set_id, call.argument, call.prescale, call.postscale,
+        )  # fmt: skip
+        return results
+    if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
+        return list(_Differentiable.apply(call, splits, *tensors))
+    return _execute(call, tensors, splits)
+
+
+def _is_ragged(collective: int) -> bool:
+    return collective in (ALLGATHER, ALLTOALL)
+
+
+def _execute(call: Call, tensors: Sequence[Tensor], splits: Tensor | None) -> list[Tensor]:
+    def present(outputs: Tensors, handle: Handle) -> list[Tensor]:
+        if not _is_ragged(call.collective):
+            return list(outputs)
+        rows = [handle.received_rows(index) for index in range(len(outputs))]
+        return [*outputs, torch.tensor(rows, dtype=torch.int64, device="cpu")]
+
+    argument: object = call.argument
+    if call.collective == ALLTOALL:
+        argument = None if splits is None else splits.tolist()
+    results: list[Tensor] = start(
+        call.collective, tuple(tensors), call.name, call.process_set, argument, call.prescale,
+        call.postscale, flags=WAIT_FOLLOWS, present=present,
+    ).wait()  # fmt: skip
+    return results
+
+
+# ---- Gradients ----
+
+
+def _remember(ctx: Any, call: Call, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    ctx.call = call
+    ctx.shapes = [tensor.shape for tensor in inputs]
+    if _is_ragged(call.collective):
+        ctx.save_for_backward(outputs[-1])
+    elif call.collective != BROADCAST and call.argument in (Min, Max, Product):
+        ctx.save_for_backward(*inputs)
+
+
+def _sensitivities(call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The derivative of a Min, Max or Product of all ranks' values by this rank's values."""
+
+    def reduced(op: int, tensors: list[Tensor]) -> list[Tensor]:
+        return run(Call(ALLREDUCE, call.name, call.process_set, op), tensors)
+
+    values = [tensor * call.prescale for tensor in inputs]
+    if call.argument == Product:
+        # The product of the other ranks' values, with no division by zero.
+        is_zero = [(value == 0).to(torch.int32) for value in values]
+        nonzero = [torch.where(value == 0, 1, value) for value in values]
+        parts = zip(reduced(Product, nonzero), nonzero, reduced(Sum, is_zero), is_zero, strict=True)
+        return [(total / own).conj() * (zeros == own_zero) for total, own, zeros, own_zero in parts]
+    # Ranks that tie share the gradient equally, as in torch.amax.
+    best = reduced(call.argument, [value.detach() for value in values])
+    wins = [(value == top).to(torch.int32) for value, top in zip(values, best, strict=True)]
+    parts_won = zip(values, wins, reduced(Sum, wins), strict=True)
+    return [win.to(value.dtype) / winners.clamp(min=1) for value, win, winners in parts_won]
+
+
+def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
+    forward: Call = ctx.call
+    call = forward._replace(name=f"{forward.name}.grad" if forward.name else None)
+    process_set = call.process_set
+    gradients = list(incoming[: len(ctx.shapes)])
+    rows = [shape[0] if shape else 1 for shape in ctx.shapes]
+
+    if call.collective == ALLTOALL:
+        return run(call, gradients, ctx.saved_tensors[0][0], rows)[:1]
+    if call.collective in (ALLGATHER, BROADCAST):
+        averages = run(Call(ALLREDUCE, call.name, process_set, Average), gradients)
+        position = process_set.rank()
+        if call.collective == BROADCAST:
+            is_root = position == process_set.ranks.index(call.argument)
+            # Still a function of the average, so that every rank joins in a second derivative.
+            return [
+                a if is_root else torch.where(a.new_zeros((), dtype=torch.bool), a, 0)
+                for a in averages
+            ]
+        starts = ctx.saved_tensors[0][:, :position].sum(dim=1)
+        return [
+            average.index_select(0, starts[i] + torch.arange(rows[i])).reshape(ctx.shapes[i])
+            for i, average in enumerate(averages)
+        ]
+
+    selects = call.argument in (Min, Max, Product)
+    scale = call.prescale * call.postscale
+    if call.collective == REDUCESCATTER:
+        gather = Call(ALLGATHER, call.name, process_set)
+        scale *= 1 if call.argument == Average else len(process_set.ranks)
+        gradients = [whole * scale for whole in run(gather, gradients, None, rows)[:-1]]
+    elif selects:
+        gradients = run(Call(ALLREDUCE, call.name, process_set, Sum, 1.0, scale), gradients)
+    else:
+        return run(call, gradients)
+    if not selects:
+        return gradients
+    factors = _sensitivities(call, ctx.saved_tensors)
+    return [gradient * factor for gradient, factor in zip(gradients, factors, strict=True)]
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, splits: Tensor | None, *tensors: Tensor) -> Tensors:
+        outputs = _execute(call, tensors, splits)
+        _remember(ctx, call, tensors, outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_input_gradients(ctx, gradients)
+
+
+# ---- The custom op ----
+
+
+def _call_of(collective: int, name: str | None, set_id: int, *rest: Any) -> Call:
+    return Call(collective, name, process_sets.by_id(set_id), *rest)
+
+
+def _shapes_only(
+    tensors: list[Tensor], splits: Tensor | None, known_rows: list[int], *fields: Any
+) -> list[Tensor]:
+    call = _call_of(*fields)
+    if call.collective in (ALLREDUCE, BROADCAST):
+        return [torch.empty_like(tensor) for tensor in tensors]
+    size, position = len(call.process_set.ranks), call.process_set.rank() or 0
+    results = []
+    for index, tensor in enumerate(tensors):
+        rows: Any
+        if known_rows:
+            rows = known_rows[index]
+        elif call.collective == REDUCESCATTER:
+            rows = (tensor.shape[0] + size - 1 - position) // size
+        else:
+            rows = torch.library.get_ctx().new_dynamic_size()
+        results.append(tensor.new_empty((rows, *tensor.shape[1:])))
+    if _is_ragged(call.collective):
+        results.append(torch.empty((len(tensors), size), dtype=torch.int64, device="cpu"))
+    return results
+
+
+def _register_custom_op() -> None:
+    def collective(
+        tensors: list[Tensor], splits: Tensor | None, known_rows: list[int], *fields: Any
+    ) -> list[Tensor]:
+        return _execute(_call_of(*fields), tensors, splits)
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        _remember(ctx, _call_of(*inputs[3:]), inputs[0], output)
+
+    def backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
+        unused = [
+            None if not isinstance(n, list) else [None] * len(n) for n in ctx.needs_input_grad
+        ]
+        return _input_gradients(ctx, gradients), *unused[1:]
+
+    schema = (
+        "(Tensor[] tensors, Tensor? splits, SymInt[] known_rows, int collective, str? name, "
+        "int process_set, int argument, float prescale, float postscale) -> Tensor[]"
+    )
+    op = torch.library.custom_op("horovod::collective", collective, mutates_args=(), schema=schema)
+    op.register_fake(_shapes_only)
+    op.register_autograd(backward, setup_context=remember)
+    _internals.keep_in_order(op, torch.ops.horovod.collective.default)
+
+
+if _internals.HAS_CUSTOM_OPS:
+    _register_custom_op()

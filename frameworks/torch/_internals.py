@@ -1,0 +1,144 @@
+"""Every use of PyTorch's private interfaces, and of public ones that differ between versions."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+if TORCH_VERSION < (2, 1):
+    raise RuntimeError(
+        f"horovod.torch needs PyTorch 2.1 or later, and this is {torch.__version__}; "
+        "run `pip install --upgrade torch`"
+    )
+
+# ---- Tensors ----
+
+
+def _choose_mark_written() -> Callable[[tuple[Tensor, ...]], None]:
+    with contextlib.suppress(RuntimeError, TypeError):
+        torch._C._increment_version(())
+        return torch._C._increment_version
+
+    def one_by_one(tensors: tuple[Tensor, ...]) -> None:
+        for tensor in tensors:
+            if not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)
+
+    return one_by_one
+
+
+# Tells autograd that tensors have been changed through their pointers.
+mark_written = _choose_mark_written()
+
+# How often a tensor has been changed in place.
+version_of: Callable[[Tensor], int] = Tensor._version.__get__  # type: ignore[attr-defined]
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+# ---- The backward pass ----
+
+# Tells backward passes apart, nested ones too.
+current_pass: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def at_end_of_pass(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the pass that is calling this has ended without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def continue_in_outer_pass(callback: Callable[[], None]) -> bool:
+    """At the end of a pass: whether it is nested, as under reentrant checkpointing.
+
+    If so, `callback` runs once the outer pass moves on from the node that started this one. A hook
+    on that node itself would not do: older versions have already looked for its hooks.
+    """
+    node = torch._C._current_autograd_node()
+    if node is None:
+        return False
+    hooks: list[Any] = []
+
+    def resume(_: object) -> None:
+        if hooks:
+            while hooks:
+                hooks.pop().remove()
+            callback()
+
+    hooks.extend(n.register_prehook(resume) for n, _ in node.next_functions if n is not None)
+    return True
+
+
+def accumulator_of(parameter: Tensor) -> Any:
+    """The node that adds to `parameter.grad`. Its hooks last for as long as it is kept."""
+    with torch.inference_mode(False), torch.enable_grad():
+        view: Any = parameter.view_as(parameter)
+    return view.grad_fn.next_functions[0][0]
+
+
+# ---- Optimizers ----
+
+
+def mark_step_hooked(step: Function) -> Function:
+    """Keeps `load_state_dict` from wrapping a subclass's `step`, which would run hooks twice."""
+    step.hooked = True  # type: ignore[attr-defined]
+    return step
+
+
+def take_patched_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any] | None:
+    """Returns the `step` that was set on this instance, as by a scheduler, and puts ours on top.
+
+    A scheduler warns unless it still finds its marks on `optimizer.step`.
+    """
+    patched: Callable[..., Any] | None = vars(optimizer).pop("step", None)
+    marks = ("_wrapped_by_lr_sched", "_with_counter")
+    if patched is not None and any(hasattr(patched, mark) for mark in marks):
+        reference: Any = weakref.ref(optimizer)
+
+        @functools.wraps(patched)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return type(reference()).step(reference(), *args, **kwargs)
+
+        vars(optimizer)["step"] = step
+    return patched
+
+
+# ---- torch.compile ----
+
+HAS_CUSTOM_OPS = hasattr(torch.library, "custom_op")
+
+# Whether the calling code is being traced. Versions without custom ops break the graph instead.
+is_compiling: Callable[[], bool] = (
+    torch.compiler.is_dynamo_compiling if HAS_CUSTOM_OPS else lambda: False
+)
+
+
+def never_compiled(function: Function) -> Function:
+    """Like `torch.compiler.disable`, without the seconds that importing the compiler takes."""
+    disabled: Function = torch._disable_dynamo(function)
+    return disabled
+
+
+def keep_in_order(custom_op: Any, overload: Any) -> None:
+    """Forbids the compiler to drop or reorder calls of an op: the other ranks count on them."""
+    if hasattr(custom_op, "register_effect"):
+        custom_op.register_effect(torch.library.EffectType.ORDERED)
+    else:
+        effects: Any = __import__("torch._higher_order_ops.effects", fromlist=["effects"])
+        effects._register_effectful_op(overload, effects._EffectType.ORDERED)
+
+
+def is_traced(tensor: object) -> bool:
+    """Whether this only stands for a tensor, as when the compiler records a backward pass."""
+    if not HAS_CUSTOM_OPS or type(tensor) is Tensor:
+        return False
+    return isinstance(tensor, Tensor) and torch._subclasses.fake_tensor.is_fake(tensor)

@@ -1,0 +1,1 @@
+"""How a distributed optimizer exchanges gradients. docs/architecture.md has the protocol."""

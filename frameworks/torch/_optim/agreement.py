@@ -1,0 +1,115 @@
+"""How the ranks learn what each of them holds, and what follows from it. Plain logic but for one call."""
+
+import hashlib
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+
+from horovod.common.collectives import gather_by_rank
+from horovod.common.constants import ALLREDUCE, WAIT_FOLLOWS, WITHOUT_JOINED, Sum
+from horovod.common.exceptions import HorovodMismatchError
+from horovod.common.process_sets import ProcessSet
+from horovod.torch._optim.gradient import State
+from horovod.torch._submit import submit
+
+
+class Progress(IntEnum):
+    """What has become of the last exchange's result."""
+
+    NONE = 0  # There has been none since the last step, or it was dropped.
+    READY = 1  # It is waiting for step().
+    RESTARTED = 2  # It was dropped with no step, and another backward pass has run.
+
+
+class Sent(IntEnum):
+    """A bucket's state, in rising order of the work that it makes."""
+
+    NO = 0
+    YES = 1
+    STALE = 2
+
+
+class Report(NamedTuple):
+    """One rank's position. Gradients are numbered in the optimizer's agreed order."""
+
+    steps: int
+    progress: int
+    states: bytes
+    checksums: dict[int, int]  # Of those that are EDITED.
+    sparse_dims: dict[int, int]  # Of those that are sparse.
+    buckets: bytes
+    arrivals: list[int]  # In order, if some of them are not in the plan.
+
+
+class Agreement(NamedTuple):
+    active: int  # How many ranks took part; the others have joined.
+    dense: list[int]  # The gradients to reduce.
+    sparse: dict[int, int]
+    buckets: bytes  # The highest state on any rank.
+    arrivals: list[int]
+
+
+def agree(report: Report, name: str, process_set: ProcessSet, flags: int) -> Agreement:
+    """Nearly always the ranks' reports are equal, and a sum of their hashes shows it."""
+    digest = hashlib.blake2b(repr(report).encode(), digest_size=8).digest()
+    own = int.from_bytes(digest, "little", signed=True)
+    sums = torch.tensor([1, own], dtype=torch.int64, device="cpu")
+    flags |= WAIT_FOLLOWS
+    submit(ALLREDUCE, sums, sums, name, process_set, Sum, 1.0, 1.0, flags, None, None).wait()
+    active, total = sums.tolist()
+    if (total - active * own) % 2**64 == 0:
+        return conclude({0: report}, active, name)
+    return conclude(gather_by_rank(report, name, process_set, WITHOUT_JOINED), active, name)
+
+
+def _check_in_step(reports: dict[int, Report], name: str) -> None:
+    (first_rank, first), *others = reports.items()
+    for rank, report in others:
+        if len(report.states) != len(first.states):
+            raise HorovodMismatchError(
+                f"{name}: rank {rank}'s optimizer has {len(report.states)} parameters, rank "
+                f"{first_rank}'s has {len(first.states)}; build the same optimizers, in the same "
+                "order, on every rank"
+            )
+        if report.steps != first.steps:
+            raise HorovodMismatchError(
+                f"{name}: the ranks are on different steps: rank {rank} has taken {report.steps}, "
+                f"rank {first_rank} has taken {first.steps}; call step() on all ranks or on none"
+            )
+    by_progress = {report.progress: rank for rank, report in reversed(reports.items())}
+    if Progress.READY in by_progress and Progress.RESTARTED in by_progress:
+        raise HorovodMismatchError(
+            f"{name}: the ranks are on different steps: rank {by_progress[Progress.RESTARTED]} has "
+            f"dropped a batch's gradients and begun another, which rank "
+            f"{by_progress[Progress.READY]} has not; skip a batch on all ranks or on none"
+        )
+
+
+def conclude(reports: dict[int, Report], active: int, name: str) -> Agreement:
+    _check_in_step(reports, name)
+    first, *others = everyone = list(reports.values())
+    due = {
+        i for report in everyone for i, state in enumerate(report.states) if state == State.LOCAL
+    }
+    # A result that the ranks have treated differently is averaged, so that they cannot drift.
+    for report in others:
+        due.update(
+            i
+            for i, (theirs, ours) in enumerate(zip(report.states, first.states, strict=True))
+            if theirs != ours or report.checksums.get(i) != first.checksums.get(i)
+        )
+    sparse = {
+        i: sparse_dim
+        for report in everyone
+        for i, sparse_dim in report.sparse_dims.items()
+        if i in due
+        and all(r.states[i] == State.ABSENT or r.sparse_dims.get(i) == sparse_dim for r in everyone)
+    }
+    return Agreement(
+        active,
+        sorted(due - sparse.keys()),
+        dict(sorted(sparse.items())),
+        bytes(max(states) for states in zip(*(r.buckets for r in everyone), strict=True)),
+        [i for report in everyone for i in report.arrivals],
+    )

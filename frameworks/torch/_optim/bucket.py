@@ -1,0 +1,197 @@
+"""Gradients that travel as one operation.
+
+The engine reads the gradients where they lie and writes the result into the bucket, so `.grad`
+keeps this rank's own values until `deliver()`. That is what lets a bucket be sent again, or given
+up, at any time.
+"""
+
+import contextlib
+import mmap
+import weakref
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from horovod.common._core import Handle
+from horovod.common.constants import ALLREDUCE
+from horovod.common.exceptions import HorovodInternalError
+from horovod.torch._internals import copy_all, version_of
+from horovod.torch._optim.gradient import Gradient
+from horovod.torch._optim.options import Options
+from horovod.torch._submit import Tensors, start, submit
+from horovod.torch.compression import NoneCompressor
+
+# Below this, copying a result back is as quick as making a tensor on the bucket's memory.
+_SMALLEST_LOAN = 64 << 10
+
+
+def _blank_like(parameter: Tensor) -> Tensor:
+    """The dtype, shape and strides of a dense gradient, with no memory."""
+    dtype = getattr(parameter, "grad_dtype", None) if parameter.is_leaf else None
+    return torch.empty_like(parameter.detach(), dtype=dtype, device="meta")
+
+
+class ResultMemory:
+    """One block with a slot for each result, which it can lend out as a tensor.
+
+    A loan saves the copy back to `.grad`. While any is alive the block must not be written.
+    """
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._blanks = [_blank_like(parameter) for parameter in parameters]
+        self._extents: list[slice] = []
+        end = 0
+        for blank in self._blanks:
+            begin = -(-end // blank.element_size()) * blank.element_size()
+            end = begin + blank.numel() * blank.element_size()
+            self._extents.append(slice(begin, end))
+        block = mmap.mmap(-1, max(end, 1), flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # Only a hint, which not every kernel takes.
+            block.madvise(mmap.MADV_HUGEPAGE)
+        self._block = memoryview(block)
+        self._loans: list[weakref.ref[memoryview]] = []
+        self.slots = tuple(self._tensor(i, self._block[e]) for i, e in enumerate(self._extents))
+        self.is_large = [extent.stop - extent.start >= _SMALLEST_LOAN for extent in self._extents]
+
+    def _tensor(self, index: int, memory: memoryview) -> Tensor:
+        blank = self._blanks[index]
+        with torch.inference_mode(False):
+            if not memory:
+                return torch.empty_like(blank, device="cpu")
+            flat = torch.frombuffer(memory, dtype=blank.dtype)
+            # `.data`, because a view could not be detached in place, as older scripts do.
+            return flat.as_strided(blank.shape, blank.stride()).data
+
+    def lend(self, index: int) -> Tensor:
+        # The tensor's storage keeps this memoryview alive, whoever else comes to share it.
+        memory = self._block[self._extents[index]]
+        self._loans.append(weakref.ref(memory))
+        return self._tensor(index, memory)
+
+    def is_lent(self) -> bool:
+        self._loans = [loan for loan in self._loans if loan() is not None]
+        return bool(self._loans)
+
+
+class Bucket:
+    def __init__(self, name: str, gradients: list[Gradient], options: Options) -> None:
+        self.name = name
+        self.gradients = gradients
+        self.awaited = len(gradients)  # How many have yet to arrive in this pass.
+        self.handle: Handle | None = None
+        self._options = options
+        self._parameters = [gradient.parameter for gradient in gradients]
+        self._memory: ResultMemory | None = None
+        self._lends = True
+        self._sent: list[tuple[Tensor | None, int]] = []  # Each `.grad` and its version, as sent.
+        self._contexts: list[Any] = []
+
+    def send(self, flags: int) -> None:
+        grads = [parameter.grad for parameter in self._parameters]
+        self._sent = [(grad, 0 if grad is None else version_of(grad)) for grad in grads]
+        parts = [gradient.contribution() for gradient in self.gradients]
+        for index, part in enumerate(parts):
+            if part is not None and (part.is_sparse or part.is_conj() or part.is_neg()):
+                parts[index] = part.detach().to_dense().resolve_conj().resolve_neg()
+        if self._options.compression is not NoneCompressor:
+            self._send_compressed(parts, flags)
+            return
+        if self._memory is not None and self._memory.is_lent():
+            # The script keeps its gradients from step to step, so the block is now the script's.
+            self._memory = None
+            self._lends = False
+        try:
+            self._send_plain(parts, flags)
+        except ValueError:
+            self._memory = None  # The model may have been cast or resized since it was made.
+            self._send_plain(parts, flags)
+
+    def _arguments(self) -> tuple[Any, ...]:
+        options = self._options
+        factor = options.predivide_factor
+        return self.name, options.process_set, options.op, 1 / factor, factor
+
+    def _send_plain(self, parts: list[Tensor | None], flags: int) -> None:
+        self._memory = self._memory or ResultMemory(self._parameters)
+        slots = self._memory.slots
+        inputs = tuple(
+            slot.zero_() if part is None else part for part, slot in zip(parts, slots, strict=True)
+        )
+        keep = [part.untyped_storage() for part in inputs]
+        name, process_set, op, prescale, postscale = self._arguments()
+        self.handle = submit(
+            ALLREDUCE, inputs, slots, name, process_set, op, prescale, postscale, flags, keep, None
+        )
+
+    def _send_compressed(self, parts: list[Tensor | None], flags: int) -> None:
+        pairs = [
+            self._options.compression.compress(
+                torch.zeros_like(_blank_like(parameter), device=parameter.device)
+                if part is None
+                else part.detach()
+            )
+            for part, parameter in zip(parts, self._parameters, strict=True)
+        ]
+        self._contexts = [context for _, context in pairs]
+        inputs = tuple(compressed for compressed, _ in pairs)
+        self.handle = start(ALLREDUCE, inputs, *self._arguments(), flags=flags)
+
+    def expire(self) -> None:
+        """The script is about to run, and may change the gradients in ways that leave no trace."""
+        self._sent = []
+
+    def is_stale(self) -> bool:
+        """Whether a gradient may have changed since it was sent."""
+        return not self._sent or any(
+            parameter.grad is not grad or (grad is not None and version_of(grad) != version)
+            for parameter, (grad, version) in zip(self._parameters, self._sent, strict=True)
+        )
+
+    def _wait(self) -> Tensors:
+        assert self.handle is not None
+        try:
+            results: Tensors = self.handle.wait()
+        except HorovodInternalError:
+            self.handle, self._sent = None, []
+            raise
+        self.handle, self._sent = None, []
+        return results
+
+    def discard(self) -> None:
+        """Waits for the result, if one is coming, and drops it."""
+        if self.handle is not None:
+            with contextlib.suppress(HorovodInternalError):
+                self._wait()
+
+    def deliver(self, due: Container[Gradient]) -> None:
+        """Waits for the results, and puts those that are `due` in `.grad`."""
+        results = self._wait()
+        contexts, self._contexts = self._contexts, []
+        lender = self._memory if self._lends else None
+        targets, sources = [], []
+        for index, gradient in enumerate(self.gradients):
+            if gradient not in due:
+                continue
+            result = results[index]
+            if contexts:
+                result = self._options.compression.decompress(result, contexts[index])
+            parameter = gradient.parameter
+            grad = parameter.grad
+            if grad is None or grad.is_sparse:
+                blank = _blank_like(parameter)
+                grad = parameter.grad = torch.empty_like(blank, device=parameter.device)
+            # Only a tensor that autograd has just made is replaced: the script may hold any other.
+            elif (
+                lender
+                and lender.is_large[index]
+                and gradient.arrived
+                and not version_of(grad)
+                and not grad.requires_grad
+            ):
+                parameter.grad = lender.lend(index)
+                continue
+            targets.append(grad)
+            sources.append(result)
+        copy_all(targets, sources)

@@ -1,0 +1,173 @@
+"""What one parameter's `.grad` holds: this rank's own values, or the result of a reduction."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from horovod.torch._internals import accumulator_of, version_of
+
+_SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class State(IntEnum):
+    ABSENT = 0  # There is no gradient.
+    FINAL = 1  # As the last exchange left it.
+    EDITED = 2  # Made from a result, as by clipping. If every rank did the same, it is final too.
+    LOCAL = 3  # It has yet to be reduced.
+
+
+class Owner(Protocol):
+    def gradient_arrived(self, gradient: "Gradient") -> None: ...
+
+
+@contextlib.contextmanager
+def _unfrozen(parameter: Tensor) -> Iterator[None]:
+    """A frozen parameter takes no hooks, but keeps those that it has for when it thaws."""
+    was_trainable = parameter.requires_grad
+    parameter.requires_grad_(True)
+    try:
+        yield
+    finally:
+        parameter.requires_grad_(was_trainable)
+
+
+class Gradient:
+    """There is one for each parameter, however many optimizers have it, so nothing is reduced twice.
+
+    It lives while one of them does, and takes its hooks away with it.
+    """
+
+    _by_parameter: "weakref.WeakValueDictionary[int, Gradient]" = weakref.WeakValueDictionary()
+
+    @classmethod
+    def of(cls, parameter: Tensor) -> "Gradient":
+        return cls._by_parameter.get(id(parameter)) or cls(parameter)
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._by_parameter[id(parameter)] = self
+        self.parameter = parameter
+        self.owners: list[weakref.ref[Owner]] = []  # The last one alive hears of arrivals.
+        self.arrived = False  # Autograd has added to it since the last exchange.
+        self._result: weakref.ref[Tensor] | None = None  # The tensor that held the last result,
+        self._version = 0  # its version then,
+        self._stepped = False  # and whether the optimizer has used it since.
+        # If every rank multiplies a result by this, reducing it again gives it back.
+        self._weight = 1.0
+        self._accumulator: tuple[object, Any] | None = None
+        if parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex()):
+            self._watch_arrivals()
+
+    def _watch_arrivals(self) -> None:
+        reference = weakref.ref(self)
+
+        def arrived(parameter: Tensor) -> None:
+            self = reference()
+            if self is not None:
+                self.arrived = True
+                owner = self.owner()
+                if owner is not None:
+                    owner.gradient_arrived(self)
+
+        with _unfrozen(self.parameter):
+            hook = self.parameter.register_post_accumulate_grad_hook(arrived)
+        weakref.finalize(self, hook.remove).atexit = False
+
+    def _watch_additions(self) -> None:
+        """Weights a result just before autograd adds local values to it."""
+        kind = (self.parameter.dtype, self.parameter.device)  # A change replaces the accumulator.
+        if not self.parameter.is_leaf or (self._accumulator and self._accumulator[0] == kind):
+            return
+        reference = weakref.ref(self)
+
+        def adding(_: object) -> None:
+            self = reference()
+            if self is not None and self._weight != 1 and self._holds_result():
+                assert self.parameter.grad is not None
+                with torch.no_grad():
+                    self.parameter.grad.mul_(self._weight)
+                self.arrived = True
+
+        with _unfrozen(self.parameter):
+            accumulator = accumulator_of(self.parameter)
+        weakref.finalize(self, accumulator.register_prehook(adding).remove).atexit = False
+        self._accumulator = kind, accumulator
+
+    def owner(self) -> Owner | None:
+        while self.owners:
+            owner = self.owners[-1]()
+            if owner is not None:
+                return owner
+            self.owners.pop()
+        return None
+
+    def disown(self, owner: Owner) -> None:
+        self.owners = [other for other in self.owners if other() not in (owner, None)]
+
+    def claim(self, owner: Owner) -> None:
+        self.disown(owner)
+        self.owners.append(weakref.ref(owner))
+
+    def _holds_result(self) -> bool:
+        # A tensor that replaced the result before the step is taken to be made from it.
+        if self.arrived or self._result is None or self.parameter.grad is None:
+            return False
+        return not self._stepped or self._result() is self.parameter.grad
+
+    def state(self) -> State:
+        grad = self.parameter.grad
+        if grad is None:
+            return State.ABSENT
+        if not self._holds_result():
+            return State.LOCAL
+        assert self._result is not None
+        unchanged = self._result() is grad and version_of(grad) == self._version
+        if self._stepped:
+            # A write through `.data` leaves no trace, so a result from an earlier step is checked.
+            return State.EDITED if unchanged else State.LOCAL
+        return State.FINAL if unchanged else State.EDITED
+
+    def keeps_result(self) -> bool:
+        """Whether the last result, perhaps added to, is still there."""
+        grad = self.parameter.grad
+        return grad is not None and self._result is not None and self._result() is grad
+
+    def checksum(self) -> int:
+        grad = self.parameter.grad
+        assert grad is not None
+        values = grad.detach().coalesce().values() if grad.is_sparse else grad.detach()
+        if values.is_complex():
+            values = torch.view_as_real(values.resolve_conj())
+        integer = _SAME_SIZE_INTEGER[values.element_size()]
+        return int(values.resolve_neg().view(integer).sum(dtype=integer))
+
+    def contribution(self) -> Tensor | None:
+        """What this rank puts into a reduction. `.grad` is left as it is."""
+        grad = self.parameter.grad
+        if grad is not None and self._weight != 1 and self.state() != State.LOCAL:
+            return grad.detach() * self._weight
+        return grad
+
+    def mark_final(self, weight: float) -> None:
+        grad = self.parameter.grad
+        assert grad is not None
+        self.arrived = self._stepped = False
+        self._result = weakref.ref(grad)
+        self._version = version_of(grad)
+        self._weight = weight
+        if weight != 1:
+            self._watch_additions()
+
+    def mark_stepped(self) -> None:
+        if self.keeps_result() and not self.arrived:
+            assert self.parameter.grad is not None
+            self._version = version_of(self.parameter.grad)
+        self._stepped = True
+
+    def mark_cleared(self) -> None:
+        self.arrived = False
+        self._result = None

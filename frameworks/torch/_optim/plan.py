@@ -1,0 +1,66 @@
+"""Which gradients share a bucket. Every rank makes the same plan from the same facts."""
+
+from collections.abc import Collection, Iterable
+
+from horovod.common import _core
+from horovod.torch._optim.bucket import Bucket
+from horovod.torch._optim.gradient import Gradient
+from horovod.torch._optim.options import Options
+
+# A gradient that no rank has produced for this many exchanges, as after freezing, leaves the plan:
+# while it stays, its bucket never fills and cannot go early.
+_PATIENCE = 8
+
+
+def _cut_by_size(gradients: list[Gradient]) -> list[list[Gradient]]:
+    limit = _core.parse_setting("HOROVOD_BUCKET_BYTES")
+    lists: list[list[Gradient]] = []
+    filled = 0
+    for gradient in gradients:
+        size = gradient.parameter.numel() * gradient.parameter.element_size()
+        if not lists or filled + size > limit:
+            lists.append([])
+            filled = 0
+        lists[-1].append(gradient)
+        filled += size
+    return lists
+
+
+def _cut(order: list[Gradient], options: Options) -> list[list[Gradient]]:
+    if isinstance(options.groups, int):
+        count = min(options.groups, len(order))
+        return [
+            order[i * len(order) // count : (i + 1) * len(order) // count] for i in range(count)
+        ]
+    group_of = {id(p): number for number, group in enumerate(options.groups or ()) for p in group}
+    lists: dict[int | None, list[Gradient]] = {}
+    for gradient in order:
+        lists.setdefault(group_of.get(id(gradient.parameter)), []).append(gradient)
+    return [*_cut_by_size(lists.pop(None, [])), *lists.values()]
+
+
+class Plan:
+    def __init__(self, name: str, order: list[Gradient], options: Options) -> None:
+        """`order` is the order in which the gradients are expected to arrive."""
+        self.order = order
+        self.buckets = [
+            Bucket(f"{name}.bucket.{number}", gradients, options)
+            for number, gradients in enumerate(_cut(order, options))
+        ]
+        self.bucket_of = {g: bucket for bucket in self.buckets for g in bucket.gradients}
+        self._idle: dict[Gradient, int] = {}
+
+    def revise(
+        self, due: Collection[Gradient], arrivals: Iterable[Gradient]
+    ) -> list[Gradient] | None:
+        """Takes note of an exchange. Returns the order for a new plan, if it needs one."""
+        self._idle = {g: self._idle.get(g, 0) + 1 for g in self.order if g not in due}
+        all_planned = len(self.order) - len(self._idle) == len(due)
+        if all_planned and max(self._idle.values(), default=0) < _PATIENCE:
+            return None
+        kept = [g for g in self.order if self._idle.get(g, 0) < _PATIENCE]
+        return list(dict.fromkeys([*(g for g in arrivals if g in due), *due, *kept]))
+
+    def discard(self) -> None:
+        for bucket in self.buckets:
+            bucket.discard()

@@ -1,0 +1,290 @@
+"""Reduces an optimizer's gradients: early where it can, and exactly once.
+
+Buckets leave during the backward pass, as a guess. Nothing comes of them until the ranks agree, at
+the end of the pass or in `step()`, on which gradients are due and which buckets must go again.
+"""
+
+import operator
+import warnings
+import weakref
+from collections.abc import Collection
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from horovod.common.basics import Job
+from horovod.common.collectives import require_same
+from horovod.common.constants import URGENT, WAIT_FOLLOWS, WITHOUT_JOINED, YIELDING, Average, Sum
+from horovod.common.exceptions import HorovodMismatchError, OperationWithdrawn
+from horovod.torch._internals import current_pass, never_compiled
+from horovod.torch._optim import passes
+from horovod.torch._optim.agreement import Agreement, Progress, Report, Sent, agree
+from horovod.torch._optim.bucket import Bucket
+from horovod.torch._optim.exchange import Closure, Exchange
+from horovod.torch._optim.gradient import Gradient, State
+from horovod.torch._optim.options import Options, parameters_of
+from horovod.torch._optim.plan import Plan
+from horovod.torch._sparse import start_sparse_allreduce
+from horovod.torch.functions import describe_tensor
+from horovod.torch.mpi_ops import allreduce_
+
+
+class Reducer(Exchange):
+    def __init__(self, optimizer: torch.optim.Optimizer, options: Options, is_copy: bool) -> None:
+        super().__init__(options, is_copy)
+        self._optimizer = weakref.ref(optimizer)
+        self._found: list[Tensor] = []
+        self._gradients: dict[Gradient, str] = {}  # In the agreed order, with their names.
+        self._plan = Plan("", [], options)
+        self._epoch = Job.epoch
+        self._steps = 0
+        self._has_result = False  # An exchange has made gradients final since the last step.
+        self._passes = 0  # That have ended since the gradients were last final or cleared.
+        self._pass_id = -1
+        self._pass_is_open = False
+        self._arrivals: dict[Gradient, None] = {}  # In this pass, in order.
+        self._full: Bucket | None = None
+        self._has_warned = False
+        self.find_parameters(optimizer)
+
+    def find_parameters(self, optimizer: torch.optim.Optimizer) -> None:
+        found = [parameter for parameter in parameters_of(optimizer) if not is_lazy(parameter)]
+        if len(found) == len(self._found) and all(map(operator.is_, found, self._found)):
+            return
+        self._found = found
+        before = self._gradients
+        self._gradients = {Gradient.of(p): name for name, p in self.options.ordered(found)}
+        for gradient in before.keys() - self._gradients.keys():
+            gradient.disown(self)
+        for gradient in self._gradients.keys() - before.keys():
+            gradient.claim(self)
+
+    # ---- During the backward pass ----
+
+    def gradient_arrived(self, gradient: Gradient) -> None:
+        if self._pass_id != current_pass():
+            if not (Job.active and self.options.has_peers()):
+                return
+            self._follow_epoch()
+            self._pass_id = current_pass()
+            self._pass_is_open = True
+            passes.listen(self)
+        # A full bucket leaves one gradient later, when the script's own hooks are done with it.
+        if self._full is not None:
+            bucket, self._full = self._full, None
+            if bucket.handle is None and self._passes + 1 >= self.options.passes_per_step:
+                with torch.no_grad():
+                    bucket.send(URGENT)
+        if gradient not in self._arrivals:
+            self._arrivals[gradient] = None
+            planned = self._plan.bucket_of.get(gradient)
+            if planned is not None:
+                planned.awaited -= 1
+                if planned.awaited == 0:
+                    self._full = planned
+
+    @never_compiled
+    def pass_ended(self) -> None:
+        self._passes += 1
+        optimizer = self._optimizer()
+        try:
+            if self._passes >= self.options.passes_per_step and optimizer is not None:
+                self._exchange(optimizer, in_backward=True)
+        except OperationWithdrawn as reason:
+            self._warn_once(f"another rank skipped this backward pass ({reason})")
+        finally:
+            self._close_pass()
+
+    def _close_pass(self) -> None:
+        self._pass_is_open = False
+        self._arrivals = {}
+        self._full = None
+        for bucket in self._plan.buckets:
+            bucket.awaited = len(bucket.gradients)
+            bucket.expire()
+
+    def _warn_once(self, cause: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"backward() returned with local gradients, because {cause}; step() will reduce "
+                "them. To clip or unscale them first, call optimizer.synchronize() on every rank.",
+                stacklevel=1,
+            )
+
+    # ---- The exchange ----
+
+    def _follow_epoch(self) -> None:
+        # A rank that joined early has missed steps, and perhaps a new plan.
+        if self._epoch != Job.epoch:
+            self._epoch = Job.epoch
+            self._plan.discard()
+            self._plan = Plan("", [], self.options)
+            self._steps = 0
+            self._has_result = False
+
+    def _progress(self) -> Progress:
+        if not self._has_result:
+            return Progress.NONE
+        has_new = any(gradient.arrived for gradient in self._gradients)
+        if any(gradient.keeps_result() for gradient in self._gradients):
+            return Progress.NONE if has_new else Progress.READY
+        return Progress.RESTARTED if has_new else Progress.NONE
+
+    def _report(self, gradients: list[Gradient]) -> Report:
+        states = [g.state() if g.owner() is self else State.ABSENT for g in gradients]
+        checksums, sparse_dims = {}, {}
+        for index, state in enumerate(states):
+            if state == State.EDITED:
+                checksums[index] = gradients[index].checksum()
+            grad = gradients[index].parameter.grad
+            if state and grad is not None and grad.is_sparse and not self.options.sparse_as_dense:
+                sparse_dims[index] = grad.sparse_dim()
+        buckets = bytes(
+            Sent.NO if bucket.handle is None else Sent.STALE if bucket.is_stale() else Sent.YES
+            for bucket in self._plan.buckets
+        )
+        arrivals = []
+        if not self._arrivals.keys() <= self._plan.bucket_of.keys():
+            numbers = {gradient: index for index, gradient in enumerate(gradients)}
+            arrivals = [numbers[gradient] for gradient in self._arrivals if gradient in numbers]
+        return Report(
+            self._steps, self._progress(), bytes(states), checksums, sparse_dims, buckets, arrivals
+        )
+
+    def _exchange(self, optimizer: torch.optim.Optimizer, in_backward: bool) -> None:
+        self.find_parameters(optimizer)
+        gradients = list(self._gradients)
+        for gradient in () if in_backward else gradients:
+            if gradient.owner() is not self:
+                gradient.claim(self)
+        # The two have different names, so that a rank in step() is never taken for one that has
+        # run its backward pass. The engine sees that they wait for each other, and one gives way.
+        name, flags = (
+            (f"{self.name}.backward", YIELDING) if in_backward else (f"{self.name}.step", 0)
+        )
+        with torch.no_grad():
+            report = self._report(gradients)
+            try:
+                agreement = agree(report, name, self.options.process_set, flags)
+            except HorovodMismatchError:
+                self._steps, self._has_result = 0, False  # Said once; the script may go on.
+                raise
+            self._reduce(gradients, agreement)
+        weight = self._weight(agreement.active)
+        due = {*agreement.dense, *agreement.sparse}
+        for index, gradient in enumerate(gradients):
+            if index in due or report.states[index] == State.EDITED:
+                gradient.mark_final(weight)
+        self._has_result = self._has_result or bool(due)
+        self._passes = 0
+
+    def _weight(self, active: int) -> float:
+        if self.options.op == Average:
+            return len(self.options.process_set.ranks) / active
+        return 1 / active if self.options.op == Sum else 1
+
+    def _reduce(self, gradients: list[Gradient], agreement: Agreement) -> None:
+        # A bucket that has left on any rank must leave on all, if only to be thrown away.
+        states = list(zip(self._plan.buckets, agreement.buckets, strict=True))
+        for bucket, sent in states:
+            if sent != Sent.NO and bucket.handle is None:
+                bucket.send(WAIT_FOLLOWS)
+        for bucket, sent in states:
+            if sent == Sent.STALE:
+                bucket.discard()
+
+        dense = dict.fromkeys(gradients[index] for index in agreement.dense)
+        if dense:
+            self._revise_plan(dense, [gradients[index] for index in agreement.arrivals])
+        needed = [b for b in self._plan.buckets if not dense.keys().isdisjoint(b.gradients)]
+        for bucket in needed:
+            if bucket.handle is None:
+                bucket.send(WAIT_FOLLOWS)
+        try:
+            for bucket in needed:
+                bucket.deliver(dense)
+        except HorovodMismatchError:
+            self._plan.discard()
+            self._require_same(self._plan.order)
+            raise
+        self._plan.discard()
+        for index, sparse_dim in agreement.sparse.items():
+            self._reduce_sparse(gradients[index], sparse_dim)
+
+    def _require_same(self, gradients: list[Gradient]) -> None:
+        items = [describe_tensor(self._gradients.get(g), g.parameter) for g in gradients]
+        name = f"{self.name}.parameters"
+        require_same(items, self.name, name, self.options.process_set, WITHOUT_JOINED)
+
+    def _revise_plan(self, due: Collection[Gradient], arrivals: list[Gradient]) -> None:
+        order = self._plan.revise(due, arrivals)
+        if order is not None:
+            self._plan.discard()
+            self._require_same(order)
+            self._plan = Plan(self.name, order, self.options)
+
+    def _reduce_sparse(self, gradient: Gradient, sparse_dim: int) -> None:
+        parameter = gradient.parameter
+        part = gradient.contribution()
+        if part is None:
+            indices = parameter.new_empty((sparse_dim, 0), dtype=torch.int64)
+            values = parameter.new_empty((0, *parameter.shape[sparse_dim:]))
+            part = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+        name = f"{self.name}.sparse"
+        options = self.options
+        parameter.grad = start_sparse_allreduce(part, name, options.op, options.process_set).wait()
+
+    # ---- Called by the optimizer ----
+
+    @never_compiled
+    def synchronize(self, optimizer: torch.optim.Optimizer) -> None:
+        self._follow_epoch()
+        if self._pass_is_open and self._passes + 1 >= self.options.passes_per_step:
+            self._warn_once("the pass raised an error, or this PyTorch did not show where it ended")
+        try:
+            self._exchange(optimizer, in_backward=False)
+        finally:
+            self._close_pass()
+
+    @never_compiled
+    def gradients_cleared(self) -> None:
+        for gradient in self._gradients:
+            gradient.mark_cleared()
+        self._passes = 0
+        self._close_pass()
+
+    def wrap_closure(self, optimizer: torch.optim.Optimizer, closure: Closure) -> Closure:
+        @never_compiled
+        def reduce(loss: Any) -> Any:
+            self.synchronize(optimizer)
+            return self._joint_loss(loss)
+
+        return lambda: reduce(closure())
+
+    def _joint_loss(self, loss: Any) -> Any:
+        """A line search must see the same loss on every rank, and the one its gradients belong to."""
+        is_scalar = isinstance(loss, Real) or (isinstance(loss, Tensor) and loss.numel() == 1)
+        value = float(loss.detach() if isinstance(loss, Tensor) else loss) if is_scalar else 0.0
+        joint = torch.tensor(value, dtype=torch.float64, device="cpu")
+        op = Sum if self.options.op == Sum else Average
+        allreduce_(joint, name=f"{self.name}.loss", op=op, process_set=self.options.process_set)
+        if not is_scalar:
+            return loss
+        return torch.full_like(loss, joint.item()) if isinstance(loss, Tensor) else joint.item()
+
+    @never_compiled
+    def _stepped(self) -> None:
+        for gradient in self._gradients:
+            gradient.mark_stepped()
+        self._steps += 1
+        self._has_result = False
+        self._passes = 0
+
+    def step(self, optimizer: torch.optim.Optimizer, local_step: Closure) -> Any:
+        result = local_step()
+        self._stepped()
+        return result

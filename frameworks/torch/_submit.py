@@ -1,0 +1,147 @@
+"""Hands PyTorch's tensors to the core, and wraps what it allocates."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import dlpack
+
+from horovod.common import _core
+from horovod.common._core import Handle
+from horovod.common.constants import ALLREDUCE, BROADCAST
+from horovod.common.process_sets import ProcessSet
+from horovod.torch._internals import mark_written
+
+Tensors = tuple[Tensor, ...]
+
+
+def check_tensor(tensor: object) -> None:
+    """Raises the reason that `tensor` cannot be sent, if there is one."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise ValueError(
+            f"the tensor's layout is {'nested' if tensor.is_nested else tensor.layout}; it must be "
+            "dense (a sparse tensor can be reduced with sparse_allreduce_async)"
+        )
+    if tensor.is_quantized:
+        raise ValueError(f"the tensor is quantized, as {tensor.dtype}; dequantize it first")
+    if tensor.is_meta:
+        raise ValueError("the tensor is on the meta device, so it has no values to send")
+
+
+def _to_capsule(tensor: Tensor) -> object:
+    check_tensor(tensor)
+    if tensor.dtype is torch.bool:
+        return dlpack.to_dlpack(tensor.view(torch.uint8)), True
+    return dlpack.to_dlpack(tensor)
+
+
+submit = _core.Bridge(Tensor, _to_capsule).submit
+
+
+def as_group(tensors: Iterable[Tensor]) -> Tensors:
+    if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable):
+        raise TypeError(f"tensors must be a list of torch.Tensor, not {type(tensors).__name__}")
+    return tuple(tensors)
+
+
+def _resolved(tensor: Tensor) -> Tensor:
+    """A tensor whose memory holds the values. `conj()` only sets a flag, which DLPack drops."""
+    check_tensor(tensor)
+    return tensor.resolve_conj().resolve_neg()
+
+
+def _take_outputs(handle: Handle, inputs: Iterable[torch.dtype]) -> Tensors:
+    outputs = []
+    for index, dtype in enumerate(inputs):
+        output = dlpack.from_dlpack(handle.take_capsule(index))
+        outputs.append(output if output.dtype is dtype else output.view(dtype).data)
+    return tuple(outputs)
+
+
+def start(
+    collective: int,
+    tensors: Tensors,
+    name: str | None,
+    process_set: ProcessSet,
+    argument: object = None,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    *,
+    flags: int = 0,
+    in_place: bool = False,
+    present: Callable[[Tensors, Handle], Any] = lambda outputs, _: outputs,
+) -> Handle:
+    """Starts any collective on a group. The handle gives `present(outputs, handle)`.
+
+    `argument` is the op, the root rank or the splits.
+    """
+    inputs = tuple(map(_resolved, tensors))
+    outputs: Tensors | None = None
+    if in_place:
+        outputs = inputs
+
+        def finish(handle: Handle) -> Any:
+            for tensor, result in zip(tensors, inputs, strict=True):
+                if result is not tensor:
+                    tensor.detach().copy_(result)
+            return present(tensors, handle)
+
+    elif collective in (ALLREDUCE, BROADCAST):
+        results = outputs = tuple(map(torch.empty_like, inputs))
+
+        def finish(handle: Handle) -> Any:
+            return present(results, handle)
+
+    else:
+        dtypes = [tensor.dtype for tensor in inputs]
+
+        def finish(handle: Handle) -> Any:
+            return present(_take_outputs(handle, dtypes), handle)
+
+    # The memory, not just the tensor: a script may give a tensor other `.data` meanwhile.
+    keep = [tensor.untyped_storage() for tensor in inputs]
+    handle = submit(
+        collective, inputs, outputs, name, process_set, argument, prescale, postscale, flags, keep,
+        finish,
+    )  # fmt: skip
+    if in_place:
+        mark_written(tensors)
+    return handle
+
+
+def only(outputs: Tensors, _: Handle) -> Tensor:
+    return outputs[0]
+
+
+def start_one(
+    collective: int,
+    tensor: Tensor,
+    name: str | None,
+    process_set: ProcessSet,
+    argument: object,
+    prescale: float,
+    postscale: float,
+    flags: int,
+    in_place: bool,
+) -> Handle:
+    """`start()` for the allreduce or broadcast of one tensor, where microseconds count."""
+    try:
+        keep = None if tensor.is_neg() or tensor.is_conj() else tensor.untyped_storage()
+    except (AttributeError, RuntimeError):
+        keep = None
+    if keep is None:
+        return start(
+            collective, (tensor,), name, process_set, argument, prescale, postscale, flags=flags,
+            in_place=in_place, present=only,
+        )  # fmt: skip
+    output = tensor if in_place else torch.empty_like(tensor)
+    handle = submit(
+        collective, tensor, output, name, process_set, argument, prescale, postscale, flags, keep,
+        None,
+    )  # fmt: skip
+    if in_place:
+        mark_written((tensor,))
+    return handle

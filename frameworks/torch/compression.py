@@ -1,0 +1,74 @@
+"""Ways to make a tensor smaller for its journey."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+
+class Compressor:
+    """What `compression=` takes. Every rank's compressed tensor must have one shape and dtype."""
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+        """Returns the tensor to send, and whatever `decompress` will need."""
+        raise NotImplementedError
+
+    @staticmethod
+    def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+        """Undoes `compress` on the reduced tensor."""
+        raise NotImplementedError
+
+
+class NoneCompressor(Compressor):
+    """Sends a tensor as it is."""
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+        return tensor, None
+
+    @staticmethod
+    def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+        return tensor
+
+
+class _CastCompressor(Compressor):
+    dtype: ClassVar[torch.dtype]
+
+    @classmethod
+    def compress(cls, tensor: Tensor) -> tuple[Tensor, Any]:
+        # Casting one 16-bit type to the other would save nothing, and lose range or precision.
+        is_wide = tensor.dtype in (torch.float32, torch.float64)
+        return tensor.to(cls.dtype) if is_wide else tensor, tensor.dtype
+
+    @staticmethod
+    def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+        return tensor.to(ctx)
+
+
+class FP16Compressor(_CastCompressor):
+    """Sends float32 and float64 as float16."""
+
+    dtype = torch.float16
+
+
+class BF16Compressor(_CastCompressor):
+    """Sends float32 and float64 as bfloat16, which keeps float32's range."""
+
+    dtype = torch.bfloat16
+
+
+class Compression:
+    """The built-in compressors."""
+
+    none = NoneCompressor
+    fp16 = FP16Compressor
+    bf16 = BF16Compressor
+
+
+def check_compression(compression: Any) -> None:
+    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
+        raise TypeError(
+            f"compression is {compression!r}; it must be Compression.none, .fp16 or .bf16, or have "
+            "compress() and decompress()"
+        )

@@ -1,0 +1,134 @@
+"""Giving every rank the same model and optimizer state."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from horovod.common.basics import rank
+from horovod.common.collectives import allgather_object, broadcast_object, require_same
+from horovod.common.constants import BROADCAST, WAIT_FOLLOWS
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.torch._submit import Tensors, start
+
+__all__ = [
+    "allgather_object",
+    "broadcast_object",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+]
+
+
+def describe_tensor(name: object, tensor: Tensor) -> str:
+    """'fc1.weight' float32[128, 64]"""
+    shape = "[not yet initialized]" if is_lazy(tensor) else list(tensor.shape)
+    return f"{name!r} {str(tensor.dtype).removeprefix('torch.')}{shape}"
+
+
+def _broadcast_all(tensors: Tensors, root_rank: int, name: str, process_set: ProcessSet) -> None:
+    start(
+        BROADCAST, tensors, name, process_set, root_rank, flags=WAIT_FOLLOWS, in_place=True
+    ).wait()
+
+
+def _read_parameters(params: Any) -> list[tuple[object, Tensor]]:
+    if isinstance(params, Tensor | str) or not isinstance(params, Iterable):
+        raise ValueError(
+            f"params is a {type(params).__name__}; it must be a state_dict(), named_parameters(), "
+            "or a list of tensors or of (name, tensor) pairs"
+        )
+    entries = []
+    for index, entry in enumerate(params.items() if isinstance(params, Mapping) else params):
+        is_pair = isinstance(entry, tuple | list) and len(entry) == 2
+        name, value = entry if is_pair else (index, entry)
+        if value is None:
+            continue
+        if not isinstance(value, Tensor):
+            raise ValueError(
+                f"params has a {type(value).__name__} at {name!r}, and only a tensor can be set in "
+                "place; leave it out, and send it with broadcast_object()"
+            )
+        if is_lazy(value):
+            raise ValueError(f"params has {name!r} uninitialized; run a forward pass first")
+        entries.append((name, value))
+    # By name, since a script may have built its dict or list in another order on each rank.
+    return sorted(entries, key=lambda entry: str(entry[0]))
+
+
+def broadcast_parameters(
+    params: Mapping[str, Any] | Iterable[Any],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Overwrites every rank's tensors with the root's.
+
+    `params` is a `state_dict()`, `named_parameters()`, `parameters()`, or a list like those.
+    """
+    entries = _read_parameters(params)
+    name = "broadcast_parameters"
+    require_same([describe_tensor(*entry) for entry in entries], name, name, process_set)
+    _broadcast_all(tuple(tensor for _, tensor in entries), root_rank, name, process_set)
+
+
+def _is_bulk(value: object) -> bool:
+    return type(value) is Tensor and value.layout is torch.strided and not value.is_quantized
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer,
+    root_rank: int,
+    model: torch.nn.Module | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Gives every rank's optimizer exactly the root's state and settings. It takes no step.
+
+    `model` is accepted for Horovod's sake, and not needed.
+    """
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}")
+    name = "broadcast_optimizer_state"
+    groups = [group["params"] for group in optimizer.param_groups]
+    layout = [
+        describe_tensor(f"parameter {i} of group {g}", parameter)
+        for g, group in enumerate(groups)
+        for i, parameter in enumerate(group)
+    ]
+    require_same(layout, name, name, process_set)
+
+    # The parameters' state tensors travel as tensors, and all else as one small pickle.
+    is_root = rank() == root_rank
+    saved: dict[str, Any] = {}
+    bulk: dict[tuple[Any, Any], Tensor] = {}
+    if is_root:
+        saved = dict(optimizer.state_dict())
+        saved["state"] = {
+            index: dict(state) if isinstance(state, dict) else state
+            for index, state in saved["state"].items()
+        }
+        for index, state in saved["state"].items():
+            for key in list(state) if isinstance(state, dict) else ():
+                if _is_bulk(state[key]):
+                    bulk[index, key], state[key] = state[key].detach(), None
+    specs = {place: (t.shape, t.stride(), t.dtype) for place, t in bulk.items()}
+    saved, specs = broadcast_object((saved, specs), root_rank, name, process_set)
+    if not is_root:
+        # With the root's strides where they are dense: fused optimizers depend on them.
+        for place, (shape, stride, dtype) in specs.items():
+            model_of_it = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+            bulk[place] = torch.empty_like(model_of_it, device="cpu")
+    _broadcast_all(tuple(bulk.values()), root_rank, name, process_set)
+    if is_root:
+        return
+
+    for (index, key), tensor in bulk.items():
+        saved["state"][index][key] = tensor
+    optimizer.load_state_dict(saved)
+    # Loading casts state to its parameter's dtype, which would round a float32 master copy.
+    indices = [index for group in saved["param_groups"] for index in group["params"]]
+    parameters = dict(zip(indices, (p for group in groups for p in group), strict=True))
+    for (index, key), tensor in bulk.items():
+        loaded = optimizer.state.get(parameters[index], {}) if index in parameters else {}
+        if _is_bulk(loaded.get(key)) and loaded[key].dtype != tensor.dtype:
+            loaded[key] = tensor.to(loaded[key].device)

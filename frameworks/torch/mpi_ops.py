@@ -1,0 +1,466 @@
+"""The collectives on PyTorch tensors.
+
+Each has a blocking form and an `_async` form, whose handle goes to `synchronize()` or `poll()`. A
+trailing underscore means in place. The blocking forms that return new tensors are differentiable.
+Ranks match operations by `name`; unnamed ones must come in the same order on every rank.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from horovod.common._core import Handle
+from horovod.common.basics import (
+    cross_rank,
+    cross_size,
+    gloo_enabled,
+    init,
+    is_homogeneous,
+    is_initialized,
+    local_rank,
+    local_size,
+    mpi_enabled,
+    mpi_threads_supported,
+    rank,
+    shutdown,
+    size,
+)
+from horovod.common.collectives import barrier, join, poll, resolve_op, synchronize
+from horovod.common.constants import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BROADCAST,
+    REDUCESCATTER,
+    WAIT_FOLLOWS,
+    Adasum,
+    Average,
+    Max,
+    Min,
+    Product,
+    Sum,
+)
+from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
+from horovod.common.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
+from horovod.common.util import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    mpi_built,
+    nccl_built,
+    rocm_built,
+)
+from horovod.torch._functional import Call, run
+from horovod.torch._internals import is_compiling
+from horovod.torch._sparse import start_sparse_allreduce
+from horovod.torch._submit import Tensors, as_group, check_tensor, only, start, start_one
+from horovod.torch.compression import Compression, NoneCompressor, check_compression
+
+__all__ = [
+    "Adasum", "Average", "Compression", "HorovodInternalError", "HorovodMismatchError", "Max",
+    "Min", "ProcessSet", "Product", "Sum", "add_process_set", "allgather", "allgather_async",
+    "allreduce", "allreduce_", "allreduce_async", "allreduce_async_", "alltoall", "alltoall_async",
+    "barrier", "broadcast", "broadcast_", "broadcast_async", "broadcast_async_", "ccl_built",
+    "cross_rank", "cross_size", "cuda_built", "ddl_built", "global_process_set", "gloo_built",
+    "gloo_enabled", "grouped_allgather", "grouped_allgather_async", "grouped_allreduce",
+    "grouped_allreduce_", "grouped_allreduce_async", "grouped_allreduce_async_",
+    "grouped_reducescatter", "grouped_reducescatter_async", "init", "is_homogeneous",
+    "is_initialized", "join", "local_rank", "local_size", "mpi_built", "mpi_enabled",
+    "mpi_threads_supported", "nccl_built", "poll", "rank", "reducescatter", "reducescatter_async",
+    "remove_process_set", "rocm_built", "shutdown", "size", "sparse_allreduce_async", "synchronize",
+]  # fmt: skip
+
+
+def _run_compressed(call: Call, tensors: Tensors, compression: Any) -> list[Tensor]:
+    if compression is NoneCompressor:
+        return run(call, tensors)
+    check_compression(compression)
+    for tensor in tensors:
+        check_tensor(tensor)
+    pairs = [compression.compress(tensor) for tensor in tensors]
+    results = run(call, [compressed for compressed, _ in pairs])
+    return [compression.decompress(results[i], ctx) for i, (_, ctx) in enumerate(pairs)]
+
+
+def _compiled_in_place(call: Call, tensors: Tensors) -> Tensors:
+    """The compiler's ops may not write to their inputs, so the results are copied back."""
+    with torch.no_grad():
+        for index, result in enumerate(run(call, tensors)):
+            tensors[index].copy_(result)
+    return tensors
+
+
+# ---- allreduce ----
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Returns `op`, by default the average, of every rank's tensor.
+
+    Each rank's values are multiplied by `prescale_factor`, and the result by `postscale_factor`.
+    An integer average truncates.
+    """
+    op = resolve_op(op, average)
+    if (
+        compression is NoneCompressor
+        and not is_compiling()
+        and type(tensor) is Tensor
+        and not tensor.requires_grad
+    ):
+        result: Tensor = start_one(
+            ALLREDUCE,
+            tensor,
+            name,
+            process_set,
+            op,
+            prescale_factor,
+            postscale_factor,
+            WAIT_FOLLOWS,
+            False,
+        ).wait()
+        return result
+    call = Call(ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
+    return _run_compressed(call, (tensor,), compression)[0]
+
+
+def allreduce_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """`allreduce` in place."""
+    if average is not None or op is None:
+        op = resolve_op(op, average)
+    if is_compiling():
+        call = Call(ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
+        return _compiled_in_place(call, (tensor,))[0]
+    start_one(
+        ALLREDUCE,
+        tensor,
+        name,
+        process_set,
+        op,
+        prescale_factor,
+        postscale_factor,
+        WAIT_FOLLOWS,
+        True,
+    ).wait()
+    return tensor
+
+
+def allreduce_async(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Handle:
+    """Starts an `allreduce`. The tensor must not change until it is done."""
+    if average is not None or op is None:
+        op = resolve_op(op, average)
+    return start_one(
+        ALLREDUCE, tensor, name, process_set, op, prescale_factor, postscale_factor, 0, False
+    )
+
+
+def allreduce_async_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Handle:
+    """Starts an `allreduce` in place."""
+    if average is not None or op is None:
+        op = resolve_op(op, average)
+    return start_one(
+        ALLREDUCE, tensor, name, process_set, op, prescale_factor, postscale_factor, 0, True
+    )
+
+
+def grouped_allreduce(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    """`allreduce` of several tensors, as one operation."""
+    op = resolve_op(op, average)
+    call = Call(ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
+    return _run_compressed(call, as_group(tensors), compression)
+
+
+def grouped_allreduce_(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensors:
+    """`grouped_allreduce` in place."""
+    call = Call(
+        ALLREDUCE, name, process_set, resolve_op(op, average), prescale_factor, postscale_factor
+    )
+    group = as_group(tensors)
+    if is_compiling():
+        return _compiled_in_place(call, group)
+    start(ALLREDUCE, group, *call[1:], flags=WAIT_FOLLOWS, in_place=True).wait()
+    return group
+
+
+def grouped_allreduce_async(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Handle:
+    """Starts a `grouped_allreduce`."""
+    op = resolve_op(op, average)
+    return start(
+        ALLREDUCE, as_group(tensors), name, process_set, op, prescale_factor, postscale_factor
+    )
+
+
+def grouped_allreduce_async_(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Handle:
+    """Starts a `grouped_allreduce` in place."""
+    op = resolve_op(op, average)
+    group = as_group(tensors)
+    return start(
+        ALLREDUCE, group, name, process_set, op, prescale_factor, postscale_factor, in_place=True
+    )
+
+
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], Tensor]:
+    """Starts the Sum or Average of sparse COO tensors. Call what it returns to get the result."""
+    return start_sparse_allreduce(tensor, name, op, process_set).wait
+
+
+# ---- allgather ----
+
+
+def allgather(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor:
+    """Joins every rank's tensor along the first dimension, which may differ between ranks."""
+    return run(Call(ALLGATHER, name, process_set), (tensor,))[0]
+
+
+def allgather_async(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Handle:
+    """Starts an `allgather`."""
+    return start(ALLGATHER, (tensor,), name, process_set, present=only)
+
+
+def grouped_allgather(
+    tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensors:
+    """`allgather` of several tensors, as one operation."""
+    return tuple(run(Call(ALLGATHER, name, process_set), as_group(tensors))[:-1])
+
+
+def grouped_allgather_async(
+    tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Handle:
+    """Starts a `grouped_allgather`."""
+    return start(ALLGATHER, as_group(tensors), name, process_set)
+
+
+# ---- broadcast ----
+
+
+def broadcast(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Returns the root's tensor. `root_rank` is a rank of the world, in any process set."""
+    return run(Call(BROADCAST, name, process_set, root_rank), (tensor,))[0]
+
+
+def broadcast_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """`broadcast` in place."""
+    if is_compiling():
+        return _compiled_in_place(Call(BROADCAST, name, process_set, root_rank), (tensor,))[0]
+    start_one(BROADCAST, tensor, name, process_set, root_rank, 1.0, 1.0, WAIT_FOLLOWS, True).wait()
+    return tensor
+
+
+def broadcast_async(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Handle:
+    """Starts a `broadcast`."""
+    return start_one(BROADCAST, tensor, name, process_set, root_rank, 1.0, 1.0, 0, False)
+
+
+def broadcast_async_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Handle:
+    """Starts a `broadcast` in place."""
+    return start_one(BROADCAST, tensor, name, process_set, root_rank, 1.0, 1.0, 0, True)
+
+
+# ---- alltoall ----
+
+
+def _read_splits(splits: Tensor | Sequence[int] | None) -> Tensor | None:
+    if splits is None:
+        return None
+    try:
+        counts = torch.as_tensor(splits, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        counts = None
+    if counts is None or counts.dim() != 1 or counts.is_floating_point() or counts.is_complex():
+        raise ValueError(f"splits is {splits!r}; it must list a whole number of rows for each rank")
+    return counts
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Tensor | Sequence[int] | None = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Sends `splits[r]` rows, by default an equal share, to each rank r, and joins those that come.
+
+    With `splits`, returns the tensor and the rows received from each rank; otherwise the tensor.
+    """
+    output, rows = run(Call(ALLTOALL, name, process_set), (tensor,), _read_splits(splits))
+    return output if splits is None else (output, rows[0].to(torch.int32))
+
+
+def alltoall_async(
+    tensor: Tensor,
+    splits: Tensor | Sequence[int] | None = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Handle:
+    """Starts an `alltoall`. Its result is the tensor and the rows received, with or without splits."""
+
+    def present(outputs: Tensors, handle: Handle) -> tuple[Tensor, Tensor]:
+        return outputs[0], torch.tensor(handle.received_rows(0), dtype=torch.int32, device="cpu")
+
+    counts = _read_splits(splits)
+    rows = None if counts is None else counts.tolist()
+    return start(ALLTOALL, (tensor,), name, process_set, rows, present=present)
+
+
+# ---- reducescatter ----
+
+
+def reducescatter(
+    tensor: Tensor,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    """Returns this rank's rows of the reduction. The low ranks get any extra rows."""
+    call = Call(REDUCESCATTER, name, process_set, op, prescale_factor, postscale_factor)
+    return _run_compressed(call, (tensor,), compression)[0]
+
+
+def reducescatter_async(
+    tensor: Tensor,
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Handle:
+    """Starts a `reducescatter`."""
+    return start(
+        REDUCESCATTER,
+        (tensor,),
+        name,
+        process_set,
+        op,
+        prescale_factor,
+        postscale_factor,
+        present=only,
+    )
+
+
+def grouped_reducescatter(
+    tensors: Iterable[Tensor],
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Tensor]:
+    """`reducescatter` of several tensors, as one operation."""
+    call = Call(REDUCESCATTER, name, process_set, op, prescale_factor, postscale_factor)
+    return _run_compressed(call, as_group(tensors), compression)
+
+
+def grouped_reducescatter_async(
+    tensors: Iterable[Tensor],
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Handle:
+    """Starts a `grouped_reducescatter`."""
+    return start(
+        REDUCESCATTER, as_group(tensors), name, process_set, op, prescale_factor, postscale_factor
+    )

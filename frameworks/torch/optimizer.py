@@ -1,0 +1,200 @@
+"""DistributedOptimizer."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from horovod.common.constants import Adasum, Average
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.torch import _internals
+from horovod.torch._optim.adasum import AdasumExchange
+from horovod.torch._optim.exchange import Exchange
+from horovod.torch._optim.options import Options, check_passes, read_groups, read_names
+from horovod.torch._optim.reducer import Reducer
+from horovod.torch.compression import Compression
+
+# Only for the type checker: a real base would change the order of a custom optimizer's own.
+if TYPE_CHECKING:
+    _Base = torch.optim.Optimizer
+else:
+    _Base = object
+
+
+class _Wrapping:
+    """All that wrapping adds to an optimizer, under one attribute."""
+
+    def __init__(self, exchange: Exchange, patched_step: Callable[..., Any] | None) -> None:
+        self.exchange = exchange
+        self.patched_step = patched_step
+        self.synchronized = False  # By the script, since the last step.
+        self.skipping = False
+        self.stepping = False
+
+
+class _DistributedOptimizer(_Base):
+    """The methods of a wrapped optimizer, whose class derives from this and from its own."""
+
+    _local_class: ClassVar[Any]
+    _horovod: _Wrapping
+
+    def _distributed_step(self, *args: Any, **kwargs: Any) -> Any:
+        wrapping = self._horovod
+        exchange = wrapping.exchange
+        own_step = functools.partial(self._local_class.step, self)
+        # A patch or the optimizer itself may call step() again from within.
+        if wrapping.stepping:
+            return own_step(*args, **kwargs)
+        local_step = wrapping.patched_step or own_step
+        if wrapping.synchronized and not wrapping.skipping:
+            warnings.warn(
+                "optimizer.step() called without optimizer.skip_synchronize() after "
+                "optimizer.synchronize(). Nothing is reduced twice, but the ranks check their "
+                "gradients once more; call step() inside `with optimizer.skip_synchronize():`.",
+                stacklevel=3,
+            )
+        wrapping.synchronized = False
+        wrapping.stepping = True
+        try:
+            if not _has_peers(exchange.options):
+                return local_step(*args, **kwargs)
+            if not wrapping.skipping:
+                exchange.synchronize(self)
+            if args and callable(args[0]):
+                args = (exchange.wrap_closure(self, args[0]), *args[1:])
+            elif callable(kwargs.get("closure")):
+                kwargs["closure"] = exchange.wrap_closure(self, kwargs["closure"])
+            return exchange.step(self, lambda: local_step(*args, **kwargs))
+        finally:
+            wrapping.stepping = False
+
+    def synchronize(self) -> None:
+        """Reduces whatever gradients are still local. Every rank must call it."""
+        if _has_peers(self._horovod.exchange.options):
+            self._horovod.exchange.synchronize(self)
+        self._horovod.synchronized = True
+
+    @contextlib.contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Within this, `step()` uses the gradients as they are. Call `synchronize()` first."""
+        before, self._horovod.skipping = self._horovod.skipping, True
+        try:
+            yield
+        finally:
+            self._horovod.skipping = before
+
+    @property
+    def backward_passes_per_step(self) -> int:
+        return self._horovod.exchange.options.passes_per_step
+
+    @backward_passes_per_step.setter
+    def backward_passes_per_step(self, passes: int) -> None:
+        self._horovod.exchange.options.passes_per_step = check_passes(passes)
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        """Changes how many backward passes are accumulated before they are reduced."""
+        self.backward_passes_per_step = passes
+
+    @property
+    def process_set(self) -> ProcessSet:
+        return self._horovod.exchange.options.process_set
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._local_class.zero_grad(self, *args, **kwargs)
+        self._horovod.exchange.gradients_cleared()
+        self._horovod.synchronized = False
+        return result
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._local_class.add_param_group(self, param_group)
+        self._horovod.exchange.find_parameters(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        state = {k: v for k, v in self.__getstate__().items() if k not in ("_horovod", "step")}
+        return _restore, (self._local_class, state, vars(self._horovod.exchange.options))
+
+
+_has_peers = _internals.never_compiled(Options.has_peers)
+
+
+@functools.cache
+def _distributed_class(local_class: type[torch.optim.Optimizer]) -> type:
+    # With the signature of the optimizer's own step(), which GradScaler inspects.
+    @_internals.mark_step_hooked
+    @functools.wraps(local_class.step)
+    def step(self: _DistributedOptimizer, *args: Any, **kwargs: Any) -> Any:
+        return self._distributed_step(*args, **kwargs)
+
+    members = {"step": step, "_local_class": local_class, "__module__": __name__}
+    return type(local_class.__name__, (_DistributedOptimizer, local_class), members)
+
+
+def _wrap(optimizer: Any, options: Options, is_copy: bool) -> Any:
+    exchange = (
+        AdasumExchange(options, is_copy)
+        if options.op == Adasum
+        else Reducer(optimizer, options, is_copy)
+    )
+    if isinstance(optimizer, _DistributedOptimizer):
+        optimizer._horovod.exchange = exchange
+    else:
+        optimizer.__class__ = _distributed_class(type(optimizer))
+        optimizer._horovod = _Wrapping(exchange, _internals.take_patched_step(optimizer))
+    return optimizer
+
+
+def _restore(local_class: Any, state: dict[str, Any], options: dict[str, Any]) -> Any:
+    """Pickles name this function and hold these arguments, so neither may change."""
+    optimizer = local_class.__new__(local_class)
+    optimizer.__setstate__(state)
+    return _wrap(optimizer, Options(**options), is_copy=True)
+
+
+def DistributedOptimizer(
+    optimizer: torch.optim.Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+    compression: Any = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | list[list[Tensor]] | None = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Makes `optimizer` train on every rank's batch, and returns it.
+
+    It stays the same object, with its state, hooks and schedulers. Gradients are reduced during
+    the backward pass, and are final when the `backward_passes_per_step`-th `backward()` returns.
+    Every rank must wrap its optimizers in the same order, and call `step()` equally often.
+
+    Args:
+        named_parameters: Names for matching parameters between ranks, and for error messages.
+        compression: How gradients are sent: `Compression.none`, `.fp16`, `.bf16`, or your own.
+        backward_passes_per_step: How many passes are accumulated before they are reduced.
+        op: `Average` or `Sum` of the gradients, or `Adasum` of each rank's own step.
+        gradient_predivide_factor: Divides gradients before the sum, and multiplies them after.
+        num_groups: Deprecated; see `groups`.
+        groups: How many buckets to use, or lists of parameters that each share one.
+        sparse_as_dense: Makes sparse gradients dense before reducing them.
+        process_set: The ranks that train together. On other ranks the optimizer stays local.
+    """
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}")
+    options = Options(
+        read_names(named_parameters, optimizer),
+        compression,
+        backward_passes_per_step,
+        op,
+        gradient_predivide_factor,
+        read_groups(groups, num_groups),
+        bool(sparse_as_dense),
+        process_set,
+    )
+    if process_set.size() is None:
+        raise ValueError(f"{process_set} is not registered; pass it to init() or add_process_set()")
+    return _wrap(optimizer, options, is_copy=False)

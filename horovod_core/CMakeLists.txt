@@ -1,0 +1,62 @@
+find_package(Threads REQUIRED)
+
+# The tests link these objects directly; everyone else gets the C API of the shared library.
+add_library(horovod_objects OBJECT
+  api/api.cc
+  api/session.cc
+  backends/shm/pipeline.cc
+  backends/shm/shm_backend.cc
+  base/resources.cc
+  base/settings.cc
+  base/text.cc
+  base/waiting.cc
+  control/channel.cc
+  control/controller.cc
+  control/host.cc
+  control/introduction.cc
+  control/local_socket.cc
+  control/store_controller.cc
+  engine/adasum.cc
+  engine/engine.cc
+  engine/executor.cc
+  engine/fusion.cc
+  engine/ledger.cc
+  engine/mismatch.cc
+  engine/negotiator.cc
+  engine/request.cc
+  engine/signature.cc
+  engine/staging.cc
+  engine/stall.cc
+  kernels/reduce.cc
+  kernels/reduce_portable.cc
+  kernels/strided.cc
+  trace/log.cc)
+target_include_directories(horovod_objects PUBLIC . include)
+target_link_libraries(horovod_objects PUBLIC Threads::Threads)
+set_source_files_properties(api/api.cc PROPERTIES
+  COMPILE_DEFINITIONS HOROVOD_VERSION="${PROJECT_VERSION}")
+# A fused multiply-add rounds differently, and every instruction set must give the same bits.
+target_compile_options(horovod_objects PRIVATE -ffp-contract=off)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(horovod_objects PRIVATE kernels/reduce_avx2.cc kernels/reduce_avx512.cc)
+  set_source_files_properties(kernels/reduce_avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(kernels/reduce_avx512.cc PROPERTIES
+    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl")
+endif()
+
+add_library(horovod SHARED)
+add_library(horovod::horovod ALIAS horovod)
+target_link_libraries(horovod PRIVATE $<BUILD_INTERFACE:horovod_objects>)
+target_include_directories(horovod PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_link_options(horovod PRIVATE
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map" "LINKER:--no-undefined")
+if(NOT SKBUILD)  # A wheel cannot hold the links that a versioned name needs.
+  set_target_properties(horovod PROPERTIES
+    VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+endif()
+
+install(TARGETS horovod EXPORT horovod-targets
+  LIBRARY DESTINATION ${HOROVOD_LIBDIR}
+  INCLUDES DESTINATION ${HOROVOD_INCLUDEDIR})
+install(DIRECTORY include/horovod DESTINATION ${HOROVOD_INCLUDEDIR})

@@ -1,0 +1,192 @@
+// The C API: checks pointers, and turns exceptions into statuses.
+#include <horovod/horovod.h>
+
+#include "api/session.h"
+#include "engine/request.h"
+
+// The caller's share in an operation is `self`, so a handle costs no allocation of its own.
+struct hvd_operation : hvd::Operation {  // NOLINT(readability-identifier-naming): a C name.
+  std::shared_ptr<hvd::Operation> self;
+};
+
+namespace hvd {
+namespace {
+
+thread_local std::string last_error;
+
+template <typename Body>
+hvd_status guarded(const Body& body) {
+  try {
+    body();
+    return HVD_OK;
+  } catch (const Error& error) {
+    last_error = error.what();
+    return static_cast<hvd_status>(error.status());
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return HVD_SYSTEM_ERROR;
+  }
+}
+
+template <typename T>
+T& required(T* pointer, const char* name) {
+  if (pointer == nullptr) throw_invalid(name, " is NULL");
+  return *pointer;
+}
+
+template <typename T>
+const T& sized(const T* pointer, const char* name) {
+  const T& value = required(pointer, name);
+  if (value.struct_size != sizeof(T)) {
+    throw_invalid(name, ".struct_size is ", value.struct_size, ", not ", sizeof(T),
+                  "; start from its defaults, and use headers no newer than the library");
+  }
+  return value;
+}
+
+Operation& succeeded(hvd_handle handle) {
+  Operation& operation = required(handle, "handle");
+  if (!operation.is_done()) throw_invalid("the operation is pending; call hvd_wait() first");
+  if (operation.outcome.status != Status::ok) throw Error(operation.outcome);
+  return operation;
+}
+
+Result& result_of(hvd_handle handle, int32_t index) {
+  Operation& operation = succeeded(handle);
+  if (index < 0 || static_cast<size_t>(index) >= operation.results.size()) {
+    throw_invalid("there is no result ", index, ": this ", name_of(operation.collective), " has ",
+                  operation.results.size());
+  }
+  return operation.results[static_cast<size_t>(index)];
+}
+
+}  // namespace
+}  // namespace hvd
+
+using namespace hvd;
+
+const char* hvd_last_error() { return last_error.c_str(); }
+
+const char* hvd_version() { return HOROVOD_VERSION; }
+
+hvd_status hvd_init(const hvd_init_options* options) {
+  return guarded([&] {
+    session::start(options == nullptr ? hvd_init_defaults() : sized(options, "options"));
+  });
+}
+
+hvd_status hvd_shutdown() { return guarded(session::stop); }
+
+int hvd_is_initialized() { return session::is_started() ? 1 : 0; }
+
+hvd_status hvd_get_place(hvd_place* place) {
+  return guarded([&] { required(place, "place") = session::place(); });
+}
+
+hvd_status hvd_add_process_set(hvd_rank_list ranks, int32_t* id) {
+  return guarded([&] {
+    int32_t& result = required(id, "id");
+    const Members members = read_members(ranks, session::place().size);
+    result = session::engine()->change_membership(Collective::add_process_set, members);
+  });
+}
+
+hvd_status hvd_remove_process_set(int32_t id) {
+  return guarded([&] {
+    if (id == HVD_GLOBAL_PROCESS_SET) throw_invalid("the global process set cannot be removed");
+    session::engine()->change_membership(Collective::remove_process_set, {&id, 1});
+  });
+}
+
+hvd_status hvd_submit(const hvd_request* request, hvd_handle* handle) {
+  return guarded([&] {
+    hvd_handle& result = required(handle, "handle");
+    auto operation = std::make_shared<hvd_operation>();
+    hvd_operation* const address = operation.get();
+    std::shared_ptr<Operation> shared = std::move(operation);
+    session::engine()->submit(sized(request, "request"), shared);
+    address->self = std::move(shared);
+    result = address;
+  });
+}
+
+hvd_status hvd_wait(hvd_handle handle) {
+  return guarded([&] {
+    Operation& operation = required(handle, "handle");
+    // A shutdown completes every operation before it lets go of the engine.
+    if (const auto engine = session::engine_if_usable()) {
+      engine->wait(operation);
+    } else if (!operation.is_done()) {
+      session::engine()->wait(operation);
+    }
+    succeeded(handle);
+  });
+}
+
+int hvd_poll(hvd_handle handle) {
+  const auto engine = session::engine_if_usable();
+  return !engine || handle == nullptr || engine->poll(handle->self) ? 1 : 0;
+}
+
+int hvd_is_done(hvd_handle handle) { return handle == nullptr || handle->is_done() ? 1 : 0; }
+
+void hvd_release(hvd_handle handle) {
+  if (handle == nullptr) return;
+  if (handle->is_done()) handle->results.clear();  // The engine may keep the rest for its name.
+  std::exchange(handle->self, nullptr).reset();
+}
+
+hvd_status hvd_take_output(hvd_handle handle, int32_t index, hvd_tensor* output) {
+  return guarded([&] {
+    hvd_tensor& tensor = required(output, "output");
+    Result& result = result_of(handle, index);
+    if (!result.data) throw_invalid("result ", index, " has already been taken");
+    tensor = {.data = result.data.release(),
+              .shape = result.shape.data(),
+              .strides = nullptr,
+              .ndim = static_cast<int32_t>(result.shape.size()),
+              .dtype = static_cast<int32_t>(result.dtype),
+              .device_type = HVD_CPU,
+              .device_index = 0};
+  });
+}
+
+void hvd_free(void* data) { FreeBuffer()(static_cast<std::byte*>(data)); }
+
+hvd_status hvd_received_rows(hvd_handle handle, int32_t index, const int64_t** rows,
+                             int32_t* count) {
+  return guarded([&] {
+    const Result& result = result_of(handle, index);
+    if (!is_ragged(handle->collective)) throw_invalid("only allgather and alltoall receive rows");
+    required(rows, "rows") = result.rows_by_rank.data();
+    required(count, "count") = static_cast<int32_t>(result.rows_by_rank.size());
+  });
+}
+
+hvd_status hvd_last_joined(hvd_handle handle, int32_t* rank) {
+  return guarded([&] {
+    const Operation& operation = succeeded(handle);
+    if (operation.collective != Collective::join) throw_invalid("the operation is not a join");
+    required(rank, "rank") = operation.value;
+  });
+}
+
+const hvd_setting* hvd_setting_at(int32_t index) {
+  const auto table = setting_table();
+  const auto position = static_cast<size_t>(index);
+  return position < table.size() ? &table[position] : nullptr;
+}
+
+hvd_status hvd_parse_setting(const char* variable, const char* text, double* value) {
+  return guarded([&] {
+    required(value, "value") =
+        parse_setting(&required(variable, "variable"),
+                      text == nullptr ? std::nullopt : std::optional<std::string>(text));
+  });
+}
+
+hvd_status hvd_get_counters(hvd_counters* counters) {
+  return guarded([&] { required(counters, "counters") = session::engine()->counters(); });
+}
+
+const char* hvd_best_cpu_kernels() { return CpuKernels::available().back().data(); }

@@ -1,0 +1,62 @@
+#include "backends/shm/pipeline.h"
+
+namespace hvd {
+namespace {
+
+// Every peer is on its way here, but one may first have to be woken, which takes about 100 us in a
+// virtual machine. Sleeping sooner than that makes the ranks wake each other at every step.
+constexpr Duration kSpinBudget = std::chrono::microseconds(300);
+
+}  // namespace
+
+size_t Pipeline::control_bytes(int size) {
+  return round_up(sizeof(Header) + static_cast<size_t>(size) * sizeof(Counter), 4096);
+}
+
+size_t Pipeline::region_bytes(int size, size_t cell_bytes) {
+  const auto ranks = static_cast<size_t>(size);
+  return round_up(control_bytes(size) + ranks * kSlots * ranks * cell_bytes, kMappingUnit);
+}
+
+Pipeline::Pipeline(Host& host, size_t region_offset, int position, int size, size_t cell_bytes)
+    : host_(host),
+      position_(position),
+      size_(size),
+      cell_bytes_(cell_bytes),
+      region_(host.memory(), region_offset, region_bytes(size, cell_bytes)),
+      header_(region_.at<Header>(0)),
+      counters_(region_.at<Counter>(sizeof(Header))),
+      slots_(region_.at(control_bytes(size))) {}
+
+Pipeline::~Pipeline() {
+  // Acquire and release: the last rank to go frees the pages after everyone's last read of them.
+  if (header_->departed.fetch_add(1, std::memory_order_acq_rel) + 1 == size_) region_.discard();
+}
+
+void Pipeline::await_peers() {
+  int waiting_for = 0;
+  const auto all_arrived = [&] {
+    // Acquire: what a peer wrote in its step is visible, and what it read may now be overwritten.
+    while (waiting_for < size_ &&
+           counters_[waiting_for].finished_steps.load(std::memory_order_acquire) >= step_) {
+      ++waiting_for;
+    }
+    return waiting_for == size_;
+  };
+  if (spin_until(all_arrived, kSpinBudget, host_.cores_are_shared())) return;
+  while (true) {
+    header_->progress.sleep_unless(all_arrived, kPatrolInterval);
+    host_.patrol();
+    // A peer may finish its part and die at once, so its counter is read after its death is seen.
+    const bool failed = host_.has_failed();
+    if (all_arrived()) return;
+    if (failed) throw Error(host_.failure());
+  }
+}
+
+void Pipeline::finish_step() {
+  counters_[position_].finished_steps.store(++step_, std::memory_order_release);
+  header_->progress.ring();
+}
+
+}  // namespace hvd

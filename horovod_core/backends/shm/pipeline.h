@@ -1,0 +1,72 @@
+#pragma once
+
+#include <atomic>
+
+#include "base/resources.h"
+#include "base/types.h"
+#include "base/waiting.h"
+#include "control/host.h"
+
+namespace hvd {
+
+// The shared memory of one process set, and the rule by which its ranks take turns with it.
+//
+// All ranks run the same numbered steps, and none starts a step before all have finished the one
+// before. In a step a rank may fill its own fresh slot, and use any rank's slot from the previous
+// two steps. A slot holds one cell per rank. Only the driving thread uses a Pipeline.
+class Pipeline {
+ public:
+  // The extent of the memory file that a set of `size` ranks uses.
+  static size_t region_bytes(int size, size_t cell_bytes);
+
+  Pipeline(Host& host, size_t region_offset, int position, int size, size_t cell_bytes);
+  Pipeline(const Pipeline&) = delete;
+  Pipeline& operator=(const Pipeline&) = delete;
+  ~Pipeline();
+
+  [[nodiscard]] size_t cell_bytes() const { return cell_bytes_; }
+  [[nodiscard]] size_t slot_bytes() const { return cell_bytes_ * static_cast<size_t>(size_); }
+
+  // Calls body(0), body(1), ... body(count - 1), each as one step.
+  template <typename Body>
+  void run(size_t count, const Body& body) {
+    for (size_t i = 0; i < count; ++i) {
+      await_peers();
+      body(i);
+      finish_step();
+    }
+  }
+
+  // The slot that `owner` filled `age` steps ago.
+  [[nodiscard]] std::byte* slot(int owner, size_t age) const {
+    const size_t index = static_cast<size_t>(owner) * kSlots + (step_ + kSlots - age) % kSlots;
+    return slots_ + index * slot_bytes();
+  }
+
+ private:
+  static constexpr size_t kSlots = 3;
+
+  struct alignas(kCacheLine) Header {
+    Bell progress;
+    std::atomic<int> departed;
+  };
+  struct alignas(kCacheLine) Counter {
+    std::atomic<uint64_t> finished_steps;
+  };
+
+  static size_t control_bytes(int size);
+  void await_peers();
+  void finish_step();
+
+  Host& host_;
+  int position_;
+  int size_;
+  size_t cell_bytes_;
+  SharedMapping region_;
+  Header* header_;
+  Counter* counters_;
+  std::byte* slots_;
+  uint64_t step_ = 0;
+};
+
+}  // namespace hvd

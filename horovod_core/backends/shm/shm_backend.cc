@@ -1,0 +1,192 @@
+#include "backends/shm/shm_backend.h"
+
+#include <numeric>
+
+#include "backends/shm/pipeline.h"
+
+namespace hvd {
+namespace {
+
+// The widest element. No cell ends inside one.
+constexpr size_t kElementUnit = 16;
+
+class ShmCommunicator final : public Communicator {
+ public:
+  ShmCommunicator(Host& host, CpuKernels kernels, size_t offset, int position, int size,
+                  size_t cell_bytes)
+      : pipeline_(host, offset, position, size, cell_bytes),
+        kernels_(kernels),
+        me_(position),
+        size_(size),
+        everyone_(static_cast<size_t>(size)),
+        sources_(everyone_.size()) {
+    std::iota(everyone_.begin(), everyone_.end(), 0);
+  }
+
+  // Each chunk is cut into one share per rank and takes three steps: all post the others' shares;
+  // each reduces its own; all collect. A step handles three chunks, one at each stage.
+  void allreduce(Pieces input, Pieces output, const Reduction& reduction,
+                 std::span<const int> contributors) override {
+    const size_t total = total_size(input);
+    const auto ranks = static_cast<size_t>(size_);
+    const size_t share = std::min(pipeline_.cell_bytes(), round_up(divide_up(total, ranks), 64));
+    const size_t chunks = divide_up(total, share * ranks);
+    const size_t before_mine = share * static_cast<size_t>(me_);
+    const size_t after_mine = share * ranks - before_mine - share;
+    PieceCursor to_post(input);
+    PieceCursor to_reduce(input);
+    PieceCursor reduced(output);
+    PieceCursor collected(output);
+
+    pipeline_.run(chunks + 2, [&](size_t step) {
+      if (step >= 2) {
+        for (int rank = 0; rank < size_; ++rank) {
+          rank == me_ ? collected.skip(share) : collected.fill_from(result(rank, 2, share), share);
+        }
+      }
+      if (step >= 1 && step <= chunks) {
+        to_reduce.skip(before_mine);
+        reduced.skip(before_mine);
+        reduce_share(to_reduce, reduced, share, reduction, contributors,
+                     size_ > 1 ? result(me_, 1, share) : nullptr);
+        to_reduce.skip(after_mine);
+        reduced.skip(after_mine);
+      }
+      if (step < chunks) {
+        std::byte* const slot = pipeline_.slot(me_, 0);
+        to_post.copy_to(slot, before_mine);
+        to_post.skip(share);
+        to_post.copy_to(slot + before_mine + share, after_mine);
+      }
+    });
+  }
+
+  void reducescatter(std::span<const Pieces> inputs, Pieces output,
+                     const Reduction& reduction) override {
+    const size_t share = pipeline_.cell_bytes();
+    const size_t chunks = divide_up(largest(inputs), share);
+    std::vector<PieceCursor> from(inputs.begin(), inputs.end());
+    PieceCursor to(output);
+    pipeline_.run(chunks + 1, [&](size_t step) {
+      if (step >= 1) reduce_share(from[index(me_)], to, share, reduction, everyone_, nullptr);
+      if (step < chunks) post_shares(from, share);
+    });
+  }
+
+  void allgather(Pieces input, std::span<const Pieces> outputs) override {
+    const size_t chunk = pipeline_.slot_bytes();
+    const size_t chunks = divide_up(largest(outputs), chunk);
+    PieceCursor from(input);
+    std::vector<PieceCursor> to(outputs.begin(), outputs.end());
+    pipeline_.run(chunks + 1, [&](size_t step) {
+      for (int rank = 0; step >= 1 && rank < size_; ++rank) {
+        if (rank != me_) to[index(rank)].fill_from(pipeline_.slot(rank, 1), chunk);
+      }
+      if (step < chunks) {
+        from.copy_to(pipeline_.slot(me_, 0), chunk);
+        to[index(me_)].fill_from(pipeline_.slot(me_, 0), chunk);
+      }
+    });
+  }
+
+  void broadcast(Pieces data, int root) override {
+    if (size_ == 1) return;
+    const size_t chunk = pipeline_.slot_bytes();
+    const size_t chunks = divide_up(total_size(data), chunk);
+    PieceCursor cursor(data);
+    pipeline_.run(chunks + 1, [&](size_t step) {
+      if (me_ == root && step < chunks) cursor.copy_to(pipeline_.slot(root, 0), chunk);
+      if (me_ != root && step >= 1) cursor.fill_from(pipeline_.slot(root, 1), chunk);
+    });
+  }
+
+  void alltoall(std::span<const Pieces> inputs, std::span<const Pieces> outputs,
+                size_t largest_share) override {
+    const size_t share = pipeline_.cell_bytes();
+    const size_t chunks = divide_up(largest_share, share);
+    std::vector<PieceCursor> from(inputs.begin(), inputs.end());
+    std::vector<PieceCursor> to(outputs.begin(), outputs.end());
+    pipeline_.run(chunks + 1, [&](size_t step) {
+      for (int rank = 0; step >= 1 && rank < size_; ++rank) {
+        if (rank != me_) to[index(rank)].fill_from(share_for_me(rank, share), share);
+      }
+      if (step < chunks) post_shares(from, share);
+    });
+    copy_pieces(inputs[index(me_)], outputs[index(me_)]);
+  }
+
+ private:
+  static size_t index(int rank) { return static_cast<size_t>(rank); }
+
+  static size_t largest(std::span<const Pieces> lists) {
+    size_t size = 0;
+    for (const Pieces pieces : lists) size = std::max(size, total_size(pieces));
+    return size;
+  }
+
+  // What `owner` posted for this rank in the last step.
+  [[nodiscard]] std::byte* share_for_me(int owner, size_t share) const {
+    return pipeline_.slot(owner, 1) + index(me_) * share;
+  }
+
+  // Where `reducer` leaves its result: over a share that it has just read. Those cache lines are
+  // then already its own, which makes a large allreduce a quarter faster than a separate buffer.
+  [[nodiscard]] std::byte* result(int reducer, size_t age, size_t share) const {
+    return pipeline_.slot((reducer + 1) % size_, age) + index(reducer) * share;
+  }
+
+  void post_shares(std::span<PieceCursor> from, size_t share) {
+    for (int rank = 0; rank < size_; ++rank) {
+      if (rank == me_) continue;
+      from[index(rank)].copy_to(pipeline_.slot(me_, 0) + index(rank) * share, share);
+    }
+  }
+
+  // Reduces this rank's next `share` bytes with what the others posted for it.
+  void reduce_share(PieceCursor& input, PieceCursor& output, size_t share,
+                    const Reduction& reduction, std::span<const int> contributors,
+                    std::byte* for_peers) {
+    input.for_each(share, [&](Piece own, size_t at) {
+      for (size_t i = 0; i < contributors.size(); ++i) {
+        const int rank = contributors[i];
+        sources_[i] = rank == me_ ? own.data : share_for_me(rank, share) + at;
+      }
+      std::byte* first = output.take(own.size).data;
+      std::byte* second = for_peers == nullptr ? nullptr : for_peers + at;
+      if (first == nullptr) std::swap(first, second);
+      kernels_.reduce(reduction, {sources_.data(), contributors.size(), first, second,
+                                  own.size / size_of(reduction.dtype)});
+    });
+  }
+
+  Pipeline pipeline_;
+  CpuKernels kernels_;
+  int me_;
+  int size_;
+  std::vector<int> everyone_;
+  std::vector<const std::byte*> sources_;
+};
+
+size_t cell_bytes_for(int ranks, size_t chunk_bytes) {
+  // A rank has three slots in each process set. This keeps them small however many ranks there are.
+  constexpr size_t kLargestSlot = size_t{2} << 20;
+  const size_t bytes = std::min(chunk_bytes, kLargestSlot / static_cast<size_t>(ranks));
+  return std::max(bytes / kElementUnit, size_t{1}) * kElementUnit;
+}
+
+}  // namespace
+
+ShmBackend::ShmBackend(Host& host, CpuKernels kernels, size_t chunk_bytes)
+    : host_(host), kernels_(kernels), cell_bytes_(cell_bytes_for(host.size(), chunk_bytes)) {}
+
+std::unique_ptr<Communicator> ShmBackend::connect(int process_set, std::span<const int> members) {
+  // Ids are never reused and the file is sparse, so each set's place follows from its id alone.
+  const size_t offset =
+      host_.reserved_bytes() +
+      static_cast<size_t>(process_set) * Pipeline::region_bytes(host_.size(), cell_bytes_);
+  const auto position = std::find(members.begin(), members.end(), host_.rank()) - members.begin();
+  return std::make_unique<ShmCommunicator>(host_, kernels_, offset, static_cast<int>(position),
+                                           static_cast<int>(members.size()), cell_bytes_);
+}
+
+}  // namespace hvd

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "backends/backend.h"
+#include "control/host.h"
+
+namespace hvd {
+
+// Moves data between the ranks of one host through its memory file. A rank copies from and to its
+// own tensors only, so it needs no right to another process's memory, and a dead peer can do no
+// harm to them. Sums are taken in rank order, whatever the timing and the fusion.
+class ShmBackend final : public Backend {
+ public:
+  ShmBackend(Host& host, CpuKernels kernels, size_t chunk_bytes);
+
+  std::unique_ptr<Communicator> connect(int process_set, std::span<const int> members) override;
+
+ private:
+  Host& host_;
+  CpuKernels kernels_;
+  size_t cell_bytes_;
+};
+
+}  // namespace hvd

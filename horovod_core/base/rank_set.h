@@ -1,0 +1,70 @@
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace hvd {
+
+// A set of small non-negative numbers, which allocates nothing for those below 64.
+class RankSet {
+ public:
+  [[nodiscard]] bool contains(int rank) const {
+    const auto index = static_cast<size_t>(rank / 64);
+    if (index > high_.size()) return false;
+    return ((index == 0 ? low_ : high_[index - 1]) & bit(rank)) != 0;
+  }
+
+  void insert(int rank) {
+    if (contains(rank)) return;
+    word(rank) |= bit(rank);
+    ++size_;
+  }
+
+  void insert(const RankSet& other) {
+    low_ |= other.low_;
+    size_ = static_cast<size_t>(std::popcount(low_));
+    if (high_.size() < other.high_.size()) high_.resize(other.high_.size());
+    for (size_t i = 0; i < high_.size(); ++i) {
+      if (i < other.high_.size()) high_[i] |= other.high_[i];
+      size_ += static_cast<size_t>(std::popcount(high_[i]));
+    }
+  }
+
+  void erase(int rank) {
+    if (!contains(rank)) return;
+    word(rank) &= ~bit(rank);
+    --size_;
+  }
+
+  [[nodiscard]] size_t size() const { return size_; }
+  [[nodiscard]] bool empty() const { return size_ == 0; }
+
+  // In ascending order.
+  [[nodiscard]] std::vector<int> to_vector() const {
+    std::vector<int> ranks;
+    for (int rank = 0; ranks.size() < size_; ++rank) {
+      if (contains(rank)) ranks.push_back(rank);
+    }
+    return ranks;
+  }
+
+  // Whether both were filled with the same ranks. Only for sets from which none was erased.
+  bool operator==(const RankSet&) const = default;
+
+ private:
+  static uint64_t bit(int rank) { return uint64_t{1} << (rank % 64); }
+
+  uint64_t& word(int rank) {
+    const auto index = static_cast<size_t>(rank / 64);
+    if (index > high_.size()) high_.resize(index);
+    return index == 0 ? low_ : high_[index - 1];
+  }
+
+  uint64_t low_ = 0;
+  size_t size_ = 0;
+  std::vector<uint64_t> high_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,51 @@
+#include "base/resources.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace hvd {
+
+FileDescriptor::~FileDescriptor() {
+  if (fd_ >= 0) close(fd_);
+}
+
+SharedMapping::SharedMapping(const FileDescriptor& file, size_t offset, size_t size) : size_(size) {
+  // Unlike ftruncate, this never shrinks a file that a peer has already grown further.
+  while (fallocate(file.get(), 0, static_cast<off_t>(offset + size - 1), 1) != 0) {
+    if (errno != EINTR) throw_errno("cannot grow shared memory to ", offset + size, " bytes");
+  }
+  void* const data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(),
+                          static_cast<off_t>(offset));
+  if (data == MAP_FAILED) throw_errno("cannot map ", size, " bytes of shared memory");
+  data_ = static_cast<std::byte*>(data);
+}
+
+SharedMapping::~SharedMapping() { munmap(data_, size_); }
+
+void SharedMapping::discard() const { madvise(data_, size_, MADV_REMOVE); }
+
+Buffer allocate_buffer(size_t bytes) {
+  // Huge pages spare a large new buffer most of its page faults, which cost more than filling it.
+  constexpr size_t kHugePage = size_t{2} << 20;
+  const bool huge = bytes >= 2 * kHugePage;
+  void* data = nullptr;
+  if (posix_memalign(&data, huge ? kHugePage : 64, std::max<size_t>(bytes, 1)) != 0) {
+    throw Error(Status::system_error, concat("out of memory for a buffer of ", bytes, " bytes"));
+  }
+  if (huge) madvise(data, bytes, MADV_HUGEPAGE);
+  return Buffer(static_cast<std::byte*>(data));
+}
+
+uint64_t random_word() {
+  uint64_t word = 0;
+  if (getentropy(&word, sizeof(word)) != 0) throw_errno("cannot get random numbers");
+  return word;
+}
+
+}  // namespace hvd

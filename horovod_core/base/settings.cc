@@ -1,0 +1,146 @@
+#include "base/settings.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "base/error.h"
+#include "trace/log.h"
+
+namespace hvd {
+namespace {
+
+// variable, flags, negated flags, config key, type, choices, default, help, minimum
+constexpr auto kTable = std::to_array<hvd_setting>({
+    {"HOROVOD_FUSION_THRESHOLD", "--fusion-threshold-mb", "", "params.fusion_threshold_mb", "bytes",
+     "", "134217728", "The most that is fused into one transfer. 0 turns fusion off.", 0},
+    {"HOROVOD_BUCKET_BYTES", "--bucket-mb", "", "params.bucket_mb", "bytes", "", "16777216",
+     "The most gradients that an optimizer sends at a time during the backward pass.", 1},
+    {"HOROVOD_SHM_CHUNK_BYTES", "", "", "", "bytes", "", "65536",
+     "What a rank passes to each peer in one step of the shared-memory pipeline.", 16},
+    {"HOROVOD_CPU_KERNELS", "", "", "", "choice", "auto portable avx2 avx512", "auto",
+     "The vector instructions for reductions. All give the same results.", 0},
+    {"HOROVOD_CPU_OPERATIONS", "", "", "", "choice", "shm", "shm",
+     "The back end for tensors in host memory.", 0},
+    {"HOROVOD_CONTROLLER", "", "", "controller", "choice", "gloo", "gloo",
+     "How ranks find one another. gloo is Horovod's name for the launcher's rendezvous store.", 0},
+    {"HOROVOD_START_TIMEOUT", "--start-timeout", "", "", "number", "", "600",
+     "Seconds that init() waits for the other ranks.", 0.001},
+    {"HOROVOD_STALL_CHECK_DISABLE", "--no-stall-check", "--stall-check", "", "boolean", "", "0",
+     "Neither warn of a stalled operation nor end the job because of one.", 0},
+    {"HOROVOD_STALL_CHECK_TIME_SECONDS", "--stall-check-warning-time-seconds", "",
+     "stall_check.warning_time_seconds", "number", "", "60",
+     "Seconds of waiting for other ranks after which a rank says which ones it waits for.", 0},
+    {"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", "--stall-check-shutdown-time-seconds", "",
+     "stall_check.shutdown_time_seconds", "number", "", "0",
+     "Seconds of waiting for other ranks after which the job fails. 0 means never.", 0},
+    {"HOROVOD_LOG_LEVEL", "--log-level", "", "logging.level", "choice",
+     "trace debug info warning error fatal", "warning",
+     "The least important messages that are written to standard error.", 0},
+    {"HOROVOD_LOG_HIDE_TIME", "--log-without-timestamp --log-hide-timestamp",
+     "--log-with-timestamp --no-log-hide-timestamp", "logging.hide_timestamp", "boolean", "", "0",
+     "Leave the time out of those messages.", 0},
+    {"HOROVOD_CYCLE_TIME", "--cycle-time-ms", "", "params.cycle_time_ms", "number", "", "1",
+     "Does nothing: the engine wakes on events and has no cycle.", 0},
+    {"HOROVOD_CACHE_CAPACITY", "--cache-capacity", "", "params.cache_capacity", "integer", "",
+     "1024", "Does nothing: every operation is checked, and there is no response cache.", 0},
+});
+
+// Horovod's variables for features that this release lacks. Someone who sets one expects output.
+constexpr std::array<const char*, 2> kUnsupported = {"HOROVOD_TIMELINE", "HOROVOD_AUTOTUNE"};
+
+const hvd_setting& row_of(std::string_view variable) {
+  for (const hvd_setting& row : kTable) {
+    if (variable == row.variable) return row;
+  }
+  throw_invalid("there is no setting ", variable);
+}
+
+size_t parse_choice(const hvd_setting& row, std::string_view choices, const std::string& text) {
+  const auto words = split(choices, ' ');
+  const auto found = std::find(words.begin(), words.end(), to_lower(text));
+  if (found != words.end()) return static_cast<size_t>(found - words.begin());
+  std::string allowed;
+  for (const auto word : words) allowed += concat(allowed.empty() ? "" : ", ", word);
+  throw_invalid(row.variable, " is '", text, "'; allowed in this build: ", allowed);
+}
+
+double parse_quantity(const hvd_setting& row, const std::string& text) {
+  constexpr double kLargestExactInteger = 0x1p53;
+  const std::string_view type = row.type;
+  const bool whole = type != "number";
+  const auto value = parse_number(text);
+  if (value && *value >= row.minimum && *value <= kLargestExactInteger &&
+      (!whole || *value == std::floor(*value))) {
+    return *value;
+  }
+  throw_invalid(row.variable, " is '", text, "'; it must be a ", whole ? "whole number" : "number",
+                type == "bytes" ? " of bytes" : "", ", at least ", row.minimum, " (the default is ",
+                row.default_value, ")");
+}
+
+void warn_of_idle_variables() {
+  for (const char* name : kUnsupported) {
+    if (environment_variable(name).value_or("0") != "0") {
+      log(LogLevel::warning, name, " is set, but this release does not support it");
+    }
+  }
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view assignment = *entry;
+    if (!assignment.starts_with("HOROVOD_")) continue;
+    const std::string_view name = assignment.substr(0, assignment.find('='));
+    for (const hvd_setting& row : kTable) {
+      const size_t distance = edit_distance(name, row.variable);
+      if (distance == 1 || distance == 2) {
+        log(LogLevel::warning, name, " is not a setting; did you mean ", row.variable, "?");
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::span<const hvd_setting> setting_table() { return kTable; }
+
+std::optional<std::string> environment_variable(const char* name) {
+  const char* const value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): no other way.
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+double parse_setting(std::string_view variable, std::optional<std::string> text) {
+  const hvd_setting& row = row_of(variable);
+  if (!text) text = environment_variable(row.variable).value_or(row.default_value);
+  const std::string_view type = row.type;
+  if (type == "choice") return static_cast<double>(parse_choice(row, row.choices, *text));
+  if (type == "boolean") {
+    return static_cast<double>(parse_choice(row, "0 1 false true no yes off on", *text) % 2);
+  }
+  return parse_quantity(row, *text);
+}
+
+Settings Settings::from_environment() {
+  for (const hvd_setting& row : kTable) parse_setting(row.variable);
+  const auto whole = [](const char* name) { return static_cast<size_t>(parse_setting(name)); };
+  const auto stall_time = [&](const char* name) {
+    const double seconds = parse_setting(name);
+    const bool never = seconds == 0 || whole("HOROVOD_STALL_CHECK_DISABLE") != 0;
+    return never ? kForever : from_seconds(seconds);
+  };
+  const auto kernels = split(row_of("HOROVOD_CPU_KERNELS").choices, ' ');
+  configure_log(static_cast<LogLevel>(whole("HOROVOD_LOG_LEVEL")),
+                whole("HOROVOD_LOG_HIDE_TIME") != 0);
+  warn_of_idle_variables();
+  return {
+      .fusion_threshold = whole("HOROVOD_FUSION_THRESHOLD"),
+      .shm_chunk_bytes = whole("HOROVOD_SHM_CHUNK_BYTES"),
+      .cpu_kernels = std::string(kernels[whole("HOROVOD_CPU_KERNELS")]),
+      .start_timeout = from_seconds(parse_setting("HOROVOD_START_TIMEOUT")),
+      .stall_warning = stall_time("HOROVOD_STALL_CHECK_TIME_SECONDS"),
+      .stall_shutdown = stall_time("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"),
+  };
+}
+
+}  // namespace hvd

@@ -1,0 +1,78 @@
+#include "control/store_controller.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace hvd {
+namespace {
+
+// The store ends a late gathering itself, since it knows who is missing. Our own deadline is for a
+// store that has frozen, so it comes a little later.
+constexpr Duration kStoreGrace = std::chrono::seconds(5);
+
+LocalSocket connect_to_store(const std::string& address) {
+  if (!address.starts_with('@')) {
+    throw_invalid("HOROVOD_RENDEZVOUS is '", address,
+                  "'; it must be the '@name' of a socket, and horovodrun sets it");
+  }
+  try {
+    return LocalSocket::connect(address.substr(1));
+  } catch (const Error& error) {
+    throw Error(error.status(), concat("init: ", error.what(),
+                                       "; has the horovodrun that started this process ended?"));
+  }
+}
+
+}  // namespace
+
+StoreController::StoreController(const StoreTicket& ticket, std::vector<int> world,
+                                 Duration timeout, InterruptCheck interrupted)
+    : world_(std::move(world)),
+      rank_(static_cast<int>(std::find(world_.begin(), world_.end(), ticket.launched_rank) -
+                             world_.begin())),
+      timeout_(timeout),
+      interrupted_(std::move(interrupted)),
+      store_(connect_to_store(ticket.address)) {
+  ask({"hello", ticket.key, hvd_version(), concat(ticket.launched_rank)});
+}
+
+StoreController::~StoreController() { store_.hang_up(); }
+
+std::vector<std::string> StoreController::ask(const std::vector<std::string>& request) {
+  const Patience patience{Clock::now() + timeout_ + kStoreGrace,
+                          "horovodrun's rendezvous store, in init()", interrupted_};
+  store_.send(request, patience);
+  std::vector<std::string> reply = store_.receive(patience);
+  if (reply.size() == 2 && reply[0] != "ok") {
+    const Status status = reply[0] == "lost"      ? Status::peer_lost
+                          : reply[0] == "timeout" ? Status::timed_out
+                                                  : Status::invalid_argument;
+    throw Error(status, "init: " + reply[1]);
+  }
+  if (reply.empty() || reply[0] != "ok") throw Error(Status::system_error, "init: a bad reply");
+  reply.erase(reply.begin());
+  return reply;
+}
+
+std::vector<std::string> StoreController::allgather(const std::string& card) {
+  std::string members;
+  for (const int member : world_) members += concat(member, " ");
+  auto cards =
+      ask({"gather", members, concat(std::chrono::duration<double>(timeout_).count()), card});
+  if (cards.size() != world_.size()) throw Error(Status::system_error, "init: a bad reply");
+  return cards;
+}
+
+void StoreController::blame(int culprit) {
+  std::call_once(blamed_, [&] {
+    try {
+      store_.send({"blame", concat(world_.at(static_cast<size_t>(culprit)))},
+                  {Clock::now(), "the store", nullptr});
+    } catch (const Error&) {
+      // The launcher has gone, and nobody is left to tell.
+    }
+  });
+}
+
+}  // namespace hvd

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <mutex>
+
+#include "control/controller.h"
+#include "control/local_socket.h"
+
+namespace hvd {
+
+// What the launcher gives a rank to reach the store with.
+struct StoreTicket {
+  std::string address;
+  std::string key;
+  int launched_rank;
+};
+
+// A client of the rendezvous store that horovodrun serves. The store's module has the protocol.
+class StoreController final : public Controller {
+ public:
+  // `world` lists launched ranks; a rank's position in it is its rank.
+  StoreController(const StoreTicket& ticket, std::vector<int> world, Duration timeout,
+                  InterruptCheck interrupted);
+  ~StoreController() override;
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return static_cast<int>(world_.size()); }
+  std::vector<std::string> allgather(const std::string& card) override;
+  void blame(int culprit) override;
+
+ private:
+  std::vector<std::string> ask(const std::vector<std::string>& request);
+
+  std::vector<int> world_;
+  int rank_;
+  Duration timeout_;
+  InterruptCheck interrupted_;
+  LocalSocket store_;
+  std::once_flag blamed_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "backends/backend.h"
+
+namespace hvd {
+
+// Adaptive summation (Maleki et al., "Scaling Distributed Training with Adaptive Summation"):
+//
+//   adasum(a, b) = (1 - a.b / (2 |a|^2)) a + (1 - a.b / (2 |b|^2)) b
+//
+// Each piece is one tensor, with dot products of its own. Ranks are combined as a tree: 0 with 1,
+// 2 with 3, and so on, then those results likewise; an odd one out moves up unchanged. A rank that
+// has joined counts as zero, which leaves its partner as it is. The arithmetic is in double.
+void adasum(Communicator& communicator, int position, int size, Pieces input, Pieces output,
+            const Reduction& reduction);
+
+}  // namespace hvd

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <vector>
+
+#include "base/error.h"
+#include "base/rank_set.h"
+#include "engine/signature.h"
+
+namespace hvd {
+
+// The end of one operation's negotiation. It holds all that a rank needs to play its part, even a
+// rank that has joined and so has no request of its own.
+struct Decision {
+  Key key;
+  Signature signature;
+  Outcome outcome;  // Unless this is ok, the senders' requests fail and nothing runs.
+  RankSet senders;  // The ranks whose requests this answers.
+  RankSet joined;   // Members that take part without a request.
+  // Each member's Announcement::rows, by position in the set. Empty for one that has joined.
+  std::vector<std::vector<int64_t>> rows;
+  bool same_layout = true;
+  int value = 0;  // join: the last rank to join. add_process_set: the new id.
+
+  [[nodiscard]] bool involves(int rank) const {
+    return senders.contains(rank) || joined.contains(rank);
+  }
+};
+
+}  // namespace hvd

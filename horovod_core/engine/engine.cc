@@ -1,0 +1,383 @@
+#include "engine/engine.h"
+
+#include <pthread.h>
+
+#include <csignal>
+
+#include "backends/shm/shm_backend.h"
+#include "engine/stall.h"
+#include "trace/log.h"
+
+namespace hvd {
+namespace {
+
+using namespace std::chrono_literals;
+
+// About what it costs to sleep and be woken, so spinning this long at most doubles the cost.
+constexpr Duration kSpinBudget = 60us;
+
+// Requests are held back until none has come for this long, so that a run of them is fused...
+constexpr Duration kLinger = 400us;
+// ...but a run that goes on must not keep its first requests waiting.
+constexpr Duration kLongestHold = 5ms;
+
+// A helper thread that waits says little about what its rank will do next, and neither does a
+// poll. They count as blocking the rank only after this long.
+constexpr Duration kSideWaitGrace = 1s;
+constexpr int kPollsThatMakeAWait = 5;
+
+// Whether this thread has submitted a yielding request, and so is one that trains.
+thread_local bool this_thread_yields = false;
+
+std::unique_ptr<Backend> make_backend(Host& host, const Settings& settings) {
+  const CpuKernels kernels(settings.cpu_kernels);
+  log(LogLevel::info, "rank ", host.rank(), " of ", host.size(), ": shared memory, with ",
+      kernels.name(), " kernels");
+  return std::make_unique<ShmBackend>(host, kernels, settings.shm_chunk_bytes);
+}
+
+// The thread starts with all signals blocked, so that they reach the script's own threads.
+template <typename Body>
+std::thread start_without_signals(const Body& body) {
+  struct SignalBlock {
+    sigset_t before{};
+    SignalBlock() {
+      sigset_t all;
+      sigfillset(&all);
+      pthread_sigmask(SIG_SETMASK, &all, &before);
+    }
+    ~SignalBlock() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+  } const block;
+  return std::thread(body);
+}
+
+}  // namespace
+
+Engine::Engine(const Settings& settings, std::unique_ptr<Controller> controller,
+               Introduction introduction, const std::vector<Members>& process_sets,
+               InterruptCheck interrupted)
+    : settings_(settings),
+      interrupted_(std::move(interrupted)),
+      controller_(std::move(controller)),
+      host_(std::move(introduction.host_memory), introduction.place.local_rank,
+            introduction.place.local_size, introduction.host_cores),
+      channel_(host_),
+      negotiator_(process_sets),
+      executor_(host_.rank(), process_sets, make_backend(host_, settings),
+                settings.fusion_threshold),
+      ledger_(host_.rank(), process_sets) {
+  // After this, every rank holds its lock, so a death cannot go unseen.
+  controller_->allgather("");
+  thread_ = start_without_signals([this] { run_thread(); });
+}
+
+Engine::~Engine() {
+  shut_down();
+  thread_.join();
+}
+
+// ---- Callers ----
+
+void Engine::check_open() const {
+  if (refusal_) throw Error(*refusal_);
+}
+
+void Engine::summon() {
+  summoned_.store(true, std::memory_order_relaxed);
+  channel_.engine_bell().ring();
+}
+
+// Has the outbox sent by whoever drives now or next.
+void Engine::send_soon() {
+  if (!ledger_.has_outbox()) return;
+  must_send_.store(true, std::memory_order_relaxed);
+  if (driving_.load(std::memory_order_relaxed)) channel_.caller_bell().ring();
+}
+
+void Engine::submit(const hvd_request& request, const std::shared_ptr<Operation>& operation) {
+  const Lock lock(mutex_);
+  check_open();
+  ledger_.submit(request, operation);
+  if (polled_) ledger_.declare_blocked(*std::exchange(polled_, nullptr), false);
+  if ((request.flags & HVD_YIELDING) != 0) this_thread_yields = true;
+  if ((request.flags & HVD_WAIT_FOLLOWS) != 0) return;
+  if ((request.flags & HVD_URGENT) != 0) {
+    send_soon();
+    return summon();
+  }
+  fresh_requests_ = true;
+  if (!std::exchange(lingering_, true)) summon();
+}
+
+int Engine::change_membership(Collective collective, std::span<const int> argument) {
+  const auto operation = std::make_shared<Operation>();
+  {
+    const Lock lock(mutex_);
+    check_open();
+    ledger_.submit_membership(collective, argument, operation);
+  }
+  wait(*operation);
+  if (operation->outcome.status != Status::ok) throw Error(operation->outcome);
+  return operation->value;
+}
+
+// Drives, or lets another thread do so, until done() or about `timeout`. With none, it only spins.
+template <typename Done>
+void Engine::wait_briefly(Lock& lock, const Done& done, Duration timeout) {
+  send_soon();
+  if (driving_.load(std::memory_order_relaxed)) {
+    if (timeout > Duration::zero()) changed_.wait_for(lock, timeout);
+    return;
+  }
+  driving_.store(true, std::memory_order_relaxed);
+  lock.unlock();
+  channel_.set_caller_present(true);
+  drive_until(done, timeout);
+  channel_.set_caller_present(false);
+  lock.lock();
+  release_drive();
+  // Whatever rang while we drove has not woken the engine's thread.
+  if (must_send_.load(std::memory_order_relaxed) || channel_.is_backed_up() ||
+      (ledger_.pending_count() > 0 && has_work())) {
+    summon();
+  }
+}
+
+void Engine::release_drive() {
+  driving_.store(false, std::memory_order_relaxed);
+  changed_.notify_all();
+}
+
+void Engine::wait(Operation& operation) {
+  const auto done = [&] { return operation.is_done(); };
+  Lock lock(mutex_);
+  if (!done()) wait_briefly(lock, done, Duration::zero());
+  if (!done()) {
+    const auto start = Clock::now();
+    auto next_check = start + kPatrolInterval;
+    const bool trains = this_thread_yields || std::this_thread::get_id() == initial_thread_;
+    while (!done()) {
+      const auto now = Clock::now();
+      if (trains || now - start >= kSideWaitGrace) ledger_.declare_blocked(operation, true);
+      if (now < next_check) {
+        wait_briefly(lock, done, next_check - now);
+        continue;
+      }
+      next_check = now + kPatrolInterval;
+      lock.unlock();
+      const bool stop = interrupted_ && interrupted_();
+      lock.lock();
+      if (!stop) continue;
+      ledger_.declare_blocked(operation, false);
+      send_soon();
+      summon();
+      throw Error(Status::interrupted,
+                  describe(operation.collective, operation.key) + ": the wait was interrupted");
+    }
+  }
+  ledger_.free_names();
+}
+
+bool Engine::poll(const std::shared_ptr<Operation>& operation) {
+  const Lock lock(mutex_);
+  ledger_.free_names();
+  if (operation->is_done()) return true;
+  if (!polled_ || polled_->is_done()) {
+    polled_ = operation;
+    polled_since_ = Clock::now();
+    polls_ = 0;
+  } else if (++polls_ >= kPollsThatMakeAWait && Clock::now() - polled_since_ >= kSideWaitGrace) {
+    ledger_.declare_blocked(*polled_, true);
+  }
+  if (ledger_.has_outbox()) {
+    send_soon();
+    summon();
+  }
+  return false;
+}
+
+void Engine::shut_down() {
+  Lock lock(mutex_);
+  if (!refusal_) {
+    refusal_ = {Status::system_error, "this rank has shut down"};
+    ledger_.declare_leaving();
+  }
+  // Operations that were decided before our leaving have peers in them, so they are carried out.
+  const auto closed = [&] { return closed_.load(std::memory_order_relaxed); };
+  while (!closed()) wait_briefly(lock, closed, kPatrolInterval);
+}
+
+// ---- Driving ----
+
+bool Engine::has_work() const {
+  return !closed_.load(std::memory_order_relaxed) && (must_send_.load(std::memory_order_relaxed) ||
+                                                      channel_.has_message() || host_.has_failed());
+}
+
+template <typename Done>
+void Engine::drive_until(const Done& done, Duration timeout) {
+  const auto ready = [this] { return has_work(); };
+  const auto work = [&] {
+    while ((!done() || channel_.awaits_echo()) && step()) {
+    }
+    return done();
+  };
+  if (work()) return;
+  if (timeout == Duration::zero()) {
+    // Messages that do not concern us must not keep us spinning for ever.
+    for (int round = 0; round < 2 * host_.size(); ++round) {
+      if (!spin_until(ready, kSpinBudget, host_.cores_are_shared()) || work()) return;
+    }
+    return;
+  }
+  const auto deadline = Clock::now() + timeout;
+  for (auto now = Clock::now(); now < deadline; now = Clock::now()) {
+    channel_.caller_bell().sleep_unless(ready, channel_.is_backed_up() ? kLinger : deadline - now);
+    patrol();
+    if (work()) return;
+  }
+}
+
+// Does one piece of work. Returns false if there was none.
+bool Engine::step() {
+  if (closed_.load(std::memory_order_relaxed)) return false;
+  try {
+    // Read first: a peer may announce something, or do its part of it, and only then die.
+    const bool failed = host_.has_failed();
+    if (exchange()) return true;
+    if (!failed) return false;
+    close(host_.failure());
+  } catch (const std::exception& error) {
+    // The others may be waiting for us in the middle of a transfer, so the whole job fails.
+    const Outcome cause{Status::system_error,
+                        concat("rank ", host_.rank(), " has failed: ", error.what()), host_.rank()};
+    host_.fail(cause);
+    close(host_.has_failed() ? host_.failure() : cause);
+  }
+  return false;
+}
+
+bool Engine::exchange() {
+  if (must_send_.load(std::memory_order_relaxed)) {
+    {
+      const Lock lock(mutex_);
+      must_send_.store(false, std::memory_order_relaxed);
+      ledger_.take_outbox(sending_);
+    }
+    channel_.send(sending_);
+  }
+  channel_.flush();
+
+  const auto message = channel_.receive();
+  if (!message) {
+    if (!channel_.awaits_echo() || host_.has_failed()) return false;
+    // A peer is still writing the record before ours. We stay, as ours may have ranks to wake.
+    const auto written = [this] { return channel_.has_message(); };
+    if (!spin_until(written, kSpinBudget, host_.cores_are_shared())) {
+      channel_.caller_bell().sleep_unless(written, kLinger);
+      host_.patrol();
+    }
+    return true;
+  }
+  decisions_.clear();
+  negotiator_.apply(message->sender, message->bytes, decisions_);
+  if (!decisions_.empty()) carry_out(message->sender);
+  if (negotiator_.has_left(host_.rank())) close({Status::system_error, "this rank has shut down"});
+  return true;
+}
+
+void Engine::carry_out(int sender) {
+  const int rank = host_.rank();
+  RankSet involved;
+  for (const Decision& decision : decisions_) {
+    involved.insert(decision.senders);
+    if (!decision.joined.empty()) involved.insert(decision.joined);
+  }
+  // The rank whose message decides something wakes those that it concerns, and nobody else.
+  for (int other = 0; sender == rank && other < host_.size(); ++other) {
+    if (other != rank && involved.contains(other)) channel_.wake(other);
+  }
+  if (!involved.contains(rank)) return;
+
+  operations_.clear();
+  Lock lock(mutex_);
+  for (const Decision& decision : decisions_) {
+    operations_.push_back(decision.senders.contains(rank) ? &ledger_.find(decision.key) : nullptr);
+  }
+  lock.unlock();
+  executor_.run(decisions_, operations_);
+  for (size_t i = 0; i < decisions_.size(); ++i) {
+    const int culprit = decisions_[i].outcome.culprit;
+    if (operations_[i] != nullptr && culprit != kNobody && culprit != rank) {
+      controller_->blame(culprit);
+    }
+  }
+  lock.lock();
+  for (size_t i = 0; i < decisions_.size(); ++i) ledger_.settle(decisions_[i], operations_[i]);
+  changed_.notify_all();
+}
+
+void Engine::patrol() {
+  const auto now = Clock::now();
+  if (now < next_patrol_ || closed_.load(std::memory_order_relaxed)) return;
+  next_patrol_ = now + kPatrolInterval / 2;
+  host_.patrol();
+  const Lock lock(mutex_);
+  const auto verdict = check_stalls(ledger_, negotiator_, host_.rank(), settings_, now);
+  if (verdict) host_.fail(*verdict);
+}
+
+void Engine::close(const Outcome& cause) {
+  if (cause.culprit != kNobody && cause.culprit != host_.rank()) controller_->blame(cause.culprit);
+  channel_.leave();
+  host_.leave();
+  for (int rank = 0; host_.has_failed() && rank < host_.size(); ++rank) channel_.wake(rank);
+  const Lock lock(mutex_);
+  if (!refusal_) refusal_ = cause;
+  ledger_.fail_all(cause);
+  must_send_.store(false, std::memory_order_relaxed);
+  closed_.store(true, std::memory_order_relaxed);
+  changed_.notify_all();
+  summon();
+}
+
+void Engine::run_thread() {
+  pthread_setname_np(pthread_self(), "horovod");
+  Clock::time_point held_since;
+  bool was_holding = false;
+  Lock lock(mutex_);
+  while (!closed_.load(std::memory_order_relaxed)) {
+    summoned_.store(false, std::memory_order_relaxed);
+    const auto now = Clock::now();
+    const bool fresh = std::exchange(fresh_requests_, false);
+    if (!was_holding) held_since = now;
+    if (!fresh || now - held_since >= kLongestHold) send_soon();
+
+    if (!driving_.load(std::memory_order_relaxed) &&
+        (has_work() || channel_.is_backed_up() || now >= next_patrol_)) {
+      driving_.store(true, std::memory_order_relaxed);
+      lock.unlock();
+      patrol();
+      while (step()) {
+      }
+      lock.lock();
+      release_drive();
+    }
+
+    was_holding = ledger_.has_outbox();
+    lingering_ = fresh || fresh_requests_ || was_holding;
+    const Duration timeout = lingering_ || channel_.is_backed_up() ? kLinger
+                             : ledger_.pending_count() > 0         ? kPatrolInterval
+                                                                   : kForever;
+    lock.unlock();
+    channel_.engine_bell().sleep_unless(
+        [this] {
+          return summoned_.load(std::memory_order_relaxed) ||
+                 (!driving_.load(std::memory_order_relaxed) && has_work());
+        },
+        timeout);
+    lock.lock();
+  }
+}
+
+}  // namespace hvd

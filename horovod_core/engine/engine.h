@@ -1,0 +1,101 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "base/settings.h"
+#include "control/channel.h"
+#include "control/introduction.h"
+#include "engine/executor.h"
+#include "engine/ledger.h"
+
+namespace hvd {
+
+// One rank's part in a job. Any thread may call any method.
+//
+// At most one thread at a time "drives": sends this rank's records, reads the channel, and carries
+// out what is decided. A caller that waits drives for itself, which spares it two thread hand-offs.
+// The engine's own thread drives when no caller does, and sleeps whenever there is nothing to do.
+class Engine {
+ public:
+  // `process_sets` starts with the world.
+  Engine(const Settings& settings, std::unique_ptr<Controller> controller,
+         Introduction introduction, const std::vector<Members>& process_sets,
+         InterruptCheck interrupted);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  void submit(const hvd_request& request, const std::shared_ptr<Operation>& operation);
+
+  // Returns when the operation is done, however it ended. Throws only if interrupted.
+  void wait(Operation& operation);
+  bool poll(const std::shared_ptr<Operation>& operation);
+
+  // Adds or removes a process set, and returns its id.
+  int change_membership(Collective collective, std::span<const int> argument);
+
+  void shut_down();
+
+  [[nodiscard]] hvd_counters counters() const { return executor_.counters(); }
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  // These need the mutex.
+  void check_open() const;
+  void send_soon();
+  void summon();
+  template <typename Done>
+  void wait_briefly(Lock& lock, const Done& done, Duration timeout);
+  void release_drive();
+
+  // These need the drive, and not the mutex.
+  template <typename Done>
+  void drive_until(const Done& done, Duration timeout);
+  bool step();
+  bool exchange();
+  void carry_out(int sender);
+  void patrol();
+  void close(const Outcome& cause);
+
+  void run_thread();
+  [[nodiscard]] bool has_work() const;
+
+  const Settings settings_;
+  const InterruptCheck interrupted_;
+  const std::unique_ptr<Controller> controller_;
+  const std::thread::id initial_thread_ = std::this_thread::get_id();
+  Host host_;
+  Channel channel_;
+
+  // The driving thread's.
+  Negotiator negotiator_;
+  Executor executor_;
+  std::string sending_;
+  std::vector<Decision> decisions_;
+  std::vector<Operation*> operations_;
+  Clock::time_point next_patrol_;
+
+  // Written under the mutex, and read without it as hints by threads that are about to sleep. A
+  // bell is rung after each change that matters to them.
+  std::atomic<bool> driving_{false};
+  std::atomic<bool> must_send_{false};  // The outbox is not to be held back any longer.
+  std::atomic<bool> summoned_{false};   // The engine's thread is to look around again.
+  std::atomic<bool> closed_{false};
+
+  std::mutex mutex_;
+  std::condition_variable changed_;  // An operation is done, or the drive is free.
+  Ledger ledger_;
+  std::optional<Outcome> refusal_;  // Why no more requests are taken.
+  bool lingering_ = false;          // The engine's thread will wake soon by itself.
+  bool fresh_requests_ = false;     // Since it last woke.
+  std::shared_ptr<Operation> polled_;
+  Clock::time_point polled_since_;
+  int polls_ = 0;
+
+  std::thread thread_;
+};
+
+}  // namespace hvd

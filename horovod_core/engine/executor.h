@@ -1,0 +1,68 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+
+#include "backends/backend.h"
+#include "engine/fusion.h"
+#include "engine/negotiator.h"
+#include "engine/operation.h"
+#include "engine/staging.h"
+
+namespace hvd {
+
+// Carries out decisions: fuses their tensors, allocates results, and calls the back end. Only the
+// driving thread uses it, but for counters().
+class Executor {
+ public:
+  Executor(int rank, const std::vector<Members>& process_sets, std::unique_ptr<Backend> backend,
+           size_t fusion_threshold);
+
+  // operations[i] is this rank's request for decisions[i], or null if it has none.
+  void run(std::span<const Decision> decisions, std::span<Operation* const> operations);
+
+  [[nodiscard]] hvd_counters counters() const;
+
+ private:
+  struct Group {
+    Members members;
+    int position;
+    std::unique_ptr<Communicator> communicator;
+  };
+
+  void connect(int process_set, Members members);
+  void run_batch(const Batch& batch);
+  void allreduce(const Batch& batch, Group& group);
+  void broadcast(const Batch& batch, Group& group);
+  void allgather(const Batch& batch, Group& group);
+  void reducescatter(const Batch& batch, Group& group);
+  void alltoall(const Batch::Item& item, Group& group);
+
+  [[nodiscard]] const Decision& decision_of(const Batch::Item& item) const {
+    return decisions_[item.decision];
+  }
+  [[nodiscard]] const LocalTensor* tensor_of(const Batch::Item& item) const;
+  Piece input_of(const Batch::Item& item);
+  std::byte* allocate_result(const Batch::Item& item, std::vector<int64_t> rows_by_rank);
+
+  int rank_;
+  std::unique_ptr<Backend> backend_;
+  size_t fusion_threshold_;
+  std::map<int, Group> groups_;  // The process sets that this rank is in.
+
+  // Relaxed: one thread at a time counts, and nothing depends on the counts.
+  std::atomic<uint64_t> operation_count_{0};
+  std::atomic<uint64_t> call_count_{0};
+  std::atomic<uint64_t> byte_count_{0};
+
+  // Valid during run(). The vectors are kept for their capacity.
+  std::span<const Decision> decisions_;
+  std::span<Operation* const> operations_;
+  std::vector<Batch> batches_;
+  std::vector<Piece> inputs_;
+  std::vector<Piece> outputs_;
+  std::vector<int> contributors_;
+  Staging staging_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,72 @@
+#include "engine/fusion.h"
+
+#include <bit>
+#include <map>
+#include <tuple>
+
+namespace hvd {
+namespace {
+
+// Tensors may travel together if these are equal.
+auto kind_of(const Decision& decision, const TensorSpec& spec) {
+  const Call& call = decision.signature.call;
+  // Only a reduction looks at the elements. To the rest they are bytes.
+  const DType dtype = reduces(call.collective) ? spec.dtype : DType::uint8;
+  return std::tuple(process_set_of(decision.key), call.collective, call.op, call.root,
+                    std::bit_cast<uint64_t>(call.prescale), std::bit_cast<uint64_t>(call.postscale),
+                    dtype, spec.device_type);
+}
+
+// The same on every rank, even where their tensors differ in size.
+size_t bytes_of(const Decision& decision, size_t tensor, const TensorSpec& spec) {
+  if (!is_ragged(decision.signature.call.collective)) return spec.bytes();
+  int64_t total = 0;
+  for (const auto& rows : decision.rows) {
+    if (decision.signature.call.collective == Collective::allgather) {
+      total += rows.empty() ? 0 : rows[tensor];
+    } else {
+      for (const int64_t share : rows) total += share;
+    }
+  }
+  return static_cast<size_t>(total) * spec.row_bytes();
+}
+
+}  // namespace
+
+void fuse(std::span<const Decision> decisions, int rank, size_t threshold,
+          std::vector<Batch>& batches) {
+  batches.clear();
+  // The newest batch of each kind. A lone tensor, the commonest case, has no use for it.
+  std::map<decltype(kind_of(decisions[0], {})), size_t> newest;
+  const auto kind_of_batch = [&](const Batch& batch) {
+    return kind_of(decisions[batch.items[0].decision], batch.items[0].spec);
+  };
+
+  for (size_t d = 0; d < decisions.size(); ++d) {
+    const Decision& decision = decisions[d];
+    const Collective collective = decision.signature.call.collective;
+    if (decision.outcome.status != Status::ok || !moves_data(collective) ||
+        !decision.involves(rank)) {
+      continue;
+    }
+    decision.signature.for_each_tensor([&](size_t tensor, const TensorSpec& spec) {
+      const size_t bytes = bytes_of(decision, tensor, spec);
+      Batch* batch = nullptr;
+      if (!batches.empty() && threshold > 0 && collective != Collective::alltoall) {
+        if (newest.empty()) newest[kind_of_batch(batches[0])] = 0;
+        const auto [found, is_new] = newest.try_emplace(kind_of(decision, spec), batches.size());
+        if (!is_new) batch = &batches[found->second];
+        if (batch != nullptr && (batch->bytes + bytes > threshold ||
+                                 decisions[batch->items[0].decision].joined != decision.joined)) {
+          batch = nullptr;
+          found->second = batches.size();
+        }
+      }
+      if (batch == nullptr) batch = &batches.emplace_back();
+      batch->items.push_back({d, tensor, spec});
+      batch->bytes += bytes;
+    });
+  }
+}
+
+}  // namespace hvd

@@ -1,0 +1,128 @@
+#include "engine/ledger.h"
+
+#include <algorithm>
+
+#include "engine/request.h"
+
+namespace hvd {
+
+Ledger::Ledger(int rank, const std::vector<Members>& process_sets) : rank_(rank) {
+  for (const Members& members : process_sets) {
+    process_sets_.emplace(static_cast<int>(process_sets_.size()), ProcessSet{members});
+  }
+}
+
+Ledger::ProcessSet& Ledger::own_process_set(int id) {
+  const auto found = process_sets_.find(id);
+  if (found == process_sets_.end()) {
+    throw_invalid("there is no process set ", id, "; add it with add_process_set() first");
+  }
+  const Members& members = found->second.members;
+  if (!std::binary_search(members.begin(), members.end(), rank_)) {
+    throw_invalid("rank ", rank_, " is not in process set ", id, ", which has ",
+                  describe_ranks(members), "; call it only where process_set.included()");
+  }
+  return found->second;
+}
+
+void Ledger::submit(const hvd_request& request, const std::shared_ptr<Operation>& operation) {
+  if (request.collective < 0 || request.collective > HVD_JOIN) {
+    throw_invalid("collective is ", request.collective, ", which is not a hvd_collective");
+  }
+  const auto collective = operation->collective = static_cast<Collective>(request.collective);
+  const bool named = request.name != nullptr && collective != Collective::join;
+  ProcessSet* set = nullptr;
+  try {
+    set = &own_process_set(request.process_set);
+    read_request(request, set->members, *operation, announcement_);
+  } catch (const Error& error) {
+    throw_invalid(name_of(collective), named ? concat(" '", request.name, "'") : "", ": ",
+                  error.what());
+  }
+
+  if (named) {
+    operation->key = make_key(request.process_set, request.name);
+  } else if (collective == Collective::join) {
+    operation->key = make_key(request.process_set, Series::join, 0);
+  } else if (collective == Collective::barrier) {
+    operation->key = make_key(request.process_set, Series::barrier, set->next_barrier++);
+  } else {
+    operation->key = make_key(request.process_set, Series::unnamed, set->next_unnamed++);
+  }
+  enter(operation);
+}
+
+void Ledger::submit_membership(Collective collective, std::span<const int> argument,
+                               const std::shared_ptr<Operation>& operation) {
+  const std::vector<int64_t> words(argument.begin(), argument.end());
+  announcement_ = {};
+  announcement_.signature.call.collective = operation->collective = collective;
+  announcement_.signature.add_tensor({DType::int32, HVD_CPU, words});
+  operation->key = make_key(HVD_GLOBAL_PROCESS_SET, Series::membership, next_membership_++);
+  enter(operation);
+}
+
+void Ledger::enter(const std::shared_ptr<Operation>& operation) {
+  if (!operations_.emplace(operation->key, operation).second) {
+    throw_invalid(describe(operation->collective, operation->key),
+                  ": this name is in use by an earlier operation; synchronize() that one first, ",
+                  "or give this one another name");
+  }
+  write_announcement(outbox_, operation->key, announcement_);
+}
+
+void Ledger::declare_blocked(Operation& operation, bool blocked) {
+  if (operation.is_done() || operation.declared_blocked == blocked) return;
+  operation.declared_blocked = blocked;
+  write_blocked(outbox_, operation.key, blocked);
+}
+
+void Ledger::take_outbox(std::string& message) {
+  message.swap(outbox_);
+  outbox_.clear();
+}
+
+Operation& Ledger::find(std::string_view key) const { return *operations_.at(key); }
+
+void Ledger::settle(Decision& decision, Operation* operation) {
+  if (operation == nullptr) return;
+  const bool ok = decision.outcome.status == Status::ok;
+  if (ok && operation->collective == Collective::add_process_set) {
+    const auto ranks = decision.signature.tensors()[0].shape;
+    process_sets_[decision.value].members.assign(ranks.begin(), ranks.end());
+  } else if (ok && operation->collective == Collective::remove_process_set) {
+    process_sets_.erase(decision.value);
+  } else if (ok && operation->collective == Collective::join) {
+    // The ranks that joined early have missed some numbers.
+    for (auto& [id, set] : process_sets_) set.next_unnamed = set.next_barrier = 0;
+    next_membership_ = 0;
+  }
+  if (!ok) operation->outcome = std::move(decision.outcome);
+  operation->value = decision.value;
+  operation->mark_done();
+  // A number is never used twice, so it need not be kept for a script that never waits.
+  if (series_of(operation->key) == Series::named) {
+    done_.push_back(operation);
+  } else {
+    operations_.erase(operations_.find(operation->key));
+  }
+}
+
+void Ledger::fail_all(const Outcome& cause) {
+  for_each_pending([&](Operation& operation) {
+    operation.outcome = cause;
+    operation.outcome.message =
+        concat(describe(operation.collective, operation.key), ": ", cause.message);
+    done_.push_back(&operation);
+    operation.mark_done();
+  });
+  outbox_.clear();
+}
+
+void Ledger::free_names() {
+  // By position, since erasing by key would go on reading a key that it has just destroyed.
+  for (const Operation* operation : done_) operations_.erase(operations_.find(operation->key));
+  done_.clear();
+}
+
+}  // namespace hvd

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <unordered_map>
+
+#include "engine/messages.h"
+#include "engine/negotiator.h"
+#include "engine/operation.h"
+
+namespace hvd {
+
+// This rank's books: its operations and their names, the process sets as it knows them, and the
+// records that it has yet to send. Used only under the engine's mutex.
+class Ledger {
+ public:
+  Ledger(int rank, const std::vector<Members>& process_sets);
+
+  // Each enters `operation` and queues its announcement, or throws and changes nothing.
+  void submit(const hvd_request& request, const std::shared_ptr<Operation>& operation);
+  void submit_membership(Collective collective, std::span<const int> argument,
+                         const std::shared_ptr<Operation>& operation);
+
+  void declare_blocked(Operation& operation, bool blocked);
+  void declare_leaving() { write_leave(outbox_); }
+
+  [[nodiscard]] bool has_outbox() const { return !outbox_.empty(); }
+  void take_outbox(std::string& message);
+
+  // The pending operation that a decision answers.
+  [[nodiscard]] Operation& find(std::string_view key) const;
+
+  // Takes note of a decision that has been carried out. `operation` is this rank's, if it has one.
+  void settle(Decision& decision, Operation* operation);
+  void fail_all(const Outcome& cause);
+
+  // Frees the names of the operations that are done.
+  void free_names();
+
+  [[nodiscard]] size_t pending_count() const { return operations_.size() - done_.size(); }
+
+  template <typename Visit>
+  void for_each_pending(const Visit& visit) const {
+    for (const auto& [key, operation] : operations_) {
+      if (!operation->is_done()) visit(*operation);
+    }
+  }
+
+ private:
+  struct ProcessSet {
+    Members members;
+    uint64_t next_unnamed = 0;
+    uint64_t next_barrier = 0;
+  };
+
+  ProcessSet& own_process_set(int id);
+  void enter(const std::shared_ptr<Operation>& operation);
+
+  int rank_;
+  std::map<int, ProcessSet> process_sets_;
+  uint64_t next_membership_ = 0;
+  std::unordered_map<std::string_view, std::shared_ptr<Operation>> operations_;  // By their keys.
+  std::vector<const Operation*> done_;  // Those whose names are still in use.
+  std::string outbox_;
+  Announcement announcement_;  // Kept for its capacity.
+};
+
+}  // namespace hvd

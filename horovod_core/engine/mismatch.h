@@ -1,0 +1,18 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "engine/signature.h"
+
+namespace hvd {
+
+struct SentSignature {
+  int rank;
+  const Signature* signature;
+};
+
+// Says how the signatures, which are in rank order, first differ: who sent what, and what to do.
+std::string explain_mismatch(std::span<const SentSignature> sent);
+
+}  // namespace hvd

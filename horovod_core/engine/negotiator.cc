@@ -1,0 +1,288 @@
+#include "engine/negotiator.h"
+
+#include <algorithm>
+
+#include "engine/mismatch.h"
+
+namespace hvd {
+namespace {
+
+bool is_member(const Members& members, int rank) {
+  return std::binary_search(members.begin(), members.end(), rank);
+}
+
+bool goes_on_without_joined(const Call& call) {
+  return call.collective == Collective::allreduce || (call.flags & HVD_WITHOUT_JOINED) != 0;
+}
+
+void check_sizes(const Announcement& announcement, const Members& members) {
+  const size_t tensors = announcement.signature.checked_count();
+  const Call& call = announcement.signature.call;
+  const size_t rows = call.collective == Collective::allgather  ? tensors
+                      : call.collective == Collective::alltoall ? members.size()
+                                                                : 0;
+  const bool needs_one =
+      call.collective == Collective::alltoall || call.collective > Collective::join;
+  if (announcement.rows.size() != rows || (needs_one && tensors != 1) ||
+      (call.collective == Collective::broadcast && !is_member(members, call.root))) {
+    throw_malformed("an announcement does not fit its collective");
+  }
+}
+
+}  // namespace
+
+Negotiator::Negotiator(const std::vector<Members>& process_sets)
+    : next_process_set_(static_cast<int>(process_sets.size())) {
+  for (const Members& members : process_sets) {
+    process_sets_.emplace(static_cast<int>(process_sets_.size()), members);
+  }
+}
+
+void Negotiator::apply(int sender, std::string_view message, std::vector<Decision>& decisions) {
+  decisions_ = &decisions;
+  bool anyone_blocked = false;
+  for (WireReader reader(message); !reader.at_end();) {
+    const auto type = reader.value<RecordType>();
+    if (type == RecordType::leave) {
+      left_.insert(sender);
+      decide_all_possible();
+      continue;
+    }
+    const std::string_view key = reader.text();
+    if (type > RecordType::leave || !is_valid_key(key)) throw_malformed("a record's type or key");
+    if (type == RecordType::announce) {
+      read_announcement(reader, incoming_);
+      announce(sender, key);
+    } else {
+      set_blocked(sender, key, type == RecordType::blocked);
+      anyone_blocked |= type == RecordType::blocked;
+    }
+  }
+  if (anyone_blocked) end_deadlock();
+}
+
+void Negotiator::announce(int sender, std::string_view key) {
+  auto found = entries_.find(key);
+  if (found == entries_.end()) {
+    found = entries_.try_emplace(Key(key)).first;
+    Entry& entry = found->second;
+    entry.order = next_order_++;
+    const auto set = process_sets_.find(process_set_of(key));
+    if (set != process_sets_.end()) entry.members = &set->second;
+    entry.signature = incoming_.signature;
+    entry.layout = incoming_.layout;
+  }
+  record(found->second, sender);
+  if (incoming_.signature.call.collective != Collective::join) return decide_if_possible(*found);
+  joined_.insert(sender);
+  decide_all_possible();
+}
+
+void Negotiator::record(Entry& entry, int sender) {
+  if (entry.senders.contains(sender)) throw_malformed("an operation was announced twice");
+  entry.senders.insert(sender);
+  entry.last_sender = sender;
+  if (entry.members == nullptr) return;  // The set has just been removed.
+
+  const Members& members = *entry.members;
+  const auto member = std::lower_bound(members.begin(), members.end(), sender);
+  if (member == members.end() || *member != sender) throw_malformed("the sender is not a member");
+  check_sizes(incoming_, members);
+  if (incoming_.signature != entry.signature) {
+    entry.dissenters.emplace_back(sender, incoming_.signature);
+  }
+  entry.same_layout &= incoming_.layout == entry.layout;
+  if (!incoming_.rows.empty()) {
+    entry.rows.resize(members.size());
+    entry.rows[static_cast<size_t>(member - members.begin())] = incoming_.rows;
+  }
+}
+
+void Negotiator::set_blocked(int sender, std::string_view key, bool blocked) {
+  // The operation may have been decided while this record was on its way.
+  const auto found = entries_.find(key);
+  if (found == entries_.end() || !found->second.senders.contains(sender)) return;
+  RankSet& ranks = found->second.blocked;
+  blocked ? ranks.insert(sender) : ranks.erase(sender);
+  if (ranks.empty()) {
+    awaited_.erase(found->first);
+  } else {
+    awaited_.emplace(found->first, &*found);
+  }
+}
+
+std::vector<int> Negotiator::missing(const Entry& entry) const {
+  std::vector<int> ranks;
+  for (const int rank : *entry.members) {
+    if (!entry.senders.contains(rank) && !joined_.contains(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+std::vector<int> Negotiator::missing(std::string_view key) const {
+  const auto found = entries_.find(key);
+  return found == entries_.end() ? std::vector<int>() : missing(found->second);
+}
+
+void Negotiator::decide_if_possible(Pending& pending) {
+  const Entry& entry = pending.second;
+  if (entry.members == nullptr) {
+    return fail(pending, Status::mismatch,
+                "its process set has been removed; wait for a set's operations before removing it");
+  }
+  if (!left_.empty()) {
+    for (const int rank : *entry.members) {
+      if (!left_.contains(rank)) continue;
+      return fail(pending, Status::peer_lost,
+                  concat("rank ", rank, " has shut down: its script has ended, raised an error, ",
+                         "or called shutdown(); if ranks have unequal amounts of work, call ",
+                         "join() on each when it has finished"),
+                  rank);
+    }
+  }
+  if (entry.senders.size() == entry.members->size() ||
+      (!joined_.empty() && missing(entry).empty())) {
+    decide_complete(pending);
+  }
+}
+
+void Negotiator::decide_all_possible() {
+  // The oldest first, but a join last: until it ends, the ranks in it count as joined.
+  std::vector<std::tuple<bool, uint64_t, Key>> order;
+  for (const auto& [key, entry] : entries_) {
+    order.emplace_back(entry.signature.call.collective == Collective::join, entry.order, key);
+  }
+  std::sort(order.begin(), order.end());
+  for (const auto& item : order) {
+    const auto found = entries_.find(std::get<Key>(item));
+    if (found != entries_.end()) decide_if_possible(*found);
+  }
+}
+
+// Every member has either announced the operation or joined.
+void Negotiator::decide_complete(Pending& pending) {
+  const Entry& entry = pending.second;
+  if (!entry.dissenters.empty()) {
+    std::vector<SentSignature> sent;
+    for (const int rank : entry.senders.to_vector()) {
+      sent.push_back({rank, &entry.signature});
+      for (const auto& [dissenter, signature] : entry.dissenters) {
+        if (dissenter == rank) sent.back().signature = &signature;
+      }
+    }
+    return fail(pending, Status::mismatch, explain_mismatch(sent));
+  }
+
+  RankSet absent;
+  if (entry.senders.size() < entry.members->size()) {
+    for (const int rank : *entry.members) {
+      if (!entry.senders.contains(rank)) absent.insert(rank);
+    }
+    if (!goes_on_without_joined(entry.signature.call)) {
+      return fail(pending, Status::mismatch,
+                  concat(describe_ranks(absent.to_vector()), " called join(), and until every ",
+                         "rank has, only allreduce can go on; move this call after join()"));
+    }
+  }
+  const Collective collective = entry.signature.call.collective;
+  if (collective == Collective::add_process_set) return add_process_set(pending);
+  if (collective == Collective::remove_process_set) return remove_process_set(pending);
+  close(pending).joined = std::move(absent);
+}
+
+void Negotiator::add_process_set(Pending& pending) {
+  const auto ranks = pending.second.signature.tensors()[0].shape;
+  Members members(ranks.begin(), ranks.end());
+  for (const auto& [id, other] : process_sets_) {
+    if (other != members) continue;
+    return fail(pending, Status::invalid_argument,
+                concat("process set ", id, " already has exactly ", describe_ranks(members)));
+  }
+  process_sets_.emplace(next_process_set_, std::move(members));
+  close(pending).value = next_process_set_++;
+}
+
+void Negotiator::remove_process_set(Pending& pending) {
+  const auto id = static_cast<int>(pending.second.signature.tensors()[0].shape[0]);
+  const auto set = process_sets_.find(id);
+  if (set == process_sets_.end() || id == HVD_GLOBAL_PROCESS_SET) {
+    return fail(pending, Status::invalid_argument, concat("there is no process set ", id));
+  }
+  close(pending).value = id;
+  std::map<uint64_t, Pending*> stranded;
+  for (Pending& other : entries_) {
+    if (other.second.members == &set->second) stranded.emplace(other.second.order, &other);
+  }
+  for (const auto& [order, other] : stranded) {
+    other->second.members = nullptr;
+    decide_if_possible(*other);
+  }
+  process_sets_.erase(set);
+}
+
+Decision& Negotiator::close(Pending& pending) {
+  if (!pending.second.blocked.empty()) awaited_.erase(pending.first);
+  auto node = entries_.extract(pending.first);
+  Entry& entry = node.mapped();
+  if (entry.signature.call.collective == Collective::join) joined_ = {};
+  Decision& decision = decisions_->emplace_back();
+  decision.key = std::move(node.key());
+  decision.signature = std::move(entry.signature);
+  decision.senders = std::move(entry.senders);
+  decision.rows = std::move(entry.rows);
+  decision.same_layout = entry.same_layout;
+  decision.value = entry.last_sender;
+  return decision;
+}
+
+void Negotiator::fail(Pending& pending, Status status, const std::string& reason, int culprit) {
+  Decision& decision = close(pending);
+  decision.outcome = {
+      status, concat(describe(decision.signature.call.collective, decision.key), ": ", reason),
+      culprit};
+}
+
+// The awaited operations that lack a rank which is itself waiting for one of them, by key.
+std::vector<const Negotiator::Pending*> Negotiator::deadlocked() const {
+  std::vector<const Pending*> stuck;
+  for (const auto& [key, pending] : awaited_) stuck.push_back(pending);
+  for (size_t dropped = 1; dropped > 0 && !stuck.empty();) {
+    RankSet blocked;
+    for (const Pending* pending : stuck) blocked.insert(pending->second.blocked);
+    dropped = std::erase_if(stuck, [&](const Pending* pending) {
+      const Entry& entry = pending->second;
+      return std::none_of(entry.members->begin(), entry.members->end(), [&](int rank) {
+        return blocked.contains(rank) && !entry.senders.contains(rank) && !joined_.contains(rank);
+      });
+    });
+  }
+  return stuck;
+}
+
+// Withdraws one operation at a time, since the ranks that it frees may free the rest.
+void Negotiator::end_deadlock() {
+  while (awaited_.size() >= 2) {
+    const auto stuck = deadlocked();
+    const auto yielding = std::find_if(stuck.begin(), stuck.end(), [](const Pending* pending) {
+      return (pending->second.signature.call.flags & HVD_YIELDING) != 0;
+    });
+    if (yielding == stuck.end()) return;
+    fail(*awaited_.at((*yielding)->first), Status::withdrawn,
+         concat(describe_ranks(missing((*yielding)->second)), " did not take part"));
+  }
+}
+
+std::string Negotiator::describe_deadlock(int rank) const {
+  std::string text;
+  bool involved = false;
+  for (const Pending* pending : deadlocked()) {
+    const auto& [key, entry] = *pending;
+    involved |= entry.blocked.contains(rank);
+    text += concat(text.empty() ? "" : "; ", describe_ranks(entry.blocked.to_vector()), " in ",
+                   describe(entry.signature.call.collective, key), ", which lacks ",
+                   describe_ranks(missing(entry)));
+  }
+  return involved ? text : "";
+}
+
+}  // namespace hvd

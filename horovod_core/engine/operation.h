@@ -1,0 +1,61 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <vector>
+
+#include "base/error.h"
+#include "base/resources.h"
+#include "base/waiting.h"
+#include "engine/signature.h"
+#include "kernels/strided.h"
+
+namespace hvd {
+
+// The caller's memory for one tensor.
+struct LocalTensor {
+  std::byte* input = nullptr;
+  std::byte* output = nullptr;  // Null where the engine allocates the result.
+  size_t input_bytes = 0;
+  Layout input_layout;
+  Layout output_layout;
+  // Input and output are dense and ordered alike, though not row-major. If the same holds on every
+  // rank, they can travel as they lie.
+  bool is_permuted = false;
+};
+
+// A result whose size only negotiation tells.
+struct Result {
+  Buffer data;
+  DType dtype = DType::uint8;
+  std::vector<int64_t> shape;
+  std::vector<int64_t> rows_by_rank;
+};
+
+// One request on this rank, from submission until its handle is released.
+struct Operation {
+  // Fixed on submission.
+  Key key;
+  Collective collective = Collective::barrier;
+  std::vector<LocalTensor> tensors;
+
+  // Written by the driving thread. Anyone may read them once is_done().
+  std::vector<Result> results;
+  Outcome outcome;
+  int value = 0;
+
+  // Under the engine's mutex.
+  bool declared_blocked = false;
+  bool reported_deadlock = false;
+  std::optional<Clock::time_point> noticed;  // When a stall check first found it pending.
+  int stall_warnings = 0;
+
+  // Release and acquire: the outputs and the outcome are written first.
+  void mark_done() { done_.store(true, std::memory_order_release); }
+  [[nodiscard]] bool is_done() const { return done_.load(std::memory_order_acquire); }
+
+ private:
+  std::atomic<bool> done_{false};
+};
+
+}  // namespace hvd

@@ -1,0 +1,191 @@
+#include "engine/request.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace hvd {
+namespace {
+
+TensorSpec read_tensor(const hvd_tensor& tensor) {
+  if (tensor.dtype < 0 || tensor.dtype > HVD_COMPLEX128) {
+    throw_invalid("dtype is ", tensor.dtype, ", which is not a hvd_dtype");
+  }
+  if (tensor.device_type != HVD_CPU) {
+    throw_invalid("the tensor is not in host memory, and this build has no GPU back end; ",
+                  "move it to the CPU");
+  }
+  if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) {
+    throw_invalid("the tensor has ", tensor.ndim, " dimensions and no shape to go with them");
+  }
+  const TensorSpec spec{static_cast<DType>(tensor.dtype), tensor.device_type,
+                        std::span(tensor.shape, static_cast<size_t>(tensor.ndim))};
+  auto bytes = static_cast<int64_t>(size_of(spec.dtype));
+  for (const int64_t size : spec.shape) {
+    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) {
+      throw_invalid("the shape ", describe_list(spec.shape), " is negative or too large");
+    }
+  }
+  if (bytes > 0 && tensor.data == nullptr) throw_invalid("the tensor has elements but no memory");
+  return spec;
+}
+
+Call read_call(const hvd_request& request, const Members& members) {
+  Call call;
+  call.collective = static_cast<Collective>(request.collective);
+  call.flags = static_cast<uint16_t>(request.flags & (HVD_YIELDING | HVD_WITHOUT_JOINED));
+  if ((call.flags & HVD_WITHOUT_JOINED) != 0 && call.collective != Collective::allgather) {
+    throw_invalid("HVD_WITHOUT_JOINED is for allgather only");
+  }
+  if (call.collective == Collective::join && request.process_set != HVD_GLOBAL_PROCESS_SET) {
+    throw_invalid("only the global process set can be joined");
+  }
+  if (call.collective == Collective::broadcast) {
+    if (!std::binary_search(members.begin(), members.end(), request.root_rank)) {
+      throw_invalid("root_rank is ", request.root_rank, "; it must be ",
+                    members.size() > 1 ? "one of " : "", describe_ranks(members));
+    }
+    call.root = request.root_rank;
+  }
+  if (!reduces(call.collective)) return call;
+
+  if (request.op < 0 || request.op > HVD_PRODUCT) {
+    throw_invalid("op is ", request.op, "; it must be Average, Sum, Adasum, Min, Max or Product");
+  }
+  if (request.op == HVD_ADASUM && call.collective != Collective::allreduce) {
+    throw_invalid("op is Adasum; here it must be Average, Sum, Min, Max or Product");
+  }
+  if (!std::isfinite(request.prescale) || !std::isfinite(request.postscale)) {
+    throw_invalid("prescale_factor is ", request.prescale, " and postscale_factor is ",
+                  request.postscale, "; both must be finite");
+  }
+  call.op = static_cast<ReduceOp>(request.op);
+  call.prescale = request.prescale;
+  call.postscale = request.postscale;
+  return call;
+}
+
+void check_arithmetic(const Call& call, DType dtype) {
+  if (is_complex(dtype) && (call.op == ReduceOp::min || call.op == ReduceOp::max)) {
+    throw_invalid("op is ", name_of(call.op), ", but ", name_of(dtype),
+                  " has no order; use Average, Sum or Product");
+  }
+  if (is_integral(dtype) && call.op == ReduceOp::adasum) {
+    throw_invalid("op is Adasum, which needs a floating-point tensor, not ", name_of(dtype));
+  }
+  if (dtype == DType::boolean && (call.prescale != 1 || call.postscale != 1)) {
+    throw_invalid(
+        "a bool tensor cannot be scaled; leave prescale_factor and postscale_factor at 1");
+  }
+}
+
+void read_output(const hvd_tensor& output, const TensorSpec& input, const Call& call,
+                 LocalTensor& local) {
+  const TensorSpec spec = read_tensor(output);
+  if (spec.dtype != input.dtype || !std::ranges::equal(spec.shape, input.shape)) {
+    throw_invalid("the output is ", name_of(spec.dtype), describe_list(spec.shape),
+                  "; it must be like the input, ", name_of(input.dtype),
+                  describe_list(input.shape));
+  }
+  local.output = static_cast<std::byte*>(output.data);
+  local.output_layout = Layout(spec.shape, output.strides);
+  if (local.output_layout.is_row_major()) return;
+  if (call.collective == Collective::allreduce && local.output_layout.is_expanded()) {
+    throw_invalid("the tensor is expanded, so its elements share memory and cannot each hold a ",
+                  "result; clone it, or use the form that is not in place");
+  }
+  local.is_permuted = local.input_layout == local.output_layout && local.input_layout.is_dense();
+}
+
+std::vector<int64_t> read_splits(const hvd_request& request, int64_t rows, size_t ranks) {
+  const auto size = static_cast<int64_t>(ranks);
+  if (request.splits == nullptr) {
+    if (rows % size != 0) {
+      throw_invalid("the tensor has ", rows, " rows, which ", size,
+                    " ranks cannot share equally; pass splits");
+    }
+    std::vector<int64_t> equal(ranks, rows / size);
+    return equal;
+  }
+  std::vector<int64_t> splits(request.splits, request.splits + std::max(request.split_count, 0));
+  int64_t left = rows;
+  for (const int64_t share : splits) left = share < 0 || share > left ? -1 : left - share;
+  if (splits.size() != ranks || left != 0) {
+    throw_invalid("splits is ", describe_list(splits), "; it must have ", size,
+                  " entries, none negative, that add up to the tensor's ", rows, " rows");
+  }
+  return splits;
+}
+
+void check_count(const hvd_request& request, Collective collective) {
+  const int most = !moves_data(collective) ? 0 : collective == Collective::alltoall ? 1 : INT32_MAX;
+  if (request.tensor_count < 0 || request.tensor_count > most) {
+    throw_invalid("it was given ", request.tensor_count, " tensors, and takes at most ", most);
+  }
+  if ((request.tensor_count > 0 && request.inputs == nullptr) ||
+      (request.tensor_count == 0 && collective == Collective::alltoall)) {
+    throw_invalid("it was given no tensor");
+  }
+}
+
+}  // namespace
+
+void read_request(const hvd_request& request, const Members& members, Operation& operation,
+                  Announcement& announcement) {
+  Signature& signature = announcement.signature;
+  const Call call = signature.call = read_call(request, members);
+  check_count(request, call.collective);
+  signature.words.clear();
+  announcement.rows.clear();
+  announcement.layout = 0;
+  operation.tensors.resize(static_cast<size_t>(request.tensor_count));
+
+  for (size_t i = 0; i < operation.tensors.size(); ++i) {
+    const hvd_tensor& input = request.inputs[i];
+    TensorSpec spec = read_tensor(input);
+    check_arithmetic(call, spec.dtype);
+    LocalTensor& local = operation.tensors[i];
+    local.input = static_cast<std::byte*>(input.data);
+    local.input_bytes = spec.bytes();
+    local.input_layout = Layout(spec.shape, input.strides);
+
+    if (keeps_shape(call.collective)) {
+      read_output(request.outputs == nullptr ? input : request.outputs[i], spec, call, local);
+      if (local.is_permuted) {
+        constexpr uint64_t kOddMixer = 0x9e3779b97f4a7c15;
+        announcement.layout =
+            (announcement.layout + i + 1) * kOddMixer + local.input_layout.fingerprint();
+      }
+    } else if (spec.shape.empty()) {
+      if (call.collective != Collective::allgather) {
+        throw_invalid("a 0-dim tensor has no rows to share out; give it a first dimension");
+      }
+      static constexpr int64_t kOneRow = 1;
+      spec.shape = {&kOneRow, 1};
+    }
+
+    signature.add_tensor(spec);
+    if (!is_ragged(call.collective)) continue;
+    signature.words[signature.words.size() - spec.shape.size()] = 0;
+    if (call.collective == Collective::allgather) {
+      announcement.rows.push_back(spec.shape[0]);
+    } else {
+      announcement.rows = read_splits(request, spec.shape[0], members.size());
+    }
+  }
+}
+
+Members read_members(hvd_rank_list ranks, int world_size) {
+  Members members;
+  if (ranks.ranks != nullptr && ranks.count > 0) {
+    members.assign(ranks.ranks, ranks.ranks + ranks.count);
+  }
+  std::sort(members.begin(), members.end());
+  if (members.empty() || members.front() < 0 || members.back() >= world_size ||
+      std::adjacent_find(members.begin(), members.end()) != members.end()) {
+    throw_invalid("a process set has the ranks ", describe_list(members),
+                  "; it needs one or more ranks from 0 to ", world_size - 1, ", each at most once");
+  }
+  return members;
+}
+
+}  // namespace hvd

@@ -1,0 +1,270 @@
+/* The C API of the horovod-ng core.
+ *
+ * Every function may be called from any thread. One that fails returns a status other than HVD_OK,
+ * and hvd_last_error() then says why. Structures that a caller fills begin with `struct_size`, so
+ * that later releases can append fields; start from the matching hvd_*_defaults().
+ */
+#ifndef HOROVOD_HOROVOD_H_
+#define HOROVOD_HOROVOD_H_
+
+/* NOLINTBEGIN(modernize-*,readability-identifier-naming): this header is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define HVD_API __attribute__((visibility("default")))
+
+typedef enum hvd_status {
+  HVD_OK = 0,
+  HVD_INVALID_ARGUMENT = 1, /* A bad argument or setting on this rank. Nothing was submitted. */
+  HVD_NOT_INITIALIZED = 2,  /* hvd_init() has not been called. */
+  HVD_MISMATCH = 3,         /* The ranks disagree. No buffer was written, and the job goes on. */
+  HVD_PEER_LOST = 4,        /* A rank that the operation needs has died or shut down. */
+  HVD_TIMED_OUT = 5,        /* The start timeout or the stall-shutdown time has passed. */
+  HVD_WITHDRAWN = 6,        /* A HVD_YIELDING request gave way to end a deadlock. */
+  HVD_INTERRUPTED = 7,      /* hvd_init_options.interrupted asked to stop waiting. */
+  HVD_SYSTEM_ERROR = 8      /* The system refused something, or this rank has shut down. */
+} hvd_status;
+
+/* The message of this thread's last failure. Valid until the thread's next failure. */
+HVD_API const char* hvd_last_error(void);
+
+HVD_API const char* hvd_version(void);
+
+/* ---- Joining and leaving a job ---- */
+
+typedef struct hvd_rank_list {
+  const int32_t* ranks;
+  int32_t count;
+} hvd_rank_list;
+
+typedef struct hvd_init_options {
+  size_t struct_size;
+  /* The launched ranks that form the world, in their new order. Empty means all of them. */
+  hvd_rank_list world;
+  /* Process sets to create, the same on every rank. They get the ids 1, 2, ... in this order. */
+  const hvd_rank_list* process_sets;
+  int32_t process_set_count;
+  /* If set, a thread that waits calls this about ten times a second, holding no lock of ours.
+   * A non-zero result ends the wait with HVD_INTERRUPTED; the operation stays pending. */
+  int (*interrupted)(void);
+} hvd_init_options;
+
+static inline hvd_init_options hvd_init_defaults(void) {
+  hvd_init_options options = {sizeof(hvd_init_options), {NULL, 0}, NULL, 0, NULL};
+  return options;
+}
+
+/* Joins the job that the environment describes, or forms a world of one. `options` may be NULL.
+ * Does nothing if this process has already joined. */
+HVD_API hvd_status hvd_init(const hvd_init_options* options);
+
+/* Leaves the job, without waiting for the other ranks. Operations that are still pending fail, here
+ * and on the ranks that need this one. Runs by itself at exit. hvd_init() may follow. */
+HVD_API hvd_status hvd_shutdown(void);
+
+HVD_API int hvd_is_initialized(void);
+
+typedef struct hvd_place {
+  int32_t rank, size;
+  int32_t local_rank, local_size; /* Among the ranks on this host. */
+  int32_t cross_rank, cross_size; /* Among the ranks that have this local rank. */
+  int32_t is_homogeneous;         /* Whether all hosts have the same number of ranks. */
+} hvd_place;
+
+/* Also works in a forked child, which cannot take part in collectives. */
+HVD_API hvd_status hvd_get_place(hvd_place* place);
+
+/* ---- Process sets ---- */
+
+enum { HVD_GLOBAL_PROCESS_SET = 0 };
+
+/* Every rank of the world calls these two, with the same arguments and in the same order. Ids are
+ * never reused. Operations pending on a set fail when it is removed. */
+HVD_API hvd_status hvd_add_process_set(hvd_rank_list ranks, int32_t* id);
+HVD_API hvd_status hvd_remove_process_set(int32_t id);
+
+/* ---- Tensors ---- */
+
+typedef enum hvd_dtype {
+  HVD_BOOL = 0,
+  HVD_INT8 = 1,
+  HVD_INT16 = 2,
+  HVD_INT32 = 3,
+  HVD_INT64 = 4,
+  HVD_UINT8 = 5,
+  HVD_UINT16 = 6,
+  HVD_UINT32 = 7,
+  HVD_UINT64 = 8,
+  HVD_FLOAT16 = 9,
+  HVD_BFLOAT16 = 10,
+  HVD_FLOAT32 = 11,
+  HVD_FLOAT64 = 12,
+  HVD_COMPLEX64 = 13,
+  HVD_COMPLEX128 = 14
+} hvd_dtype;
+
+/* The values are DLPack's. */
+typedef enum hvd_device_type { HVD_CPU = 1, HVD_CUDA = 2 } hvd_device_type;
+
+/* A view of memory that the caller owns. `shape` and `strides` are copied on submission. */
+typedef struct hvd_tensor {
+  void* data;
+  const int64_t* shape;
+  const int64_t* strides; /* In elements. NULL means row-major with no gaps. */
+  int32_t ndim;
+  int32_t dtype;       /* A hvd_dtype. */
+  int32_t device_type; /* A hvd_device_type. */
+  int32_t device_index;
+} hvd_tensor;
+
+/* ---- Collectives ---- */
+
+typedef enum hvd_collective {
+  HVD_ALLREDUCE = 0,
+  HVD_ALLGATHER = 1, /* Joins along the first dimension, which may differ between ranks. */
+  HVD_BROADCAST = 2,
+  HVD_ALLTOALL = 3,      /* One tensor, cut along its first dimension. */
+  HVD_REDUCESCATTER = 4, /* Cut along the first dimension; the low ranks get the extra rows. */
+  HVD_BARRIER = 5,       /* No tensors. Does not wait for other operations. */
+  HVD_JOIN = 6           /* No tensors. Until all have joined, this rank adds nothing to sums. */
+} hvd_collective;
+
+typedef enum hvd_reduce_op {
+  HVD_AVERAGE = 0,
+  HVD_SUM = 1,
+  HVD_ADASUM = 2,
+  HVD_MIN = 3,
+  HVD_MAX = 4,
+  HVD_PRODUCT = 5
+} hvd_reduce_op;
+
+/* Flags of a request. Without one of the first two, a request is held back while more follow it,
+ * for at most a few milliseconds, so that they are fused. */
+enum {
+  /* The caller's next call is hvd_wait(), so no other thread need be woken. */
+  HVD_WAIT_FOLLOWS = 1,
+  /* Start at once. */
+  HVD_URGENT = 2,
+  /* If waiting for this request would deadlock, it ends with HVD_WITHDRAWN and the rank counts as
+   * never having submitted it. */
+  HVD_YIELDING = 4,
+  /* An allgather goes on while other ranks have joined; they give no rows. */
+  HVD_WITHOUT_JOINED = 8
+};
+
+typedef struct hvd_request {
+  size_t struct_size;
+  int32_t collective; /* A hvd_collective. */
+  int32_t process_set;
+  /* Ranks match requests by process set and name, in any order. NULL numbers the request instead:
+   * unnamed requests must come in the same order on every rank of the set. */
+  const char* name;
+  /* More than one makes a group, which is agreed on and completed as a whole. The memory must stay
+   * valid until the operation is done, even if its handle is released first. */
+  const hvd_tensor* inputs;
+  /* For allreduce and broadcast; each is its input or lies apart from it. NULL means in place.
+   * The other collectives allocate their results: see hvd_take_output(). */
+  const hvd_tensor* outputs;
+  int32_t tensor_count;
+  int32_t op;        /* A hvd_reduce_op. */
+  double prescale;   /* Multiplies each rank's values before the reduction. */
+  double postscale;  /* Multiplies the result. */
+  int32_t root_rank; /* A rank of the world, not a position in the process set. */
+  int32_t split_count;
+  const int64_t* splits; /* alltoall: rows for each rank of the set. NULL means equal shares. */
+  uint32_t flags;
+} hvd_request;
+
+static inline hvd_request hvd_request_defaults(hvd_collective collective) {
+  hvd_request request = {sizeof(hvd_request),
+                         collective,
+                         HVD_GLOBAL_PROCESS_SET,
+                         NULL,
+                         NULL,
+                         NULL,
+                         0,
+                         HVD_AVERAGE,
+                         1.0,
+                         1.0,
+                         0,
+                         0,
+                         NULL,
+                         0};
+  return request;
+}
+
+typedef struct hvd_operation* hvd_handle;
+
+/* Starts an operation. Its name is in use until it is done and this rank has since called
+ * hvd_wait() or hvd_poll() on anything. */
+HVD_API hvd_status hvd_submit(const hvd_request* request, hvd_handle* handle);
+
+/* Blocks until the operation is done, and returns its status. The calling thread does the work. */
+HVD_API hvd_status hvd_wait(hvd_handle handle);
+
+/* Whether the operation is done, successfully or not. Starts whatever is being held back. */
+HVD_API int hvd_poll(hvd_handle handle);
+
+/* Like hvd_poll(), with no effect at all: for deciding when memory may be freed. */
+HVD_API int hvd_is_done(hvd_handle handle);
+
+/* Gives up the handle. A pending operation goes on. */
+HVD_API void hvd_release(hvd_handle handle);
+
+/* After allgather, alltoall or reducescatter: hands over result `index`, once. Free its `data` with
+ * hvd_free(). Its `shape` is valid until the handle is released. */
+HVD_API hvd_status hvd_take_output(hvd_handle handle, int32_t index, hvd_tensor* output);
+HVD_API void hvd_free(void* data);
+
+/* After allgather or alltoall: how many rows of result `index` came from each rank of the set.
+ * Valid until the handle is released. */
+HVD_API hvd_status hvd_received_rows(hvd_handle handle, int32_t index, const int64_t** rows,
+                                     int32_t* count);
+
+/* After join: the rank that joined last. */
+HVD_API hvd_status hvd_last_joined(hvd_handle handle, int32_t* rank);
+
+/* ---- Settings and counters ---- */
+
+/* One row of the table from which the parsers and the manual's reference come. */
+typedef struct hvd_setting {
+  const char* variable;
+  const char* flags;         /* horovodrun's flags, separated by spaces. */
+  const char* negated_flags; /* Those that turn a boolean off. */
+  const char* config_key;    /* "section.key" in a config file, or "". */
+  const char* type;          /* "bytes", "integer", "number", "boolean" or "choice". */
+  const char* choices;       /* Separated by spaces. */
+  const char* default_value;
+  const char* help;
+  double minimum;
+} hvd_setting;
+
+/* Row `index` of the table, or NULL past its end. */
+HVD_API const hvd_setting* hvd_setting_at(int32_t index);
+
+/* Parses `text` as a value of `variable`; NULL takes it from the environment, or else the default.
+ * A boolean gives 0 or 1, and a choice its position. */
+HVD_API hvd_status hvd_parse_setting(const char* variable, const char* text, double* value);
+
+/* Counted on this rank since hvd_init(). */
+typedef struct hvd_counters {
+  uint64_t operations;    /* Requests that have completed successfully. */
+  uint64_t backend_calls; /* Transfers, each of one tensor or of many fused ones. */
+  uint64_t bytes;         /* The size of the tensors in those transfers. */
+} hvd_counters;
+
+HVD_API hvd_status hvd_get_counters(hvd_counters* counters);
+
+/* The best vector kernels that this CPU runs: "avx512", "avx2" or "portable". */
+HVD_API const char* hvd_best_cpu_kernels(void);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,readability-identifier-naming) */
+
+#endif /* HOROVOD_HOROVOD_H_ */

@@ -1,0 +1,1 @@
+install(DIRECTORY runner DESTINATION horovod PATTERN __pycache__ EXCLUDE)

@@ -1,0 +1,147 @@
+"""The parent of a host's ranks, which makes sure that nothing outlives the job.
+
+The launcher runs this file by its path, in isolated mode, so it uses the standard library only.
+It is a process of its own so that it survives even a SIGKILL of the launcher, and it adopts every
+orphaned descendant, so that none escapes by starting a session. It talks in lines of JSON on the
+socket whose descriptor is its argument:
+
+    from the launcher   {"command", "environment", "ranks": [{"rank", "environment", "files"}]}
+                        then any number of {"signal"}; closing the socket ends everything
+    to the launcher     {"rank", "pid"}, {"rank", "status"}, or {"rank", "status", "error"}
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from typing import Any
+
+_PR_SET_CHILD_SUBREAPER = 36
+# Lets helpers that end with their parent, such as multiprocessing's resource tracker, clean up.
+_SECONDS_TO_END = 1.0
+
+
+def _children() -> list[int]:
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
+            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(name))
+    return found
+
+
+class Keeper:
+    def __init__(self, launcher: socket.socket) -> None:
+        self._launcher = launcher
+        self._ranks: dict[int, int] = {}  # Those still running, by process id.
+
+    def _tell(self, **event: object) -> None:
+        with contextlib.suppress(OSError):
+            self._launcher.sendall(json.dumps(event).encode() + b"\n")
+
+    def _start(self, job: dict[str, Any]) -> None:
+        command = job["command"]
+        for rank in job["ranks"]:
+            for descriptor in rank["files"]:
+                os.set_inheritable(descriptor, False)
+        for rank in job["ranks"]:
+            try:
+                pid = os.posix_spawnp(
+                    command[0],
+                    command,
+                    job["environment"] | rank["environment"],
+                    file_actions=[
+                        (os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(rank["files"])
+                    ],
+                    setsid=True,
+                    setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT),
+                )
+            except OSError as error:
+                status = 127 if isinstance(error, FileNotFoundError) else 126
+                self._tell(rank=rank["rank"], status=status, error=error.strerror)
+            else:
+                self._ranks[pid] = rank["rank"]
+                self._tell(rank=rank["rank"], pid=pid)
+            for descriptor in rank["files"]:
+                os.close(descriptor)
+
+    def _reap(self) -> bool:
+        """Returns whether any child is left."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0] != 0:
+                if ended[0] in self._ranks:
+                    self._tell(
+                        rank=self._ranks.pop(ended[0]), status=os.waitstatus_to_exitcode(ended[1])
+                    )
+        except ChildProcessError:
+            return False
+        return True
+
+    def _obey(self, order: dict[str, Any]) -> None:
+        if "command" in order:
+            self._start(order)
+            return
+        for pid in self._ranks:
+            with contextlib.suppress(OSError):
+                os.killpg(pid, order["signal"])
+
+    def serve(self) -> None:
+        wakeups, waker = socket.socketpair()
+        waker.setblocking(False)
+        signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+        # A scheduler that signals every process reaches the ranks and the launcher by itself.
+        for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        poller = select.poll()
+        poller.register(self._launcher, select.POLLIN)
+        poller.register(wakeups, select.POLLIN)
+        pending = b""
+        while True:
+            for descriptor, _ in poller.poll():
+                if descriptor == wakeups.fileno():
+                    wakeups.recv(4096)
+                    self._reap()
+                    continue
+                try:
+                    data = self._launcher.recv(1 << 16)
+                except ConnectionError:
+                    return
+                if not data:
+                    return
+                *lines, pending = (pending + data).split(b"\n")
+                for line in lines:
+                    self._obey(json.loads(line))
+
+    def end_everything(self) -> None:
+        # Only our own children are signalled, whose ids cannot be reused before we reap them. As
+        # each dies, its children become ours.
+        deadline = time.monotonic() + _SECONDS_TO_END
+        asked: set[int] = set()
+        while self._reap():
+            overdue = time.monotonic() > deadline
+            for pid in _children():
+                if overdue or pid not in asked:
+                    asked.add(pid)
+                    with contextlib.suppress(OSError):
+                        os.kill(pid, signal.SIGKILL if overdue else signal.SIGTERM)
+            time.sleep(0.01)
+
+
+def main() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    launcher = socket.socket(fileno=int(sys.argv[1]))
+    launcher.set_inheritable(False)
+    keeper = Keeper(launcher)
+    try:
+        keeper.serve()
+    finally:
+        keeper.end_everything()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""Merges the ranks' output: whole lines, each with its rank, and progress bars that still draw."""
+
+import os
+import select
+import selectors
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+# A rank that never ends its line must not fill the launcher's memory.
+_LONGEST_LINE = 16 << 20
+# On a terminal, text with no line end, such as a prompt, is shown after this much quiet.
+_QUIET_SECONDS = 0.2
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+
+
+class Screen:
+    """Where output lands. Its last line may be unfinished, and be drawn over or added to."""
+
+    def __init__(self, is_terminal: bool) -> None:
+        self.is_terminal = is_terminal
+        self._author: object = None
+        self._shown = b""
+
+    def show(self, author: object, prefix: bytes, text: bytes, finished: bool) -> bytes:
+        """The bytes that put `text` on the screen."""
+        if self._author is author and text.startswith(self._shown):
+            data = text[len(self._shown) :]
+        elif self._author is None:
+            data = prefix + text
+        elif self._author is author or not finished:
+            data = (b"\r\x1b[K" if self.is_terminal else b"\r") + prefix + text
+        else:
+            data = b"\n" + prefix + text
+        self._author, self._shown = (None, b"") if finished else (author, text)
+        return data + b"\n" if finished else data
+
+
+class Stream:
+    """One rank's stdout or stderr. Its methods return what is to be written."""
+
+    def __init__(self, screen: Screen, prefix: Callable[[], bytes]) -> None:
+        self.screen = screen
+        self._prefix = prefix
+        self._line = bytearray()  # Since the last line end, less the frames that are drawn over.
+
+    def _frames(self, line: bytes, finished: bool) -> bytes:
+        """A carriage return starts a new frame of the same line."""
+        *earlier, last = [frame for frame in line.split(b"\r") if frame] or [b""]
+        prefix = self._prefix()
+        drawn = [self.screen.show(self, prefix, frame, False) for frame in earlier]
+        if finished or last:
+            drawn.append(self.screen.show(self, prefix, last, finished))
+        return b"".join(drawn)
+
+    def feed(self, data: bytes) -> bytes:
+        *ended, rest = data.split(b"\n")
+        written = []
+        for line in ended:
+            written.append(self._frames(bytes(self._line) + line, True))
+            self._line.clear()
+        self._line += rest
+        if len(self._line) > _LONGEST_LINE:
+            written.append(self.end())
+        elif b"\r" in rest or self._line.startswith(b"\r"):
+            written.append(self.draw())
+            del self._line[: max(self._line.rstrip(b"\r").rfind(b"\r"), 0)]
+        return b"".join(written)
+
+    def has_unfinished_line(self) -> bool:
+        return bool(self._line.strip(b"\r"))
+
+    def draw(self) -> bytes:
+        return self._frames(bytes(self._line), False)
+
+    def end(self) -> bytes:
+        return self.feed(b"\n") if self.has_unfinished_line() else b""
+
+
+def _same_file(a: int, b: int) -> bool:
+    return os.path.samestat(os.fstat(a), os.fstat(b))
+
+
+class Output:
+    """Call `open_pipes` for each rank, then `pump` from one thread."""
+
+    def __init__(self, size: int, directory: str | None, timestamps: bool) -> None:
+        self._size = size
+        self._directory = directory
+        self._timestamps = timestamps
+        stdout = Screen(os.isatty(1))
+        self._screens = {1: stdout, 2: stdout if _same_file(1, 2) else Screen(os.isatty(2))}
+        self._selector = selectors.DefaultSelector()
+
+    def open_pipes(self, rank: int) -> list[int]:
+        """Returns the descriptors for the rank's stdout and stderr."""
+        return [self._open_pipe(rank, 1, "stdout"), self._open_pipe(rank, 2, "stderr")]
+
+    def _open_pipe(self, rank: int, target: int, name: str) -> int:
+        label = f"[{rank}]<{name}>:".encode()
+
+        def prefix() -> bytes:
+            return time.asctime().encode() + label if self._timestamps else label
+
+        copy = None
+        if self._directory is not None:
+            folder = Path(self._directory) / f"rank.{rank:0{len(str(self._size - 1))}}"
+            folder.mkdir(parents=True, exist_ok=True)
+            copy = os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        reader, writer = os.pipe()
+        stream = Stream(self._screens[target], prefix)
+        self._selector.register(reader, selectors.EVENT_READ, (stream, target, copy))
+        return writer
+
+    def pump(self, on_error: Callable[[OSError], None]) -> None:
+        """Copies until every pipe has closed. It goes on reading after a write has failed."""
+        broken: set[int] = set()
+
+        def write(descriptor: int, data: bytes) -> None:
+            try:
+                if descriptor not in broken:
+                    _write_all(descriptor, data)
+            except OSError as error:
+                broken.add(descriptor)
+                on_error(error)
+
+        undrawn: dict[Stream, int] = {}
+        while self._selector.get_map():
+            events = self._selector.select(_QUIET_SECONDS if undrawn else None)
+            while undrawn and not events:
+                stream, target = undrawn.popitem()
+                write(target, stream.draw())
+            for key, _ in events:
+                stream, target, copy = key.data
+                data = os.read(key.fd, 1 << 16)
+                write(target, stream.feed(data) if data else stream.end())
+                if copy is not None:
+                    write(copy, data)
+                if stream.screen.is_terminal and stream.has_unfinished_line():
+                    undrawn[stream] = target
+                if not data:
+                    self._selector.unregister(key.fd)
+                    for descriptor in filter(None, (key.fd, copy)):
+                        os.close(descriptor)
+        self._selector.close()
