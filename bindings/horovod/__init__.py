@@ -1,5 +1,6 @@
 """Distributed training with Horovod's interface. Import an adapter, such as `horovod.torch`."""
 
+import os as _os
 from typing import TYPE_CHECKING, Any
 
 from horovod.common._core import version as _version
@@ -8,6 +9,9 @@ if TYPE_CHECKING:
     from horovod.runner import run as run
 
 __version__ = _version()
+
+# For CMAKE_PREFIX_PATH, so that find_package(horovod) finds the library inside this package.
+cmake_prefix_path = _os.path.dirname(__file__)
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ namespace hvd::python {
 
 struct Handle::Dropped {
   Operation operation;
-  std::vector<nb::object> owners;
+  Owners owners;
 };
 
 // Never destroyed: by then there is no Python to give the objects back to.
@@ -32,9 +32,8 @@ void Handle::sweep_dropped() {
   all.erase(done, all.end());
 }
 
-Handle::Handle(const hvd_request& request, std::vector<nb::object> owners, nb::object result,
-               nb::object finish)
-    : owners_(std::move(owners)), result_(std::move(result)), finish_(std::move(finish)) {
+Handle::Handle(const hvd_request& request, Owners owners, nb::object finish)
+    : result_(owners.outputs), owners_(std::move(owners)), finish_(std::move(finish)) {
   hvd_handle operation = nullptr;
   check(hvd_submit(&request, &operation));
   operation_.reset(operation);
@@ -53,7 +52,7 @@ nb::object Handle::wait() {
   } else {
     check_without_gil([operation] { return hvd_wait(operation); });
   }
-  std::exchange(owners_, {}).clear();
+  std::exchange(owners_, {});
   sweep_dropped();
   if (!finish_.is_none()) {
     result_ = finish_(nb::find(this));

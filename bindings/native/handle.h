@@ -7,15 +7,22 @@
 
 namespace hvd::python {
 
+// The Python objects that keep an operation's memory alive.
+struct Owners {
+  nb::object inputs;
+  nb::object outputs;
+  nb::object extra;
+  std::vector<nb::object> capsules;
+};
+
 // An operation, and the Python objects whose memory it uses. Used under the GIL.
 //
 // Letting go of a tensor needs the GIL, which the engine's thread never takes. So a handle that is
 // dropped while its operation is pending leaves its objects on a list, which later calls sweep.
 class Handle {
  public:
-  // wait() gives `result`; or, if `finish` is not None, what finish(handle) gave the first time.
-  Handle(const hvd_request& request, std::vector<nb::object> owners, nb::object result,
-         nb::object finish);
+  // wait() gives the outputs; or, if `finish` is not None, what finish(handle) gave the first time.
+  Handle(const hvd_request& request, Owners owners, nb::object finish);
   Handle(Handle&&) noexcept = default;
   Handle& operator=(Handle&&) = delete;
   ~Handle();
@@ -37,8 +44,8 @@ class Handle {
   static std::vector<Dropped>& dropped();
 
   Operation operation_{nullptr, hvd_release};
-  std::vector<nb::object> owners_;
   nb::object result_;
+  Owners owners_;
   nb::object finish_;
 };
 

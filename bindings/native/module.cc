@@ -34,19 +34,11 @@ void bind_job(nb::module_& module) {
     check_without_gil(hvd_shutdown);
     Handle::sweep_dropped();
   });
-  module.def("is_initialized", [] { return hvd_is_initialized() != 0; });
-  nb::class_<hvd_place>(module, "Place")
-      .def_ro("rank", &hvd_place::rank)
-      .def_ro("size", &hvd_place::size)
-      .def_ro("local_rank", &hvd_place::local_rank)
-      .def_ro("local_size", &hvd_place::local_size)
-      .def_ro("cross_rank", &hvd_place::cross_rank)
-      .def_ro("cross_size", &hvd_place::cross_size)
-      .def_ro("is_homogeneous", &hvd_place::is_homogeneous);
   module.def("place", [] {
     hvd_place place{};
     check(hvd_get_place(&place));
-    return place;
+    return nb::make_tuple(place.rank, place.size, place.local_rank, place.local_size,
+                          place.cross_rank, place.cross_size, place.is_homogeneous);
   });
   module.def("add_process_set", [](const Ranks& ranks) {
     int32_t id = 0;
@@ -70,6 +62,13 @@ void bind_operations(nb::module_& module) {
       .def("submit", submit, "collective"_a, "inputs"_a.none(), "outputs"_a.none(), "name"_a.none(),
            "process_set"_a.none(), "argument"_a.none(), "prescale"_a.none(), "postscale"_a.none(),
            "flags"_a, "keep"_a.none(), "finish"_a.none());
+  using Callable = nb::object;
+  nb::class_<QuickStart>(module, "QuickStart")
+      .def(nb::init<TensorReader, Callable, Callable, Callable, Callable, Callable>(), "bridge"_a,
+           "is_special"_a, "memory_of"_a, "empty_like"_a, "mark_written"_a, "otherwise"_a)
+      .def("start", &QuickStart::start, "collective"_a, "tensor"_a.none(), "name"_a.none(),
+           "process_set"_a.none(), "argument"_a.none(), "prescale"_a.none(), "postscale"_a.none(),
+           "flags"_a, "in_place"_a);
 }
 
 void bind_information(nb::module_& module) {

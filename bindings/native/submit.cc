@@ -62,7 +62,6 @@ class Views {
  public:
   Views(const TensorReader& reader, nb::handle tensors, std::vector<nb::object>& owners) {
     if (tensors.is_none()) return;
-    owners.push_back(nb::borrow(tensors));
     if (!PyTuple_CheckExact(tensors.ptr())) {
       one_ = reader.read(tensors, owners);
       count_ = 1;
@@ -85,25 +84,33 @@ class Views {
   int32_t count_ = 0;
 };
 
-}  // namespace
-
-Handle submit(const TensorReader& reader, int collective, nb::handle inputs, nb::handle outputs,
-              nb::handle name, nb::handle process_set, nb::handle argument, nb::handle prescale,
-              nb::handle postscale, uint32_t flags, nb::handle keep, nb::handle finish) {
+hvd_request read_arguments(int collective, nb::handle name, nb::handle process_set,
+                           nb::handle argument, nb::handle prescale, nb::handle postscale,
+                           uint32_t flags) {
   hvd_request request = hvd_request_defaults(HVD_BARRIER);
   request.collective = collective;
   request.flags = flags;
   request.name = read_name(name);
   request.process_set = read_process_set(process_set);
-
-  std::vector<int64_t> splits;
   if (collective == HVD_ALLREDUCE || collective == HVD_REDUCESCATTER) {
     request.op = read_int32(argument, "op", "Average, Sum, Adasum, Min, Max or Product");
     request.prescale = read_factor(prescale, "prescale_factor");
     request.postscale = read_factor(postscale, "postscale_factor");
   } else if (collective == HVD_BROADCAST) {
     request.root_rank = read_int32(argument, "root_rank", "an int");
-  } else if (collective == HVD_ALLTOALL && !argument.is_none()) {
+  }
+  return request;
+}
+
+}  // namespace
+
+Handle submit(const TensorReader& reader, int collective, nb::handle inputs, nb::handle outputs,
+              nb::handle name, nb::handle process_set, nb::handle argument, nb::handle prescale,
+              nb::handle postscale, uint32_t flags, nb::handle keep, nb::handle finish) {
+  hvd_request request =
+      read_arguments(collective, name, process_set, argument, prescale, postscale, flags);
+  std::vector<int64_t> splits;
+  if (collective == HVD_ALLTOALL && !argument.is_none()) {
     splits.reserve(1);  // So that an empty list is not taken for none.
     for (const nb::handle rows : argument) {
       splits.push_back(read_integer(rows, "each of splits", "an int"));
@@ -112,18 +119,41 @@ Handle submit(const TensorReader& reader, int collective, nb::handle inputs, nb:
     request.split_count = static_cast<int32_t>(splits.size());
   }
 
-  std::vector<nb::object> owners;
-  owners.reserve(4);
-  owners.push_back(nb::borrow(keep));
-  const Views input_views(reader, inputs, owners);
-  const Views output_views(reader, outputs.is(inputs) ? nb::none() : outputs, owners);
+  Owners owners{nb::borrow(inputs), nb::borrow(outputs), nb::borrow(keep), {}};
+  const Views input_views(reader, inputs, owners.capsules);
+  const Views output_views(reader, outputs.is(inputs) ? nb::none() : outputs, owners.capsules);
   if (output_views.count() != 0 && output_views.count() != input_views.count()) {
     throw nb::value_error("there must be one output for each input");
   }
   request.inputs = input_views.data();
   request.outputs = output_views.data();
   request.tensor_count = input_views.count();
-  return {request, std::move(owners), nb::borrow(outputs), nb::borrow(finish)};
+  return {request, std::move(owners), nb::borrow(finish)};
+}
+
+nb::object QuickStart::start(int collective, nb::handle tensor, nb::handle name,
+                             nb::handle process_set, nb::handle argument, nb::handle prescale,
+                             nb::handle postscale, uint32_t flags, bool in_place) const {
+  Owners owners{nb::borrow(tensor), nb::borrow(tensor), {}, {}};
+  hvd_tensor input{};
+  const bool is_tensor = reader.is_tensor(tensor);
+  if (is_tensor) input = reader.read(tensor, owners.capsules);
+  if (!is_tensor || input.dtype >= HVD_COMPLEX64 || is_special(tensor).is(Py_True)) {
+    return otherwise(collective, tensor, name, process_set, argument, prescale, postscale, flags,
+                     in_place);
+  }
+  owners.extra = memory_of(tensor);
+  if (!in_place) owners.outputs = empty_like(tensor);
+  const hvd_tensor output = in_place ? input : reader.read(owners.outputs, owners.capsules);
+
+  hvd_request request =
+      read_arguments(collective, name, process_set, argument, prescale, postscale, flags);
+  request.inputs = &input;
+  request.outputs = &output;
+  request.tensor_count = 1;
+  nb::object handle = nb::cast(Handle(request, std::move(owners), nb::none()));
+  if (in_place) mark_written(nb::make_tuple(tensor));
+  return handle;
 }
 
 }  // namespace hvd::python

@@ -74,8 +74,7 @@ TensorReader::TensorReader(nb::object tensor_class, nb::object to_capsule)
 
 hvd_tensor TensorReader::read(nb::handle object, std::vector<nb::object>& owners) const {
   PyObject* const pointer = object.ptr();
-  if (exchange_ != nullptr &&
-      PyObject_TypeCheck(pointer, reinterpret_cast<PyTypeObject*>(tensor_class_.ptr()))) {
+  if (exchange_ != nullptr && is_tensor(object)) {
     dlpack::Tensor tensor{};
     if (exchange_->view_of_object(pointer, &tensor) == 0) return view_of(tensor, object);
     PyErr_Clear();

@@ -19,6 +19,10 @@ class TensorReader {
   // bytes and bytearray are read as uint8. What must outlive the view is added to `owners`.
   hvd_tensor read(nb::handle object, std::vector<nb::object>& owners) const;
 
+  [[nodiscard]] bool is_tensor(nb::handle object) const {
+    return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_class_.ptr()));
+  }
+
  private:
   nb::object tensor_class_;
   nb::object to_capsule_;

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-
 from horovod.common import process_sets
 from horovod.common._core import Handle
+from horovod.common.collectives import barrier
 from horovod.common.constants import (
     ALLGATHER,
     ALLREDUCE,
     ALLTOALL,
+    BARRIER,
     BROADCAST,
     REDUCESCATTER,
     WAIT_FOLLOWS,
@@ -28,6 +28,7 @@ from horovod.common.constants import (
 from horovod.common.process_sets import ProcessSet
 from horovod.torch import _internals
 from horovod.torch._submit import Tensors, start
+from torch import Tensor
 
 
 class Call(NamedTuple):
@@ -51,9 +52,12 @@ def run(
     """
     traced = _internals.is_compiling() or any(map(_internals.is_traced, tensors))
     if traced:
+        # The last argument is unused. The op's shapes and gradient depend on it, and the compiler's
+        # cache, which ranks share, would otherwise give one rank the code of another.
         results: list[Tensor] = torch.ops.horovod.collective(
             list(tensors), splits, list(known_rows), call.collective, call.name,
             call.process_set.process_set_id, call.argument, call.prescale, call.postscale,
+            f"{call.process_set.rank()} of {call.process_set.ranks}",
         )  # fmt: skip
         return results
     if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
@@ -171,14 +175,14 @@ class _Differentiable(torch.autograd.Function):
 
 
 def _call_of(collective: int, name: str | None, set_id: int, *rest: Any) -> Call:
-    return Call(collective, name, process_sets.by_id(set_id), *rest)
+    return Call(collective, name, process_sets.by_id(set_id), *rest[:-1])
 
 
 def _shapes_only(
     tensors: list[Tensor], splits: Tensor | None, known_rows: list[int], *fields: Any
 ) -> list[Tensor]:
     call = _call_of(*fields)
-    if call.collective in (ALLREDUCE, BROADCAST):
+    if call.collective in (ALLREDUCE, BROADCAST, BARRIER):
         return [torch.empty_like(tensor) for tensor in tensors]
     size, position = len(call.process_set.ranks), call.process_set.rank() or 0
     results = []
@@ -200,7 +204,11 @@ def _register_custom_op() -> None:
     def collective(
         tensors: list[Tensor], splits: Tensor | None, known_rows: list[int], *fields: Any
     ) -> list[Tensor]:
-        return _execute(_call_of(*fields), tensors, splits)
+        call = _call_of(*fields)
+        if call.collective != BARRIER:
+            return _execute(call, tensors, splits)
+        barrier(call.process_set)
+        return [torch.empty_like(tensors[0])]
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         _remember(ctx, _call_of(*inputs[3:]), inputs[0], output)
@@ -213,7 +221,7 @@ def _register_custom_op() -> None:
 
     schema = (
         "(Tensor[] tensors, Tensor? splits, SymInt[] known_rows, int collective, str? name, "
-        "int process_set, int argument, float prescale, float postscale) -> Tensor[]"
+        "int process_set, int argument, float prescale, float postscale, str place) -> Tensor[]"
     )
     op = torch.library.custom_op("horovod::collective", collective, mutates_args=(), schema=schema)
     op.register_fake(_shapes_only)

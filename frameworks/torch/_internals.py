@@ -41,11 +41,6 @@ mark_written = _choose_mark_written()
 version_of: Callable[[Tensor], int] = Tensor._version.__get__  # type: ignore[attr-defined]
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
-
-
 # ---- The backward pass ----
 
 # Tells backward passes apart, nested ones too.

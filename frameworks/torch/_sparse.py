@@ -1,12 +1,11 @@
 """Allreduce of sparse tensors: gather every rank's rows, and add those that coincide."""
 
 import torch
-from torch import Tensor
-
 from horovod.common._core import Handle
 from horovod.common.constants import ALLGATHER, WITHOUT_JOINED, Average, Sum
 from horovod.common.process_sets import ProcessSet
 from horovod.torch._submit import Tensors, start
+from torch import Tensor
 
 
 def start_sparse_allreduce(
@@ -24,7 +23,8 @@ def start_sparse_allreduce(
     witness = torch.empty((0, *shape, op), dtype=torch.uint8, device=merged.device)
 
     def add_up(gathered: Tensors, _: Handle) -> Tensor:
-        indices, values = gathered[0].t(), gathered[1]
+        # Copies: adding to a sparse tensor resizes its memory, which the engine's does not allow.
+        indices, values = gathered[0].t().clone(), gathered[1].clone()
         is_integral = not (dtype.is_floating_point or dtype.is_complex)
         values = values.to(
             torch.promote_types(dtype, torch.int64 if is_integral else torch.float32)

@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils import dlpack
-
 from horovod.common import _core
 from horovod.common._core import Handle
 from horovod.common.constants import ALLREDUCE, BROADCAST
 from horovod.common.process_sets import ProcessSet
 from horovod.torch._internals import mark_written
+from torch import Tensor
+from torch.utils import dlpack
 
 Tensors = tuple[Tensor, ...]
 
@@ -38,7 +37,8 @@ def _to_capsule(tensor: Tensor) -> object:
     return dlpack.to_dlpack(tensor)
 
 
-submit = _core.Bridge(Tensor, _to_capsule).submit
+_bridge = _core.Bridge(Tensor, _to_capsule)
+submit = _bridge.submit
 
 
 def as_group(tensors: Iterable[Tensor]) -> Tensors:
@@ -116,32 +116,17 @@ def only(outputs: Tensors, _: Handle) -> Tensor:
     return outputs[0]
 
 
-def start_one(
-    collective: int,
-    tensor: Tensor,
-    name: str | None,
-    process_set: ProcessSet,
-    argument: object,
-    prescale: float,
-    postscale: float,
-    flags: int,
-    in_place: bool,
-) -> Handle:
-    """`start()` for the allreduce or broadcast of one tensor, where microseconds count."""
-    try:
-        keep = None if tensor.is_neg() or tensor.is_conj() else tensor.untyped_storage()
-    except (AttributeError, RuntimeError):
-        keep = None
-    if keep is None:
-        return start(
-            collective, (tensor,), name, process_set, argument, prescale, postscale, flags=flags,
-            in_place=in_place, present=only,
-        )  # fmt: skip
-    output = tensor if in_place else torch.empty_like(tensor)
-    handle = submit(
-        collective, tensor, output, name, process_set, argument, prescale, postscale, flags, keep,
-        None,
-    )  # fmt: skip
-    if in_place:
-        mark_written((tensor,))
-    return handle
+def _start_any_one(collective: int, tensor: Tensor, *rest: Any) -> Handle:
+    *arguments, flags, in_place = rest
+    return start(collective, (tensor,), *arguments, flags=flags, in_place=in_place, present=only)
+
+
+# `start()` for the allreduce or broadcast of one tensor, where microseconds count.
+start_one = _core.QuickStart(
+    _bridge,
+    is_special=Tensor.is_neg,
+    memory_of=Tensor.untyped_storage,
+    empty_like=torch.empty_like,
+    mark_written=mark_written,
+    otherwise=_start_any_one,
+).start

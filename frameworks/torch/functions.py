@@ -4,14 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.parameter import is_lazy
-
 from horovod.common.basics import rank
 from horovod.common.collectives import allgather_object, broadcast_object, require_same
 from horovod.common.constants import BROADCAST, WAIT_FOLLOWS
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch._submit import Tensors, start
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 __all__ = [
     "allgather_object",

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-
+from horovod.common import collectives
 from horovod.common._core import Handle
 from horovod.common.basics import (
     cross_rank,
@@ -27,11 +26,12 @@ from horovod.common.basics import (
     shutdown,
     size,
 )
-from horovod.common.collectives import barrier, join, poll, resolve_op, synchronize
+from horovod.common.collectives import join, poll, resolve_op, synchronize
 from horovod.common.constants import (
     ALLGATHER,
     ALLREDUCE,
     ALLTOALL,
+    BARRIER,
     BROADCAST,
     REDUCESCATTER,
     WAIT_FOLLOWS,
@@ -63,6 +63,7 @@ from horovod.torch._internals import is_compiling
 from horovod.torch._sparse import start_sparse_allreduce
 from horovod.torch._submit import Tensors, as_group, check_tensor, only, start, start_one
 from horovod.torch.compression import Compression, NoneCompressor, check_compression
+from torch import Tensor
 
 __all__ = [
     "Adasum", "Average", "Compression", "HorovodInternalError", "HorovodMismatchError", "Max",
@@ -96,6 +97,14 @@ def _compiled_in_place(call: Call, tensors: Tensors) -> Tensors:
         for index, result in enumerate(run(call, tensors)):
             tensors[index].copy_(result)
     return tensors
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Returns when every rank of the set has called it. Other operations may still be pending."""
+    if is_compiling():
+        run(Call(BARRIER, None, process_set), (torch.empty(0),))  # An op needs a tensor.
+    else:
+        collectives.barrier(process_set)
 
 
 # ---- allreduce ----

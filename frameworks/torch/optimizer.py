@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
 
 import torch
-from torch import Tensor
-
 from horovod.common.constants import Adasum, Average
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch import _internals
@@ -17,6 +15,7 @@ from horovod.torch._optim.exchange import Exchange
 from horovod.torch._optim.options import Options, check_passes, read_groups, read_names
 from horovod.torch._optim.reducer import Reducer
 from horovod.torch.compression import Compression
+from torch import Tensor
 
 # Only for the type checker: a real base would change the order of a custom optimizer's own.
 if TYPE_CHECKING:

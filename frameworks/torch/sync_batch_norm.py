@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from horovod.common.constants import Sum
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch._internals import is_compiling
 from horovod.torch.mpi_ops import allreduce
+from torch import Tensor
 
 
 class SyncBatchNorm(torch.nn.SyncBatchNorm):

@@ -7,7 +7,7 @@ namespace hvd {
 namespace {
 
 struct flock lock_of(int rank) {
-  struct flock lock {};
+  struct flock lock{};
   lock.l_type = F_WRLCK;
   lock.l_whence = SEEK_SET;
   lock.l_start = rank;

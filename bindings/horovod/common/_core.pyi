@@ -3,15 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-class Place:
-    rank: int
-    size: int
-    local_rank: int
-    local_size: int
-    cross_rank: int
-    cross_size: int
-    is_homogeneous: int
-
 class Counters:
     operations: int
     backend_calls: int
@@ -52,10 +43,32 @@ class Bridge:
         finish: Callable[[Handle], object] | None,
     ) -> Handle: ...
 
+class QuickStart:
+    def __init__(
+        self,
+        bridge: Bridge,
+        is_special: Callable[[Any], bool],
+        memory_of: Callable[[Any], object],
+        empty_like: Callable[[Any], object],
+        mark_written: Callable[[Any], None],
+        otherwise: Callable[..., Handle],
+    ) -> None: ...
+    def start(
+        self,
+        collective: int,
+        tensor: object,
+        name: str | None,
+        process_set: object,
+        argument: object,
+        prescale: float,
+        postscale: float,
+        flags: int,
+        in_place: bool,
+    ) -> Handle: ...
+
 def init(world: Sequence[int], process_sets: Sequence[Sequence[int]], /) -> None: ...
 def shutdown() -> None: ...
-def is_initialized() -> bool: ...
-def place() -> Place: ...
+def place() -> tuple[int, int, int, int, int, int, int]: ...
 def add_process_set(ranks: Sequence[int], /) -> int: ...
 def remove_process_set(id: int, /) -> None: ...
 def version() -> str: ...

@@ -6,16 +6,8 @@ from collections.abc import Iterable
 
 from horovod.common import _core
 from horovod.common import process_sets as sets
+from horovod.common.job import Job, Place, place
 from horovod.common.process_sets import ProcessSet, global_process_set
-
-
-class Job:
-    """What adapters need to know of the job's life, cheaply enough for a gradient hook."""
-
-    # Whether this process can run collectives: it has called init() and is not a forked child.
-    active = False
-    # Changes whenever the ranks may have fallen out of step, and must start counting anew.
-    epoch = 0
 
 
 def init(
@@ -28,7 +20,7 @@ def init(
     `process_sets` must be the same on every rank. "dynamic" is accepted, though sets can always be
     added and removed later.
     """
-    if _core.is_initialized():
+    if is_initialized():
         return
     if isinstance(process_sets, str):
         if process_sets.lower() != "dynamic":
@@ -42,6 +34,7 @@ def init(
         if one is not global_process_set
     ]
     _core.init([] if comm is None else sets.read_ranks(comm, "comm"), [s.ranks for s in initial])
+    Job.place = Place(*_core.place())
     sets.register_initial(initial)
     Job.active = True
     Job.epoch += 1
@@ -52,9 +45,10 @@ def init(
 @atexit.register
 def shutdown() -> None:
     """Leaves the job, without waiting for the other ranks. `init()` may follow."""
-    Job.active = False
-    _core.shutdown()
-    if not _core.is_initialized():
+    if Job.active:
+        Job.active = False
+        _core.shutdown()
+        Job.place = None
         sets.register_initial([])
 
 
@@ -63,47 +57,47 @@ os.register_at_fork(after_in_child=lambda: setattr(Job, "active", False))
 
 def is_initialized() -> bool:
     """Whether `init()` has been called, and `shutdown()` has not since."""
-    return _core.is_initialized()
+    return Job.place is not None
 
 
 def rank() -> int:
     """This process's number, from 0 to `size() - 1`."""
-    return _core.place().rank
+    return place().rank
 
 
 def size() -> int:
     """The number of processes in the world."""
-    return _core.place().size
+    return place().size
 
 
 def local_rank() -> int:
     """This process's number among those on its host."""
-    return _core.place().local_rank
+    return place().local_rank
 
 
 def local_size() -> int:
     """The number of processes on this host."""
-    return _core.place().local_size
+    return place().local_size
 
 
 def cross_rank() -> int:
     """This process's number among those that have its local rank."""
-    return _core.place().cross_rank
+    return place().cross_rank
 
 
 def cross_size() -> int:
     """The number of processes that have this local rank."""
-    return _core.place().cross_size
+    return place().cross_size
 
 
 def is_homogeneous() -> bool:
     """Whether every host has the same number of processes."""
-    return bool(_core.place().is_homogeneous)
+    return bool(place().is_homogeneous)
 
 
 def gloo_enabled() -> bool:
     """Whether the ranks met through the rendezvous store, Horovod's "Gloo controller"."""
-    return _core.is_initialized()
+    return is_initialized()
 
 
 def mpi_enabled() -> bool:

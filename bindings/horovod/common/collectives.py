@@ -11,7 +11,6 @@ import cloudpickle
 
 from horovod.common import _core
 from horovod.common._core import Handle
-from horovod.common.basics import Job
 from horovod.common.constants import (
     ALLGATHER,
     BARRIER,
@@ -22,6 +21,7 @@ from horovod.common.constants import (
     Sum,
 )
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
+from horovod.common.job import Job, place
 from horovod.common.process_sets import ProcessSet, global_process_set
 
 # Sent in place of a size by a rank that has no object to send.
@@ -110,7 +110,7 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Returns the root's `obj`, which must be picklable, on every rank."""
-    is_root = _core.place().rank == root_rank
+    is_root = place().rank == root_rank
     data, error = _dumps(obj) if is_root else (b"", None)
     header = bytearray(struct.pack("q", _UNPICKLABLE if error else len(data)))
     _run(BROADCAST, header, name, process_set, root=root_rank)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from horovod.common import _core
+from horovod.common.job import Job, place
 
 
 def read_ranks(ranks: Iterable[int], what: str) -> list[int]:
@@ -31,7 +32,7 @@ class ProcessSet:
         """How many ranks it has, or None if it is not registered."""
         if self.process_set_id is None:
             return None
-        _core.place()  # Before init(), the global set has no size.
+        place()  # Before init(), the global set has no size.
         return len(self.ranks)
 
     def rank(self) -> int | None:
@@ -39,12 +40,12 @@ class ProcessSet:
         if self.process_set_id is None:
             return None
         if not self.included():
-            raise ValueError(f"rank {_core.place().rank} is not part of {self}")
-        return self.ranks.index(_core.place().rank)
+            raise ValueError(f"rank {place().rank} is not part of {self}")
+        return self.ranks.index(place().rank)
 
     def included(self) -> bool:
         """Whether this process is in it."""
-        return _core.place().rank in self.ranks
+        return place().rank in self.ranks
 
     def __repr__(self) -> str:
         return (
@@ -79,7 +80,7 @@ def register_initial(process_sets: Sequence[ProcessSet]) -> None:
     for process_set in _registered.values():
         process_set.process_set_id = None
     _registered.clear()
-    global_process_set.ranks = list(range(_core.place().size)) if _core.is_initialized() else []
+    global_process_set.ranks = list(range(Job.place.size)) if Job.place else []
     for process_set_id, process_set in enumerate([global_process_set, *process_sets]):
         process_set.process_set_id = process_set_id
         _registered[process_set_id] = process_set

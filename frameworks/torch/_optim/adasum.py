@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from horovod.common.constants import Adasum
 from horovod.torch._internals import never_compiled
 from horovod.torch._optim.exchange import Closure, Exchange
 from horovod.torch._optim.options import parameters_of
 from horovod.torch.mpi_ops import grouped_allreduce
+from torch import Tensor
 
 
 class AdasumExchange(Exchange):

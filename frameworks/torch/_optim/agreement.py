@@ -5,12 +5,11 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import torch
-
 from horovod.common.collectives import gather_by_rank
 from horovod.common.constants import ALLREDUCE, WAIT_FOLLOWS, WITHOUT_JOINED, Sum
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet
-from horovod.torch._optim.gradient import State
+from horovod.torch._optim.gradient import ABSENT, LOCAL
 from horovod.torch._submit import submit
 
 
@@ -89,9 +88,7 @@ def _check_in_step(reports: dict[int, Report], name: str) -> None:
 def conclude(reports: dict[int, Report], active: int, name: str) -> Agreement:
     _check_in_step(reports, name)
     first, *others = everyone = list(reports.values())
-    due = {
-        i for report in everyone for i, state in enumerate(report.states) if state == State.LOCAL
-    }
+    due = {i for report in everyone for i, state in enumerate(report.states) if state == LOCAL}
     # A result that the ranks have treated differently is averaged, so that they cannot drift.
     for report in others:
         due.update(
@@ -104,7 +101,7 @@ def conclude(reports: dict[int, Report], active: int, name: str) -> Agreement:
         for report in everyone
         for i, sparse_dim in report.sparse_dims.items()
         if i in due
-        and all(r.states[i] == State.ABSENT or r.sparse_dims.get(i) == sparse_dim for r in everyone)
+        and all(r.states[i] == ABSENT or r.sparse_dims.get(i) == sparse_dim for r in everyone)
     }
     return Agreement(
         active,

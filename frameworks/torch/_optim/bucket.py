@@ -12,19 +12,18 @@ from collections.abc import Container
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from horovod.common._core import Handle
 from horovod.common.constants import ALLREDUCE
 from horovod.common.exceptions import HorovodInternalError
-from horovod.torch._internals import copy_all, version_of
+from horovod.torch._internals import version_of
 from horovod.torch._optim.gradient import Gradient
 from horovod.torch._optim.options import Options
 from horovod.torch._submit import Tensors, start, submit
 from horovod.torch.compression import NoneCompressor
+from torch import Tensor
 
 # Below this, copying a result back is as quick as making a tensor on the bucket's memory.
-_SMALLEST_LOAN = 64 << 10
+_SMALLEST_LOAN = 256 << 10
 
 
 def _blank_like(parameter: Tensor) -> Tensor:
@@ -89,12 +88,16 @@ class Bucket:
         self._contexts: list[Any] = []
 
     def send(self, flags: int) -> None:
-        grads = [parameter.grad for parameter in self._parameters]
-        self._sent = [(grad, 0 if grad is None else version_of(grad)) for grad in grads]
-        parts = [gradient.contribution() for gradient in self.gradients]
-        for index, part in enumerate(parts):
-            if part is not None and (part.is_sparse or part.is_conj() or part.is_neg()):
-                parts[index] = part.detach().to_dense().resolve_conj().resolve_neg()
+        self._sent = []
+        parts: list[Tensor | None] = []
+        for gradient in self.gradients:
+            part = grad = gradient.parameter.grad
+            self._sent.append((grad, 0 if grad is None else version_of(grad)))
+            if grad is not None:
+                part = gradient.contribution(grad)
+                if part.is_sparse or part.is_conj() or part.is_neg():
+                    part = part.detach().to_dense().resolve_conj().resolve_neg()
+            parts.append(part)
         if self._options.compression is not NoneCompressor:
             self._send_compressed(parts, flags)
             return
@@ -170,7 +173,6 @@ class Bucket:
         results = self._wait()
         contexts, self._contexts = self._contexts, []
         lender = self._memory if self._lends else None
-        targets, sources = [], []
         for index, gradient in enumerate(self.gradients):
             if gradient not in due:
                 continue
@@ -192,6 +194,4 @@ class Bucket:
             ):
                 parameter.grad = lender.lend(index)
                 continue
-            targets.append(grad)
-            sources.append(result)
-        copy_all(targets, sources)
+            grad.copy_(result)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-
 from horovod.torch._optim.options import Options
 
 Closure = Callable[[], Any]

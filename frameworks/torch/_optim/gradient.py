@@ -3,22 +3,20 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-from enum import IntEnum
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 import torch
-from torch import Tensor
-
 from horovod.torch._internals import accumulator_of, version_of
+from torch import Tensor
 
 _SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class State(IntEnum):
-    ABSENT = 0  # There is no gradient.
-    FINAL = 1  # As the last exchange left it.
-    EDITED = 2  # Made from a result, as by clipping. If every rank did the same, it is final too.
-    LOCAL = 3  # It has yet to be reduced.
+# What a `.grad` holds. Plain ints, because an Enum is slow to read, and each step reads hundreds.
+ABSENT: Final = 0  # There is none.
+FINAL: Final = 1  # A result, as the last exchange left it.
+EDITED: Final = 2  # Made from a result, as by clipping. Final too, if every rank did the same.
+LOCAL: Final = 3  # It has yet to be reduced.
 
 
 class Owner(Protocol):
@@ -34,6 +32,15 @@ def _unfrozen(parameter: Tensor) -> Iterator[None]:
         yield
     finally:
         parameter.requires_grad_(was_trainable)
+
+
+def checksum(grad: Tensor) -> int:
+    """The sum of its bit patterns, which neither rounding nor the number of threads affects."""
+    values = grad.detach().coalesce().values() if grad.is_sparse else grad.detach()
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    integer = _SAME_SIZE_INTEGER[values.element_size()]
+    return int(values.resolve_neg().view(integer).sum(dtype=integer))
 
 
 class Gradient:
@@ -118,37 +125,23 @@ class Gradient:
             return False
         return not self._stepped or self._result() is self.parameter.grad
 
-    def state(self) -> State:
-        grad = self.parameter.grad
-        if grad is None:
-            return State.ABSENT
-        if not self._holds_result():
-            return State.LOCAL
-        assert self._result is not None
-        unchanged = self._result() is grad and version_of(grad) == self._version
-        if self._stepped:
+    def state(self, grad: Tensor) -> int:
+        """What `grad`, the parameter's present gradient, holds."""
+        if self.arrived or self._result is None:
+            return LOCAL
+        if self._result() is grad and version_of(grad) == self._version:
             # A write through `.data` leaves no trace, so a result from an earlier step is checked.
-            return State.EDITED if unchanged else State.LOCAL
-        return State.FINAL if unchanged else State.EDITED
+            return EDITED if self._stepped else FINAL
+        return LOCAL if self._stepped else EDITED
 
     def keeps_result(self) -> bool:
         """Whether the last result, perhaps added to, is still there."""
         grad = self.parameter.grad
         return grad is not None and self._result is not None and self._result() is grad
 
-    def checksum(self) -> int:
-        grad = self.parameter.grad
-        assert grad is not None
-        values = grad.detach().coalesce().values() if grad.is_sparse else grad.detach()
-        if values.is_complex():
-            values = torch.view_as_real(values.resolve_conj())
-        integer = _SAME_SIZE_INTEGER[values.element_size()]
-        return int(values.resolve_neg().view(integer).sum(dtype=integer))
-
-    def contribution(self) -> Tensor | None:
-        """What this rank puts into a reduction. `.grad` is left as it is."""
-        grad = self.parameter.grad
-        if grad is not None and self._weight != 1 and self.state() != State.LOCAL:
+    def contribution(self, grad: Tensor) -> Tensor:
+        """What this rank puts into a reduction for `grad`, which is left as it is."""
+        if self._weight != 1 and self.state(grad) != LOCAL:
             return grad.detach() * self._weight
         return grad
 
@@ -163,9 +156,9 @@ class Gradient:
             self._watch_additions()
 
     def mark_stepped(self) -> None:
-        if self.keeps_result() and not self.arrived:
-            assert self.parameter.grad is not None
-            self._version = version_of(self.parameter.grad)
+        grad = self.parameter.grad
+        if grad is not None:
+            self._version = version_of(grad)  # Some optimizers change it.
         self._stepped = True
 
     def mark_cleared(self) -> None:

@@ -9,11 +9,10 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from horovod.common.constants import Adasum, Average, Max, Min, Product, Sum
 from horovod.common.process_sets import ProcessSet
 from horovod.torch.compression import check_compression
+from torch import Tensor
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -12,24 +12,23 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.parameter import is_lazy
-
-from horovod.common.basics import Job
 from horovod.common.collectives import require_same
 from horovod.common.constants import URGENT, WAIT_FOLLOWS, WITHOUT_JOINED, YIELDING, Average, Sum
 from horovod.common.exceptions import HorovodMismatchError, OperationWithdrawn
+from horovod.common.job import Job
 from horovod.torch._internals import current_pass, never_compiled
 from horovod.torch._optim import passes
 from horovod.torch._optim.agreement import Agreement, Progress, Report, Sent, agree
 from horovod.torch._optim.bucket import Bucket
 from horovod.torch._optim.exchange import Closure, Exchange
-from horovod.torch._optim.gradient import Gradient, State
+from horovod.torch._optim.gradient import EDITED, Gradient, checksum
 from horovod.torch._optim.options import Options, parameters_of
 from horovod.torch._optim.plan import Plan
 from horovod.torch._sparse import start_sparse_allreduce
 from horovod.torch.functions import describe_tensor
 from horovod.torch.mpi_ops import allreduce_
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 
 class Reducer(Exchange):
@@ -135,13 +134,16 @@ class Reducer(Exchange):
         return Progress.RESTARTED if has_new else Progress.NONE
 
     def _report(self, gradients: list[Gradient]) -> Report:
-        states = [g.state() if g.owner() is self else State.ABSENT for g in gradients]
+        states = bytearray(len(gradients))
         checksums, sparse_dims = {}, {}
-        for index, state in enumerate(states):
-            if state == State.EDITED:
-                checksums[index] = gradients[index].checksum()
-            grad = gradients[index].parameter.grad
-            if state and grad is not None and grad.is_sparse and not self.options.sparse_as_dense:
+        for index, gradient in enumerate(gradients):
+            grad = gradient.parameter.grad
+            if grad is None or gradient.owner() is not self:
+                continue
+            state = states[index] = gradient.state(grad)
+            if state == EDITED:
+                checksums[index] = checksum(grad)
+            if grad.is_sparse and not self.options.sparse_as_dense:
                 sparse_dims[index] = grad.sparse_dim()
         buckets = bytes(
             Sent.NO if bucket.handle is None else Sent.STALE if bucket.is_stale() else Sent.YES
@@ -176,9 +178,8 @@ class Reducer(Exchange):
             self._reduce(gradients, agreement)
         weight = self._weight(agreement.active)
         due = {*agreement.dense, *agreement.sparse}
-        for index, gradient in enumerate(gradients):
-            if index in due or report.states[index] == State.EDITED:
-                gradient.mark_final(weight)
+        for index in due | report.checksums.keys():
+            gradients[index].mark_final(weight)
         self._has_result = self._has_result or bool(due)
         self._passes = 0
 
@@ -229,8 +230,9 @@ class Reducer(Exchange):
 
     def _reduce_sparse(self, gradient: Gradient, sparse_dim: int) -> None:
         parameter = gradient.parameter
-        part = gradient.contribution()
-        if part is None:
+        if parameter.grad is not None:
+            part = gradient.contribution(parameter.grad)
+        else:
             indices = parameter.new_empty((sparse_dim, 0), dtype=torch.int64)
             values = parameter.new_empty((0, *parameter.shape[sparse_dim:]))
             part = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)

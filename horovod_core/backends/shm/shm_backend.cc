@@ -28,6 +28,7 @@ class ShmCommunicator final : public Communicator {
   void allreduce(Pieces input, Pieces output, const Reduction& reduction,
                  std::span<const int> contributors) override {
     const size_t total = total_size(input);
+    if (total == 0) return;
     const auto ranks = static_cast<size_t>(size_);
     const size_t share = std::min(pipeline_.cell_bytes(), round_up(divide_up(total, ranks), 64));
     const size_t chunks = divide_up(total, share * ranks);

@@ -1,0 +1,110 @@
+# Everything that these targets install or build goes under build/, but for system packages.
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+
+VENV := build/venv
+PIP := $(VENV)/bin/python -m pip --disable-pip-version-check --quiet
+SOURCES := CMakeLists.txt pyproject.toml \
+  $(shell find horovod_core bindings frameworks launcher -name __pycache__ -prune -o -print)
+TEST_BUILD := -G Ninja -DHOROVOD_BUILD_TESTS=ON -DHOROVOD_WERROR=ON
+
+.PHONY: demo wheel test test-core test-python test-arm test-sanitizers test-oldest test-soak \
+  test-all lint format bench bench-horovod system-packages
+.NOTPARALLEL:
+
+# ---- Setting up ----
+
+# Debian's Python may lack the part of venv that installs pip.
+$(VENV)/ready:
+	$(PYTHON) -m venv $(VENV) || \
+	  { $(PYTHON) -m venv --clear --without-pip $(VENV) && \
+	    $(PYTHON) -m pip --python $(VENV)/bin/python install pip; }
+	touch $@
+
+$(VENV)/%.installed: requirements/%.txt $(VENV)/ready
+	@echo "Installing $<; PyTorch is large, so the first time takes a few minutes."
+	$(PIP) install -r $<
+	touch $@
+
+build/wheel.built: $(SOURCES) $(VENV)/ready
+	rm -rf build/dist
+	$(PIP) wheel --no-deps --wheel-dir build/dist .
+	touch $@
+
+$(VENV)/horovod.ready: build/wheel.built
+	$(PIP) install --force-reinstall build/dist/*.whl
+	touch $@
+
+system-packages:
+	tools/install-system-packages $(PYTHON)
+
+wheel: build/wheel.built
+
+demo: $(VENV)/demo.installed $(VENV)/horovod.ready
+	$(VENV)/bin/horovodrun -np 2 $(VENV)/bin/python examples/digits.py
+
+# ---- Tests ----
+
+DEV := system-packages $(VENV)/dev.installed $(VENV)/horovod.ready
+
+test: test-core test-python
+
+test-all: lint test test-arm test-sanitizers test-oldest test-soak
+
+# $(call core-tests,folder,CMake's arguments)
+define core-tests
+	cmake -S . -B build/$(1) $(TEST_BUILD) $(2)
+	cmake --build build/$(1) --parallel $(JOBS)
+	ctest --test-dir build/$(1) --output-on-failure --no-tests=error
+endef
+
+test-core: system-packages
+	$(call core-tests,core)
+
+test-python: $(DEV)
+	$(VENV)/bin/python -m pytest
+
+test-arm: system-packages
+	$(call core-tests,arm,--toolchain $(CURDIR)/tools/aarch64.cmake)
+
+SANITIZED = -DHOROVOD_WERROR=OFF -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1 -w $(1)"
+ADDRESS := -fsanitize=address,undefined -fno-sanitize-recover=all
+
+test-sanitizers: system-packages
+	$(call core-tests,asan,$(call SANITIZED,$(ADDRESS)))
+	$(call core-tests,tsan,$(call SANITIZED,-fsanitize=thread))
+
+# The same wheel, on the oldest Python and PyTorch that it supports.
+build/oldest/ready:
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/oldest -c conda-forge \
+	  python=3.10 'pytorch=2.1.*=cpu*' 'numpy<2' pip pytest pytest-timeout psutil
+	touch $@
+
+test-oldest: build/oldest/ready build/wheel.built
+	build/oldest/bin/python -m pip install --quiet --force-reinstall build/dist/*.whl
+	build/oldest/bin/python -m pytest tests/pytorch tests/launcher --ignore tests/pytorch/test_ignite.py
+
+test-soak: $(DEV)
+	TEST_SEEDS=60 TEST_SOAK_STEPS=100000 $(VENV)/bin/python -m pytest \
+	  tests/pytorch -k 'random_program or mixed_patterns or memory_is_flat'
+
+# ---- Style ----
+
+lint: $(DEV)
+	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" JOBS=$(JOBS) tools/lint
+
+format: $(DEV)
+	git ls-files -co --exclude-standard '*.c' '*.cc' '*.h' '*.hpp' | xargs $(VENV)/bin/clang-format -i
+	$(VENV)/bin/ruff format
+
+# ---- Benchmarks ----
+
+bench: $(VENV)/dev.installed $(VENV)/horovod.ready
+	$(VENV)/bin/python benchmarks/run.py $(if $(wildcard build/horovod/ready),--horovod build/horovod)
+	$(VENV)/bin/horovodrun -np 2 $(VENV)/bin/python benchmarks/resources.py
+
+# Installs Horovod 0.28.1, which `make bench` then includes.
+bench-horovod:
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/horovod -c conda-forge \
+	  horovod=0.28.1 'pytorch=2.1.*=cpu*' 'numpy<2'
+	touch build/horovod/ready

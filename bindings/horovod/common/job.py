@@ -1,0 +1,27 @@
+"""What Python knows of the job. It is plain data, which a compiler such as PyTorch's can trace."""
+
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    cross_rank: int
+    cross_size: int
+    is_homogeneous: int
+
+
+class Job:
+    place: Place | None = None
+    # Whether this process can run collectives: it has called init() and is not a forked child.
+    active = False
+    # Changes whenever the ranks may have fallen out of step, and must start counting anew.
+    epoch = 0
+
+
+def place() -> Place:
+    if Job.place is None:
+        raise ValueError("Horovod has not been initialized; call hvd.init() first")
+    return Job.place

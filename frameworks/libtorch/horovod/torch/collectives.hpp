@@ -1,0 +1,193 @@
+// The collectives on at::Tensor. They are not differentiable, and throw horovod::Exception.
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <array>
+#include <horovod/horovod.hpp>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace horovod {
+
+// What most calls leave alone.
+struct Options {
+  std::string name;  // If empty, the call must come in the same order on every rank.
+  int process_set = HVD_GLOBAL_PROCESS_SET;
+  double prescale = 1;
+  double postscale = 1;
+};
+
+namespace detail {
+
+inline hvd_dtype dtype_of(const at::Tensor& tensor) {
+  // By hvd_dtype. By name, since older versions lack the wide unsigned types.
+  static const std::array<std::string, 15> kNames = {
+      "Bool",   "Char", "Short",    "Int",   "Long",   "Byte",         "UInt16",       "UInt32",
+      "UInt64", "Half", "BFloat16", "Float", "Double", "ComplexFloat", "ComplexDouble"};
+  const std::string name = c10::toString(tensor.scalar_type());
+  const auto* const found = std::find(kNames.begin(), kNames.end(), name);
+  if (found == kNames.end()) {
+    throw Exception(HVD_INVALID_ARGUMENT, "a tensor of " + name + " cannot be sent; cast it first");
+  }
+  return static_cast<hvd_dtype>(found - kNames.begin());
+}
+
+inline hvd_tensor view_of(const at::Tensor& tensor) {
+  return {tensor.data_ptr(),       tensor.sizes().data(),
+          tensor.strides().data(), static_cast<int32_t>(tensor.dim()),
+          dtype_of(tensor),        tensor.is_cpu() ? HVD_CPU : HVD_CUDA,
+          tensor.get_device()};
+}
+
+inline hvd_request reduction(hvd_collective collective, hvd_reduce_op op) {
+  hvd_request request = hvd_request_defaults(collective);
+  request.op = op;
+  return request;
+}
+
+inline hvd_request broadcast_from(int root_rank) {
+  hvd_request request = hvd_request_defaults(HVD_BROADCAST);
+  request.root_rank = root_rank;
+  return request;
+}
+
+}  // namespace detail
+
+// A collective that has been started. It keeps its tensors alive, so destroying it waits.
+class Work {
+ public:
+  Work(hvd_request request, at::TensorList tensors, const Options& options, bool in_place) {
+    const bool keeps_shape =
+        request.collective == HVD_ALLREDUCE || request.collective == HVD_BROADCAST;
+    std::vector<hvd_tensor> input_views;
+    std::vector<hvd_tensor> output_views;
+    for (const at::Tensor& tensor : tensors) {
+      if (!tensor.defined() || tensor.layout() != at::kStrided) {
+        throw Exception(HVD_INVALID_ARGUMENT, "a tensor is undefined or sparse; it must be dense");
+      }
+      // conj() only sets a flag, so such a tensor's memory does not hold its values.
+      const at::Tensor& input = inputs_.emplace_back(tensor.detach().resolve_conj().resolve_neg());
+      input_views.push_back(detail::view_of(input));
+      if (!keeps_shape) continue;
+      outputs_.push_back(in_place ? input : at::empty_like(input));
+      output_views.push_back(detail::view_of(outputs_.back()));
+      if (in_place) targets_.push_back(tensor);
+    }
+    request.name = options.name.empty() ? nullptr : options.name.c_str();
+    request.process_set = options.process_set;
+    request.prescale = options.prescale;
+    request.postscale = options.postscale;
+    request.inputs = input_views.data();
+    request.outputs = keeps_shape ? output_views.data() : nullptr;
+    request.tensor_count = static_cast<int32_t>(tensors.size());
+    handle_ = Handle(request);
+  }
+
+  Work(Work&&) = default;
+  Work& operator=(Work&&) = delete;
+  ~Work() {
+    while (handle_.get() != nullptr && hvd_wait(handle_.get()) == HVD_INTERRUPTED) {
+    }
+  }
+
+  [[nodiscard]] bool poll() const { return handle_.poll(); }
+
+  // One result for each tensor.
+  std::vector<at::Tensor> wait() {
+    handle_.wait();
+    while (outputs_.size() < inputs_.size()) {
+      hvd_tensor result{};
+      check(hvd_take_output(handle_.get(), static_cast<int32_t>(outputs_.size()), &result));
+      const at::IntArrayRef shape(result.shape, static_cast<size_t>(result.ndim));
+      outputs_.push_back(
+          at::from_blob(result.data, shape, hvd_free, inputs_[outputs_.size()].options()));
+    }
+    for (size_t i = 0; i < targets_.size(); ++i) {
+      if (targets_[i].is_conj() || targets_[i].is_neg()) targets_[i].detach().copy_(outputs_[i]);
+      if (!targets_[i].is_inference()) targets_[i].unsafeGetTensorImpl()->bump_version();
+      outputs_[i] = targets_[i];
+    }
+    targets_.clear();
+    return outputs_;
+  }
+
+  // After wait() on an allgather or alltoall: the rows of a result that came from each rank.
+  [[nodiscard]] std::vector<int64_t> received_rows(int index = 0) const {
+    const int64_t* rows = nullptr;
+    int32_t count = 0;
+    check(hvd_received_rows(handle_.get(), index, &rows, &count));
+    return {rows, rows + count};
+  }
+
+ private:
+  std::vector<at::Tensor> inputs_;
+  std::vector<at::Tensor> outputs_;
+  std::vector<at::Tensor> targets_;  // The caller's tensors, until wait() has updated them.
+  Handle handle_;
+};
+
+// Each _async form takes one tensor or a list, which is then a group.
+// NOLINTBEGIN(readability-identifier-naming): a trailing underscore means in place, as in LibTorch.
+
+inline Work allreduce_async(at::TensorList tensors, hvd_reduce_op op = HVD_AVERAGE,
+                            const Options& options = {}) {
+  return {detail::reduction(HVD_ALLREDUCE, op), tensors, options, false};
+}
+inline Work allreduce_async_(at::TensorList tensors, hvd_reduce_op op = HVD_AVERAGE,
+                             const Options& options = {}) {
+  return {detail::reduction(HVD_ALLREDUCE, op), tensors, options, true};
+}
+inline Work reducescatter_async(at::TensorList tensors, hvd_reduce_op op = HVD_AVERAGE,
+                                const Options& options = {}) {
+  return {detail::reduction(HVD_REDUCESCATTER, op), tensors, options, false};
+}
+inline Work allgather_async(at::TensorList tensors, const Options& options = {}) {
+  return {hvd_request_defaults(HVD_ALLGATHER), tensors, options, false};
+}
+inline Work broadcast_async(at::TensorList tensors, int root_rank, const Options& options = {}) {
+  return {detail::broadcast_from(root_rank), tensors, options, false};
+}
+inline Work broadcast_async_(at::TensorList tensors, int root_rank, const Options& options = {}) {
+  return {detail::broadcast_from(root_rank), tensors, options, true};
+}
+// With no `splits`, each rank gets an equal share of the rows.
+inline Work alltoall_async(const at::Tensor& tensor, at::IntArrayRef splits = {},
+                           const Options& options = {}) {
+  hvd_request request = hvd_request_defaults(HVD_ALLTOALL);
+  request.splits = splits.empty() ? nullptr : splits.data();
+  request.split_count = static_cast<int32_t>(splits.size());
+  return {request, tensor, options, false};
+}
+
+inline at::Tensor allreduce(const at::Tensor& tensor, hvd_reduce_op op = HVD_AVERAGE,
+                            const Options& options = {}) {
+  return allreduce_async(tensor, op, options).wait()[0];
+}
+inline at::Tensor allreduce_(const at::Tensor& tensor, hvd_reduce_op op = HVD_AVERAGE,
+                             const Options& options = {}) {
+  return allreduce_async_(tensor, op, options).wait()[0];
+}
+inline at::Tensor reducescatter(const at::Tensor& tensor, hvd_reduce_op op = HVD_AVERAGE,
+                                const Options& options = {}) {
+  return reducescatter_async(tensor, op, options).wait()[0];
+}
+inline at::Tensor allgather(const at::Tensor& tensor, const Options& options = {}) {
+  return allgather_async(tensor, options).wait()[0];
+}
+inline at::Tensor broadcast(const at::Tensor& tensor, int root_rank, const Options& options = {}) {
+  return broadcast_async(tensor, root_rank, options).wait()[0];
+}
+inline at::Tensor broadcast_(const at::Tensor& tensor, int root_rank, const Options& options = {}) {
+  return broadcast_async_(tensor, root_rank, options).wait()[0];
+}
+inline at::Tensor alltoall(const at::Tensor& tensor, at::IntArrayRef splits = {},
+                           const Options& options = {}) {
+  return alltoall_async(tensor, splits, options).wait()[0];
+}
+
+// NOLINTEND(readability-identifier-naming)
+
+}  // namespace horovod

@@ -1,0 +1,95 @@
+// Training a LibTorch model on every rank's batch.
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/optim/optimizer.h>
+
+#include <horovod/torch/collectives.hpp>
+
+namespace horovod {
+
+// Overwrites every rank's parameters and buffers with the root's.
+inline void broadcast_parameters(const torch::nn::Module& module, int root_rank,
+                                 int process_set = HVD_GLOBAL_PROCESS_SET) {
+  std::vector<at::Tensor> tensors = module.parameters();
+  for (const at::Tensor& buffer : module.buffers()) {
+    if (buffer.defined()) tensors.push_back(buffer);
+  }
+  broadcast_async_(tensors, root_rank, {"broadcast_parameters", process_set}).wait();
+}
+
+// Reduces an optimizer's gradients before each step. The optimizer, which schedulers and
+// checkpoints go on using directly, must outlive this. Every rank must step equally often.
+class DistributedOptimizer {
+ public:
+  explicit DistributedOptimizer(torch::optim::Optimizer& optimizer, hvd_reduce_op op = HVD_AVERAGE,
+                                int process_set = HVD_GLOBAL_PROCESS_SET)
+      : optimizer_(optimizer), op_(op), options_{"", process_set} {
+    if (op != HVD_AVERAGE && op != HVD_SUM) {
+      throw Exception(HVD_INVALID_ARGUMENT, "an optimizer's op must be HVD_AVERAGE or HVD_SUM");
+    }
+  }
+
+  // Use this one, not the optimizer's own, after a synchronize() that no step() followed.
+  void zero_grad(bool set_to_none = true) {
+    optimizer_.zero_grad(set_to_none);
+    synchronized_ = false;
+  }
+
+  // Reduces the gradients now, so that they can be clipped; step() then uses them as they are. Call
+  // it once, after the step's last backward pass. A parameter that no rank used gets no gradient,
+  // and a sparse gradient becomes dense.
+  void synchronize() {
+    const at::NoGradGuard no_grad;
+    std::vector<at::Tensor> parameters;
+    std::vector<uint8_t> has_grad;
+    for (const auto& group : optimizer_.param_groups()) {
+      for (const at::Tensor& parameter : group.params()) {
+        parameters.push_back(parameter);
+        has_grad.push_back(parameter.grad().defined() ? 1 : 0);
+      }
+    }
+    const at::Tensor used = allreduce(at::tensor(has_grad), HVD_MAX, options_);
+
+    std::vector<at::Tensor> grads;
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      if (used.data_ptr<uint8_t>()[i] == 0) continue;
+      at::Tensor& grad = parameters[i].mutable_grad();
+      if (!grad.defined()) {
+        grad = at::zeros_like(parameters[i]);
+      } else if (grad.is_sparse()) {
+        grad = grad.to_dense();
+      } else if (grad.storage().use_count() > 1) {
+        grad = grad.clone();  // Autograd may give two parameters one block of memory.
+      }
+      grads.push_back(grad);
+    }
+    allreduce_async_(grads, op_, options_).wait();
+    synchronized_ = true;
+  }
+
+  // With a closure, as for LBFGS, its gradients and its loss are reduced each time that it runs.
+  at::Tensor step(const torch::optim::Optimizer::LossClosure& closure = nullptr) {
+    torch::optim::Optimizer::LossClosure joint;
+    if (closure) {
+      joint = [&] {
+        const at::Tensor loss = closure();
+        synchronize();
+        return allreduce(loss, op_, options_);
+      };
+    } else if (!synchronized_) {
+      synchronize();
+    }
+    at::Tensor loss = optimizer_.step(joint);
+    synchronized_ = false;
+    return loss;
+  }
+
+ private:
+  torch::optim::Optimizer& optimizer_;
+  hvd_reduce_op op_;
+  Options options_;
+  bool synchronized_ = false;
+};
+
+}  // namespace horovod

@@ -1,0 +1,22 @@
+if(HOROVOD_GOOGLETEST_SOURCE)  # For cross-compiling, where the installed library is of no use.
+  add_subdirectory(${HOROVOD_GOOGLETEST_SOURCE} googletest EXCLUDE_FROM_ALL)
+  foreach(target gtest gmock gtest_main)
+    target_compile_options(${target} PRIVATE -O0 -w)
+  endforeach()
+else()
+  find_package(GTest REQUIRED)
+endif()
+include(GoogleTest)
+
+add_executable(core_tests
+  api_test.cc
+  channel_test.cc
+  engine_test.cc
+  fusion_test.cc
+  negotiator_test.cc
+  reduce_test.cc
+  settings_test.cc
+  strided_test.cc)
+target_link_libraries(core_tests PRIVATE horovod_objects GTest::gmock GTest::gtest_main)
+target_compile_options(core_tests PRIVATE -O1)  # It builds in half the time.
+gtest_discover_tests(core_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300)

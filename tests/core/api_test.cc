@@ -1,0 +1,75 @@
+// The C API, in a world of one.
+#include <gmock/gmock.h>
+
+#include <horovod/horovod.hpp>
+
+namespace {
+
+using testing::HasSubstr;
+
+TEST(Api, NeedsInitAndCanStartAgain) {
+  hvd_place place{};
+  for (int round = 0; round < 2; ++round) {
+    EXPECT_EQ(hvd_get_place(&place), HVD_NOT_INITIALIZED);
+    horovod::init();
+    horovod::init();
+    EXPECT_EQ(horovod::size(), 1);
+    horovod::barrier();
+    EXPECT_EQ(horovod::join(), 0);
+    horovod::shutdown();
+  }
+}
+
+class WorldOfOne : public testing::Test {
+ protected:
+  WorldOfOne() {
+    horovod::init();
+    request.inputs = &tensor;
+    request.tensor_count = 1;
+  }
+  ~WorldOfOne() override { hvd_shutdown(); }
+
+  std::string refusal() {
+    hvd_handle handle = nullptr;
+    EXPECT_EQ(hvd_submit(&request, &handle), HVD_INVALID_ARGUMENT);
+    return hvd_last_error();
+  }
+
+  std::vector<float> values = {1, 2, 3, 4};
+  int64_t count = 2;
+  int64_t stride = 2;
+  hvd_tensor tensor{values.data(), &count, &stride, 1, HVD_FLOAT32, HVD_CPU, 0};
+  hvd_request request = hvd_request_defaults(HVD_ALLGATHER);
+};
+
+TEST_F(WorldOfOne, HandsOverAResultOnce) {
+  const horovod::Handle handle(request);
+  handle.wait();
+  hvd_tensor output{};
+  ASSERT_EQ(hvd_take_output(handle.get(), 0, &output), HVD_OK);
+  EXPECT_EQ(output.shape[0], 2);
+  EXPECT_EQ(static_cast<float*>(output.data)[1], 3);
+  hvd_free(output.data);
+  EXPECT_EQ(hvd_take_output(handle.get(), 0, &output), HVD_INVALID_ARGUMENT);
+  EXPECT_EQ(hvd_take_output(handle.get(), 1, &output), HVD_INVALID_ARGUMENT);
+}
+
+TEST_F(WorldOfOne, NamesWhatIsWrongWithARequest) {
+  tensor.data = nullptr;
+  EXPECT_THAT(refusal(), HasSubstr("no memory"));
+  count = -1;
+  EXPECT_THAT(refusal(), HasSubstr("negative"));
+  tensor.device_type = HVD_CUDA;
+  EXPECT_THAT(refusal(), HasSubstr("no GPU back end"));
+  tensor.dtype = 99;
+  EXPECT_THAT(refusal(), HasSubstr("dtype is 99"));
+  request.process_set = 5;
+  EXPECT_THAT(refusal(), HasSubstr("no process set 5"));
+  request.collective = 99;
+  EXPECT_THAT(refusal(), HasSubstr("collective is 99"));
+  request.struct_size = 0;
+  EXPECT_THAT(refusal(), HasSubstr("struct_size"));
+  EXPECT_EQ(hvd_submit(nullptr, nullptr), HVD_INVALID_ARGUMENT);
+}
+
+}  // namespace

@@ -1,0 +1,63 @@
+#include "control/channel.h"
+
+#include <fcntl.h>
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+
+#include <thread>
+
+namespace hvd {
+namespace {
+
+TEST(Channel, EveryRankReadsTheSameMessagesInTheSameOrderThroughATinyRing) {
+  constexpr int kRanks = 3;
+  constexpr size_t kMessages = 400;
+  const auto text = [](int rank, size_t number) {
+    return concat(rank, ":", number, std::string(number * 37 % 3000, static_cast<char>(number)));
+  };
+  const FileDescriptor memory(memfd_create("test", 0));
+  std::vector<std::vector<std::string>> logs(kRanks);
+  std::vector<std::thread> threads;
+  threads.reserve(kRanks);
+  for (int rank = 0; rank < kRanks; ++rank) {
+    threads.emplace_back([&, rank] {
+      Host host(FileDescriptor(dup(memory.get())), rank, kRanks, 1);
+      Channel channel(host, 1024);
+      auto& log = logs[static_cast<size_t>(rank)];
+      std::vector<size_t> next(kRanks);
+      for (size_t sent = 0; log.size() < kRanks * kMessages; std::this_thread::yield()) {
+        if (sent < kMessages) channel.send(text(rank, sent++));
+        channel.flush();
+        while (const auto message = channel.receive()) {
+          log.emplace_back(message->bytes);
+          EXPECT_EQ(log.back(),
+                    text(message->sender, next[static_cast<size_t>(message->sender)]++));
+        }
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  EXPECT_TRUE(logs[0] == logs[1] && logs[0] == logs[2]);
+}
+
+TEST(Channel, ARankThatHasLeftHoldsNobodyBack) {
+  const FileDescriptor memory(memfd_create("test", 0));
+  Host first(FileDescriptor(dup(memory.get())), 0, 2, 1);
+  Host second(FileDescriptor(dup(memory.get())), 1, 2, 1);
+  Channel writer(first, 1024);
+  Channel idler(second, 1024);
+  const auto drain = [&] {
+    for (int i = 0; i < 100; ++i) {
+      writer.flush();
+      if (writer.receive()) return true;
+    }
+    return false;
+  };
+  writer.send(std::string(5000, 'x'));
+  EXPECT_FALSE(drain());
+  idler.leave();
+  EXPECT_TRUE(drain());
+}
+
+}  // namespace
+}  // namespace hvd

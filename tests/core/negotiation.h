@@ -1,0 +1,33 @@
+// Drives a Negotiator with no threads and no memory to share.
+#pragma once
+
+#include <numeric>
+
+#include "engine/negotiator.h"
+
+namespace hvd {
+
+inline Members first_ranks(int count) {
+  Members members(static_cast<size_t>(count));
+  std::iota(members.begin(), members.end(), 0);
+  return members;
+}
+
+inline std::string announcing(const Key& key, Call call = {.collective = Collective::allreduce},
+                              const std::vector<int64_t>& shape = {4},
+                              DType dtype = DType::float32) {
+  Announcement announcement;
+  announcement.signature.call = call;
+  if (moves_data(call.collective)) announcement.signature.add_tensor({dtype, HVD_CPU, shape});
+  std::string message;
+  write_announcement(message, key, announcement);
+  return message;
+}
+
+inline std::vector<Decision> decide(Negotiator& negotiator, int sender, std::string_view message) {
+  std::vector<Decision> decisions;
+  negotiator.apply(sender, message, decisions);
+  return decisions;
+}
+
+}  // namespace hvd

@@ -1,0 +1,153 @@
+"""Runs tests on real ranks.
+
+A test marked `@pytest.mark.ranks(2, 3)` runs once for each size, on every rank of a world of that
+size. Keyword arguments of the mark are environment variables. All such tests share one launch of
+this file, whose processes call `init()` and `shutdown()` around each.
+"""
+
+import contextlib
+import importlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from multiprocessing.connection import Client, Listener, wait
+from pathlib import Path
+from unittest import mock
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+HOROVODRUN = str(Path(sys.executable).with_name("horovodrun"))
+POOL_SIZE = 5
+SECONDS_PER_TEST = 240
+
+
+def horovodrun(*arguments, env=None, timeout=120, **options):
+    """Runs the launcher to its end, and returns what it printed."""
+    command = [HOROVODRUN, *map(str, arguments)]
+    environment = {k: v for k, v in (os.environ | (env or {})).items() if v is not None}
+    options = {"capture_output": True, "text": True} | options
+    return subprocess.run(command, env=environment, timeout=timeout, check=False, **options)
+
+
+def run_script(size, source, *flags, **options):
+    return horovodrun("-np", size, *flags, sys.executable, "-c", source, **options)
+
+
+def succeed(*command, timeout=550, **options):
+    """Runs a command that must work, and returns its output."""
+    options = {"capture_output": True, "text": True} | options
+    done = subprocess.run(list(map(str, command)), timeout=timeout, check=False, **options)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def cmake_build(source, build, *definitions):
+    succeed("cmake", "-S", source, "-B", build, *(f"-D{one}" for one in definitions))
+    succeed("cmake", "--build", build, "--parallel", os.cpu_count())
+
+
+def lines_of(output, rank, stream="stdout"):
+    prefix = f"[{rank}]<{stream}>:"
+    return [line.removeprefix(prefix) for line in output.splitlines() if line.startswith(prefix)]
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.005)
+
+
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Pool:
+    def __init__(self):
+        self._folder = tempfile.TemporaryDirectory()
+        address = f"{self._folder.name}/socket"
+        self._log = Path(self._folder.name, "log")
+        self._logged = 0
+        with Listener(address) as listener, self._log.open("w") as log:
+            self._launcher = subprocess.Popen(
+                [HOROVODRUN, "-np", str(POOL_SIZE), sys.executable, __file__, address],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+            listener._listener._socket.settimeout(SECONDS_PER_TEST)
+            connections = [listener.accept() for _ in range(POOL_SIZE)]
+        self._ranks = dict(sorted((c.recv(), c) for c in connections))
+
+    def run(self, size, environment, function, arguments):
+        """Returns what went wrong, or None. After a failure the pool must be closed."""
+        pending = {self._ranks[rank]: rank for rank in range(size)}
+        for connection in pending:
+            path = function.__code__.co_filename
+            connection.send((size, environment, path, function.__name__, arguments))
+        failures = []
+        deadline = time.monotonic() + SECONDS_PER_TEST
+        while pending and (ready := wait(list(pending), deadline - time.monotonic())):
+            for connection in ready:
+                rank = pending.pop(connection)
+                try:
+                    failure = connection.recv()
+                except EOFError:
+                    failure = "the process died"
+                if failure:
+                    repeated = any(other.endswith(failure) for other in failures)
+                    failures.append(f"rank {rank}: {'likewise' if repeated else failure}")
+                    deadline = min(deadline, time.monotonic() + 2)
+        failures += [f"rank {rank} did not finish" for rank in pending.values()]
+        with self._log.open() as log:
+            log.seek(self._logged)
+            print(log.read(), end="")
+            self._logged = log.tell()
+        return "\n".join(failures) or None
+
+    def close(self):
+        self._launcher.send_signal(signal.SIGTERM)
+        self._launcher.wait(60)
+        self._folder.cleanup()
+
+
+def _serve(address):
+    import torch
+
+    import horovod.torch as hvd
+    from horovod.torch._optim import exchange
+
+    connection = Client(address)
+    connection.send(int(os.environ["HOROVOD_RANK"]))
+    while True:
+        size, environment, path, name, arguments = connection.recv()
+        sys.path.insert(0, os.path.dirname(path))
+        exchange._counts.clear()  # The ranks have not all been in the same earlier tests.
+        failure = None
+        try:
+            function = getattr(importlib.import_module(Path(path).stem), name)
+            with mock.patch.dict(os.environ, environment), warnings.catch_warnings():
+                # No test may meet one of our warnings, or a scheduler's, without expecting it.
+                warnings.filterwarnings(
+                    "error", "backward.. returned|optimizer.step|Seems|Detected"
+                )
+                hvd.init(comm=range(size))
+                torch.manual_seed(hvd.rank())
+                function(**arguments)
+                hvd.barrier()
+        except BaseException:
+            failure = traceback.format_exc(-6)
+        hvd.shutdown()
+        connection.send(failure)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+
+import horovod
+from horovod.common import basics, collectives
+
+
+def gather(base, *, scale):
+    basics.init()
+    return basics.rank(), collectives.allgather_object(base + basics.rank() * scale)
+
+
+def test_results_come_back_in_rank_order():
+    results = horovod.run(gather, (10,), {"scale": 2}, num_proc=3, hosts="localhost:3")
+    assert results == [(rank, [10, 12, 14]) for rank in range(3)]
+
+
+def test_the_first_exception_is_raised_with_its_traceback():
+    def fail_on_rank_1():
+        basics.init()
+        return {}["missing"] if basics.rank() == 1 else collectives.barrier()
+
+    with pytest.raises(KeyError, match="missing") as caught:
+        horovod.run(fail_on_rank_1, num_proc=3)
+    assert str(caught.value.__cause__).startswith("rank 1\n")
+    assert "in fail_on_rank_1" in str(caught.value.__cause__)
+
+
+def test_other_failures():
+    with pytest.raises(RuntimeError, match="exited with status 4"):
+        horovod.run(os._exit, (4,))
+    with pytest.raises(RuntimeError, match="rank 0 exited before the function returned"):
+        horovod.run(os._exit, (0,))
+    with pytest.raises(ValueError, match="num_proc is 0"):
+        horovod.run(print, num_proc=0)
+    with pytest.raises(ValueError, match="min_num_proc: this release"):
+        horovod.run(print, min_np=1)

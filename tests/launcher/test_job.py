@@ -1,0 +1,176 @@
+"""How horovodrun starts a job, reports its end, and leaves nothing behind."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import horovod
+from harness import HOROVODRUN, eventually, horovodrun, is_running, lines_of, run_script
+
+PRELUDE = """
+import os, signal, subprocess, sys, time
+from horovod.common.basics import *
+from horovod.common.collectives import *
+RANK = int(os.environ["HOROVOD_RANK"])
+"""
+
+# Each rank starts a grandchild that ignores SIGTERM, in a session and an environment of its own.
+FAMILY = """
+stray = subprocess.Popen(["/bin/sh", "-c", "trap '' TERM; exec sleep 300"], start_new_session=True, env={})
+print(os.getpid(), stray.pid)
+"""
+
+
+def start(source, size=2):
+    command = [HOROVODRUN, "-np", str(size), sys.executable, "-c", PRELUDE + source]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def pids_in(lines):
+    return [int(pid) for line in lines for pid in line.partition(":")[2].split()]
+
+
+def test_ranks_get_their_place_their_arguments_and_the_flags_settings():
+    names = (
+        "RANK SIZE LOCAL_RANK LOCAL_SIZE CROSS_RANK CROSS_SIZE FUSION_THRESHOLD STALL_CHECK_DISABLE"
+    )
+    source = f"import os, sys; print(*(os.environ['HOROVOD_' + n] for n in {names.split()}), sys.argv[1:])"
+    flags = ["--fusion-threshold-mb", "0.5", "--no-stall-check", "--gloo", "-H", "localhost:4"]
+    done = horovodrun("-np", 3, *flags, sys.executable, "-c", source, "-np", "$(a) 'b'")
+    assert lines_of(done.stdout, 2) == ["2 3 2 3 0 1 524288 1 ['-np', \"$(a) 'b'\"]"]
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_omp_num_threads_shares_the_cores_unless_it_is_set():
+    def threads(size, given, **options):
+        done = horovodrun(
+            "-np", size, "echo $OMP_NUM_THREADS", env={"OMP_NUM_THREADS": given}, **options
+        )
+        return int(lines_of(done.stdout, 0)[0])
+
+    assert threads(2, "7") == 7
+    assert 1 <= threads(1, None) <= len(os.sched_getaffinity(0))
+    assert threads(2, None) == max(1, threads(1, None) // 2)
+    one_core = {min(os.sched_getaffinity(0))}
+    assert threads(1, None, preexec_fn=lambda: os.sched_setaffinity(0, one_core)) == 1
+
+
+def test_only_rank_0_reads_the_input():
+    done = run_script(2, "import sys; print(repr(sys.stdin.read()))", input="typed")
+    assert [lines_of(done.stdout, rank) for rank in (0, 1)] == [["'typed'"], ["''"]]
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "report"),
+    [
+        ("sys.exit(7)", 7, "exited with status 7"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", 137, "was killed by SIGKILL"),
+        # It has left the job long before it exits, so the others exit first.
+        ("shutdown(); time.sleep(1); sys.exit(3)", 3, "exited with status 3"),
+    ],
+)
+def test_the_first_failure_is_reported_and_returned(ending, status, report):
+    done = run_script(3, f"{PRELUDE}init()\nif RANK == 1: {ending}\nbarrier()")
+    assert done.returncode == status
+    assert done.stderr.splitlines()[-1].startswith("horovodrun: rank 1 on ")
+    assert done.stderr.splitlines()[-1].endswith(f"failed first: it {report}")
+    for rank in (0, 2):
+        assert "barrier: rank 1 " in lines_of(done.stderr, rank, "stderr")[-1]
+
+
+def test_a_rank_that_exits_early_with_status_0_is_named():
+    done = run_script(2, f"{PRELUDE}init()\nif RANK == 0: barrier()")
+    assert done.returncode == 1
+    assert done.stderr.endswith("after rank 1 had left the job\n")
+
+
+@pytest.mark.parametrize("status", [0, 5])
+def test_no_process_is_left(status):
+    stubborn = "signal.signal(signal.SIGTERM, signal.SIG_IGN); init()\n"
+    ending = f"sys.exit({status}) if RANK == 0 else time.sleep({status * 60})"
+    done = run_script(2, PRELUDE + FAMILY + stubborn + ending)
+    assert done.returncode == status
+    assert [is_running(pid) for pid in pids_in(done.stdout.splitlines())] == [False] * 4
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_a_launcher_that_is_signalled(number):
+    with start(FAMILY + "time.sleep(300)") as launcher:
+        pids = pids_in(launcher.stdout.readline() for _ in range(2))
+        pids += [child.pid for child in psutil.Process(launcher.pid).children()]
+        launcher.send_signal(number)
+        assert launcher.wait(60) == (-9 if number == signal.SIGKILL else 128 + number)
+    eventually(lambda: not any(map(is_running, pids)))
+
+
+def test_a_blocked_collective_lets_the_scripts_handler_run():
+    source = """
+def save(*_):
+    print("saved")
+    sys.exit()
+signal.signal(signal.SIGTERM, save)
+init()
+print("waiting")
+try:
+    allgather_object(0, name=str(RANK))
+finally:
+    time.sleep(1)  # So that neither is released by the other's leaving.
+"""
+    with start(source) as launcher:
+        assert all("waiting" in launcher.stdout.readline() for _ in range(2))
+        launcher.terminate()
+        assert launcher.communicate(timeout=60)[0].count("saved") == 2
+
+
+def test_a_closed_output_ends_the_job():
+    with start("while True: print(os.getpid())") as launcher:
+        pids = pids_in([launcher.stdout.readline()])
+        launcher.stdout.close()
+        assert launcher.wait(60) == 141
+    assert not is_running(pids[0])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["python", "x.py"], 2, "-np is required"),
+        (["-np", "0", "true"], 2, "'0' is not a whole number, at least 1"),
+        (["-np", "2"], 2, "a command is required"),
+        (["-np", "2", "no-such-program"], 127, "cannot run 'no-such-program': No such file"),
+        (["-np", "2", __file__], 126, "put `python` before a script's name"),
+        (["-np", "2", "--log-level", "loud", "true"], 2, "allowed in this build: trace, debug"),
+        (["-np", "2", "--fusion-threshold-mb", "big", "true"], 2, "'big' is not a number of MiB"),
+        (["-np", "2", "--mpi", "true"], 2, "HOROVOD_CONTROLLER is 'mpi'"),
+        (["-np", "3", "-H", "localhost:2", "true"], 2, "only 2 slots"),
+        (["-np", "2", "-H", "localhost:x", "true"], 2, "NAME:SLOTS"),
+        (["-np", "2", "-H", "other.invalid:2", "true"], 2, "one host only"),
+        (["-np", "1", "--output-filename", __file__, "true"], 1, "Not a directory"),
+    ],
+)
+def test_a_bad_command_line(arguments, status, message):
+    done = horovodrun(*arguments)
+    assert (done.returncode, message in done.stderr) == (status, True), done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_bad_variable_is_reported_once_before_any_rank_starts():
+    done = horovodrun("-np", 2, "echo started", env={"HOROVOD_FUSION_THRESHOLD": "64MB"})
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith("horovodrun: HOROVOD_FUSION_THRESHOLD is '64MB'; it must be a")
+
+
+def test_version_and_check_build():
+    assert horovodrun("--version").stdout == f"{horovod.__version__}\n"
+    report = horovodrun("--check-build").stdout
+    assert report.startswith(f"Horovod v{horovod.__version__}:\n\nAvailable Frameworks:\n")
+    for line in (
+        "    [X] PyTorch\n",
+        "    [ ] MXNet\n",
+        "    [X] Shared memory\n",
+        "    NCCL: this",
+    ):
+        assert line in report

@@ -1,0 +1,179 @@
+"""init() and shutdown(), in the situations that processes get into."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from test_job import PRELUDE
+
+import horovod
+from harness import HOROVODRUN, lines_of, run_script, succeed
+from horovod.runner.store import Store, encode_frame, read_frame
+
+
+def alone(source, **environment):
+    command = [sys.executable, "-c", "from horovod.common.basics import *\n" + source]
+    options = {"capture_output": True, "text": True, "timeout": 60}
+    return subprocess.run(command, env=os.environ | environment, check=False, **options)
+
+
+def test_without_a_launcher_a_script_is_a_world_of_one():
+    assert "ValueError: Horovod has not been initialized" in alone("rank()").stderr
+    source = (
+        "init(); init(); shutdown(); init(); print(rank(), size(), cross_size(), is_homogeneous())"
+    )
+    assert alone(source, SLURM_NTASKS="8", SLURM_PROCID="0").stdout == "0 1 1 True\n"
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0"}, "mpirun started several"),
+        ({"WORLD_SIZE": "2", "RANK": "1"}, "torchrun started several"),
+        ({"HOROVOD_SIZE": "2", "HOROVOD_RANK": "0"}, "HOROVOD_RENDEZVOUS is not set"),
+        ({"HOROVOD_SIZE": "2", "HOROVOD_RANK": "2"}, "HOROVOD_RANK is '2'; it must be a whole"),
+        ({"HOROVOD_CPU_OPERATIONS": "CCL"}, "'CCL'; allowed in this build: shm"),
+        ({"HOROVOD_CYCLE_TIME": "\udcff"}, "HOROVOD_CYCLE_TIME is '\\xff'"),
+    ],
+)
+def test_init_refuses(environment, message):
+    last_line = alone("init()", **environment).stderr.splitlines()[-1]
+    assert last_line.startswith("ValueError: ")
+    assert message in last_line
+
+
+def test_a_misspelt_variable_gets_a_warning():
+    done = alone("init()", HOROVOD_FUSION_TRESHOLD="0", HOROVOD_CPU_OPERATIONS="SHM")
+    assert (done.returncode, done.stderr.count("\n")) == (0, 1)
+    assert "did you mean HOROVOD_FUSION_THRESHOLD?" in done.stderr
+
+
+def test_many_inits_leak_nothing_and_comm_splits_the_world():
+    source = """
+def held():
+    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), "memfd" in open("/proc/self/maps").read()
+before = held()
+for _ in range(30):
+    init(comm=[2, 0] if RANK != 1 else [1])
+    pair = allgather_object(RANK)
+    shutdown()
+    init()
+    everyone = allgather_object(RANK)
+    shutdown()
+time.sleep(0.1)
+print(pair, everyone, held() == before)
+"""
+    done = run_script(3, PRELUDE + source)
+    assert lines_of(done.stdout, 0) == ["[2, 0] [0, 1, 2] True"], done.stderr
+    assert lines_of(done.stdout, 1) == ["[1] [0, 1, 2] True"]
+
+
+@pytest.mark.parametrize(
+    ("rank_1", "message"),
+    [
+        ("sys.exit()", "init: rank 1 exited without joining the job"),
+        ("time.sleep(300)", "init: rank 1 did not call init() within 2 s"),
+        ("init(process_sets=[[0]])", "process_sets is [[0]] on rank 1, [] on rank 0"),
+        ("os.environ['HOROVOD_FUSION_THRESHOLD'] = '0'", "THRESHOLD is 0 on rank 1, 134217728 on"),
+    ],
+)
+def test_init_names_the_rank_that_spoils_it(rank_1, message):
+    done = run_script(2, f"{PRELUDE}if RANK == 1: {rank_1}\ninit()", "--start-timeout", 2)
+    assert done.returncode == 1
+    assert message in lines_of(done.stderr, 0, "stderr")[-1]
+
+
+def test_children_of_a_rank_neither_disturb_the_job_nor_hide_its_death():
+    source = """
+init()
+if os.fork() == 0:
+    try:
+        barrier()
+    except RuntimeError as error:
+        print(rank(), error)
+    sys.exit()
+os.wait()
+child = subprocess.run([sys.executable, "-c", "from horovod.common.basics import *; init()"], capture_output=True)
+print(child.stderr.decode().splitlines()[-1])
+barrier()
+if RANK == 1:
+    time.sleep(300) if os.fork() == 0 else os._exit(0)
+barrier()
+"""
+    done = run_script(2, PRELUDE + source)
+    forked, spawned = lines_of(done.stdout, 1)
+    assert forked.startswith("1 this process was forked")
+    assert "another process is already rank 1" in spawned
+    assert "has died" in lines_of(done.stderr, 0, "stderr")[-1]
+
+
+def test_a_rank_that_is_killed_in_the_middle_of_a_transfer():
+    source = """
+import threading
+init()
+data = bytes(1 << 20)
+if RANK == 0:
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGKILL)).start()
+while True:
+    broadcast_object(data)
+"""
+    done = run_script(3, PRELUDE + source, env={"HOROVOD_SHM_CHUNK_BYTES": "16"})
+    assert done.returncode == 137
+    assert all("rank 0 (process" in lines_of(done.stderr, r, "stderr")[-1] for r in (1, 2))
+
+
+def test_exit_does_not_wait_for_a_thread_that_is_blocked():
+    source = """
+import threading
+init()
+threading.Thread(target=allgather_object, args=(0, str(RANK)), daemon=True).start()
+time.sleep(0.2)
+"""
+    assert run_script(2, PRELUDE + source).returncode == 0
+
+
+def test_stalls_and_deadlocks_are_reported():
+    flags = ["--stall-check-warning-time-seconds", 1, "--stall-check-shutdown-time-seconds", 5]
+    done = run_script(2, PRELUDE + "init(); allgather_object(0, 'ab'[RANK])", *flags)
+    assert "rank 0 has waited 1 s for rank 1 to submit allgather 'a'" in done.stderr
+    assert "deadlocked: rank 0 in allgather 'a', which lacks rank 1; rank 1 in" in done.stderr
+    assert (done.returncode, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS" in done.stderr) == (1, True)
+
+
+def test_eight_ranks_on_one_core_with_no_root_no_ptrace_and_a_tiny_dev_shm():
+    source = """
+import ctypes
+ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE: no peer may look into this process.
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+init()
+for _ in range(500):
+    barrier()
+print(os.geteuid(), broadcast_object(b"x" * (80 << 20)).count(b"x") >> 20, os.listdir("/dev/shm"))
+"""
+    confined = 'mount -t tmpfs -o size=4k none /dev/shm && exec unshare --map-user=999 "$@"'
+    job = [HOROVODRUN, "-np", 8, sys.executable, "-c", PRELUDE + source]
+    output = succeed("unshare", "-Urm", "sh", "-c", confined, "sh", *job, timeout=120)
+    assert output.count(":999 80 []\n") == 8
+
+
+def test_the_store_drops_strangers_and_goes_on():
+    with contextlib.closing(Store(1)) as store:
+
+        def answer(data):
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.settimeout(30)
+                connection.connect("\0" + store.address[1:])
+                connection.sendall(data)
+                with contextlib.suppress(EOFError, ConnectionError):
+                    return read_frame(connection)
+            return None
+
+        key, version = store.key.encode(), horovod.__version__.encode()
+        for junk in (b"GET / HTTP/1.0\r\n\r\n", b"\1\0\0\0x", encode_frame([b"gather"])):
+            assert answer(junk) is None
+        assert b"not this job's key" in answer(encode_frame([b"hello", b"other", version, b"0"]))[1]
+        assert b"has horovod-ng 0.1" in answer(encode_frame([b"hello", key, b"0.1", b"0"]))[1]
+        assert answer(encode_frame([b"hello", key, version, b"0"])) == [b"ok"]

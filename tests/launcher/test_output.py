@@ -1,0 +1,78 @@
+import os
+import pty
+import subprocess
+import sys
+import time
+
+import pytest
+
+from harness import HOROVODRUN, horovodrun, lines_of, run_script
+from horovod.runner.output import Screen, Stream
+
+
+def merged(*writes, terminal=False):
+    screen = Screen(terminal)
+    streams = [Stream(screen, lambda prefix=prefix: prefix) for prefix in (b"0:", b"1:")]
+    output = b"".join(streams[rank].feed(data) for rank, data in writes)
+    return output + b"".join(stream.end() for stream in streams)
+
+
+@pytest.mark.parametrize(
+    ("writes", "expected"),
+    [
+        ([(0, b"a"), (1, b"x\n"), (0, b"b\n\n")], b"1:x\n0:ab\n0:\n"),
+        ([(0, b"no end")], b"0:no end\n"),
+        ([(0, b"crlf\r"), (0, b"\n\xff\r\n")], b"0:crlf\n0:\xff\n"),
+        ([(0, b"\r10%"), (0, b"\r20%"), (0, b"\n")], b"0:10%\r0:20%\n"),
+        ([(0, b"10%\r"), (0, b"20%\r")], b"0:10%\r0:20%\n"),
+        (
+            [(0, b"\r1"), (0, b"0%"), (1, b"note\n"), (0, b"\r20%\n")],
+            b"0:10%\n1:note\n0:10%\r0:20%\n",
+        ),
+        ([(0, b"\ra"), (1, b"\rb")], b"0:a\r1:b\n0:a\n1:b\n"),
+    ],
+)
+def test_merging(writes, expected):
+    assert merged(*writes) == expected
+
+
+def test_a_shorter_frame_clears_a_terminals_line():
+    assert merged((0, b"\rlong\rs\n"), terminal=True) == b"0:long\r\x1b[K0:s\n"
+
+
+def test_long_lines_written_in_pieces_stay_whole():
+    source = """
+import os
+letter = os.environ["HOROVOD_RANK"].encode()
+for _ in range(20):
+    for stream in (1, 2):
+        for _ in range(10):
+            os.write(stream, letter * 10000)
+        os.write(stream, b"\\n")
+"""
+    done = run_script(
+        3, source, capture_output=False, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    assert len(done.stdout.splitlines()) == 120
+    for rank in range(3):
+        for stream in ("stdout", "stderr"):
+            assert lines_of(done.stdout, rank, stream) == [str(rank) * 100000] * 20
+
+
+@pytest.mark.parametrize(("text", "on_terminal"), [("\\r50%", False), ("(Pdb) ", True)])
+def test_bars_and_prompts_show_before_their_line_ends(text, on_terminal):
+    reader, writer = pty.openpty() if on_terminal else os.pipe()
+    command = [HOROVODRUN, "-np", "1", sys.executable, "-c", f"input('{text}')"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=writer) as launcher:
+        assert os.read(reader, 100) == b"[0]<stdout>:" + text.removeprefix("\\r").encode()
+        launcher.communicate(b"\n", timeout=60)
+    os.close(reader)
+    os.close(writer)
+
+
+def test_output_files_and_timestamps(tmp_path):
+    flags = ["--output-filename", tmp_path, "-prefix-timestamp"]
+    done = horovodrun("-np", 11, *flags, "echo out $HOROVOD_RANK; echo err >&2")
+    assert (tmp_path / "rank.03" / "stdout").read_text() == "out 3\n"
+    assert (tmp_path / "rank.10" / "stderr").read_text() == "err\n"
+    assert time.strptime(done.stdout.partition("[")[0]).tm_year >= 2026

@@ -1,0 +1,110 @@
+// Runs on every rank of a job.
+#include <gtest/gtest.h>
+#include <torch/nn/modules/container/modulelist.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/optim/lbfgs.h>
+#include <torch/optim/sgd.h>
+
+#include <horovod/torch.hpp>
+
+namespace {
+
+class Adapter : public testing::Test {
+ protected:
+  static void SetUpTestSuite() { horovod::init(); }
+  const int rank = horovod::rank();
+  const int size = horovod::size();
+};
+
+TEST_F(Adapter, Collectives) {
+  for (const auto dtype : {at::kChar, at::kLong, at::kBFloat16, at::kDouble, at::kComplexFloat}) {
+    const at::Tensor all = at::arange(size * size * 2).remainder(7).view({size, size, 2}).to(dtype);
+    const at::Tensor mine = all[rank];
+    const at::Tensor total = all.sum(0).to(dtype);
+    EXPECT_TRUE(horovod::allreduce(mine.t(), HVD_SUM).equal(total.t()));
+    EXPECT_TRUE(horovod::reducescatter(mine, HVD_SUM).equal(total.narrow(0, rank, 1)));
+    EXPECT_TRUE(horovod::allgather(mine).equal(all.flatten(0, 1)));
+    EXPECT_TRUE(horovod::broadcast(mine, 1).equal(all[1]));
+    EXPECT_TRUE(horovod::alltoall(mine).equal(all.select(1, rank)));
+    const at::Tensor conjugated = mine.conj().resolve_conj().clone().conj();
+    horovod::allreduce_(conjugated, HVD_SUM);
+    EXPECT_TRUE(conjugated.equal(total));
+  }
+}
+
+TEST_F(Adapter, NamedWorkInAnyOrderAndSplits) {
+  const std::vector<std::string> names = {"a", "b"};
+  horovod::Work first = horovod::allreduce_async(at::ones(1), HVD_SUM, {names[rank % 2]});
+  horovod::Work second = horovod::allreduce_async(at::ones(1), HVD_SUM, {names[1 - rank % 2]});
+  EXPECT_EQ(first.wait()[0].item<int>() + second.wait()[0].item<int>(), 2 * size);
+
+  std::vector<int64_t> splits(size);
+  splits[0] = rank;
+  horovod::Work work = horovod::alltoall_async(at::ones(rank), splits);
+  work.wait();
+  EXPECT_EQ(work.received_rows().back(), rank == 0 ? size - 1 : 0);
+}
+
+TEST_F(Adapter, AMismatchThrowsOnEveryRank) {
+  EXPECT_THROW(horovod::allreduce(at::ones(rank + 1)), horovod::Exception);
+  EXPECT_THROW(horovod::allreduce(at::Tensor()), horovod::Exception);
+}
+
+// Layer 0 is always used, layer 1 on rank 1 only, and layer 2 never.
+torch::nn::ModuleList make_model(int seed) {
+  torch::manual_seed(seed);
+  torch::nn::ModuleList layers(torch::nn::Linear(3, 3), torch::nn::Linear(3, 3),
+                               torch::nn::Linear(3, 3));
+  layers->to(at::kDouble);
+  return layers;
+}
+
+at::Tensor loss_of(torch::nn::ModuleList& layers, int rank) {
+  at::Tensor x =
+      layers->at<torch::nn::LinearImpl>(0).forward(at::arange(3, at::kDouble).add(rank).sin());
+  if (rank == 1) x = layers->at<torch::nn::LinearImpl>(1).forward(x);
+  return x.tanh().sub(0.5).square().sum();
+}
+
+TEST_F(Adapter, TrainingEqualsOneProcessOnTheJointBatch) {
+  auto model = make_model(rank);
+  auto reference = make_model(0);
+  horovod::broadcast_parameters(*model, 0);
+  const auto own_backward = [&] {
+    model->zero_grad();
+    at::Tensor loss = loss_of(model, rank);
+    loss.backward();
+    return loss;
+  };
+  const auto joint_backward = [&] {
+    reference->zero_grad();
+    at::Tensor loss = loss_of(reference, 0);
+    for (int other = 1; other < size; ++other) loss = loss + loss_of(reference, other);
+    loss.backward();
+    return loss;
+  };
+
+  const auto settings = torch::optim::SGDOptions(0.1).momentum(0.9).weight_decay(0.1);
+  torch::optim::SGD sgd(model->parameters(), settings);
+  torch::optim::SGD joint_sgd(reference->parameters(), settings);
+  horovod::DistributedOptimizer optimizer(sgd, HVD_SUM);
+  for (int step = 0; step < 4; ++step) {
+    own_backward();
+    if (step % 2 == 1) optimizer.synchronize();
+    optimizer.step();
+    joint_sgd.step(joint_backward);
+  }
+  torch::optim::LBFGS lbfgs(model->parameters(), torch::optim::LBFGSOptions().max_iter(3));
+  horovod::DistributedOptimizer(lbfgs, HVD_SUM).step(own_backward);
+  torch::optim::LBFGS(reference->parameters(), torch::optim::LBFGSOptions().max_iter(3))
+      .step(joint_backward);
+
+  EXPECT_FALSE(model->parameters().back().grad().defined());
+  for (size_t i = 0; i < model->parameters().size(); ++i) {
+    const at::Tensor parameter = model->parameters()[i];
+    EXPECT_TRUE(parameter.allclose(reference->parameters()[i], 1e-8, 1e-10)) << i;
+    EXPECT_TRUE(parameter.equal(horovod::broadcast(parameter, 0))) << i;
+  }
+}
+
+}  // namespace

@@ -1,0 +1,74 @@
+import pytest
+import torch
+from support import assert_same_bits
+from torch import nn
+
+import horovod.torch as hvd
+
+pytestmark = pytest.mark.ranks(1, 2, 3)
+
+
+def batches(step, tail, offset=0.0):
+    generator = torch.Generator().manual_seed(step)
+    sizes = [[3, 1, 6], [2, 0, 1]][step % 2][: hvd.size()]
+    return [torch.randn(n, 4, *tail, generator=generator).double() * 2 + offset for n in sizes]
+
+
+@pytest.mark.parametrize("tail", [(), (5,), (2, 3)], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"momentum": None}, {"affine": False}, {"track_running_stats": False}], ids=str
+)
+def test_equals_batch_norm_on_the_joint_batch(tail, options):
+    layer = hvd.SyncBatchNorm(4, **options).double()
+    reference = (nn.BatchNorm2d if len(tail) == 2 else nn.BatchNorm1d)(4, **options).double()
+    for step in range(3):
+        parts = [part.requires_grad_() for part in batches(step, tail)]
+        mine = parts[hvd.rank()].detach().requires_grad_()
+        expected = reference(torch.cat(parts))
+        output = layer(mine)
+        torch.testing.assert_close(output, expected.split([len(p) for p in parts])[hvd.rank()])
+        (expected + 1).pow(3).sum().backward()
+        (output + 1).pow(3).sum().backward()
+        torch.testing.assert_close(mine.grad, parts[hvd.rank()].grad)
+    for ours, theirs in zip(layer.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(hvd.allreduce(ours.grad, op=hvd.Sum), theirs.grad)
+    torch.testing.assert_close(layer.state_dict(), reference.state_dict())
+    if options != {"affine": False}:
+        assert_same_bits(layer.state_dict().values())
+    if hvd.rank() == 0:  # Evaluation needs no other rank.
+        torch.testing.assert_close(layer.eval()(mine), reference.eval()(mine))
+
+
+def test_a_large_mean_does_not_swamp_the_variance():
+    parts = batches(0, (7,), offset=1e8)
+    output = hvd.SyncBatchNorm(4).double()(parts[hvd.rank()])
+    expected = nn.BatchNorm1d(4).double()(torch.cat(parts) - 1e8)
+    torch.testing.assert_close(
+        output, expected.split([len(p) for p in parts])[hvd.rank()], atol=1e-6, rtol=0
+    )
+
+
+def test_bfloat16_input_under_autocast():
+    parts = [part.bfloat16() for part in batches(0, (7,))]
+    with torch.autocast("cpu", torch.bfloat16):
+        output, expected = (
+            hvd.SyncBatchNorm(4)(parts[hvd.rank()]),
+            nn.BatchNorm1d(4)(torch.cat(parts)),
+        )
+    torch.testing.assert_close(output, expected.split([len(p) for p in parts])[hvd.rank()])
+
+
+def test_goes_on_after_other_ranks_have_joined():
+    if hvd.rank() == 0:
+        x = batches(0, (5,))[0].requires_grad_()
+        outputs = [kind(4).double()(x) for kind in (hvd.SyncBatchNorm, nn.BatchNorm1d)]
+        torch.testing.assert_close(*outputs)
+        torch.testing.assert_close(*(torch.autograd.grad(y.pow(3).sum(), x) for y in outputs))
+    hvd.join()
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match=r"shape \[2, 3\]; it must be \[batch, 4, ...\]"):
+        hvd.SyncBatchNorm(4)(torch.ones(2, 3))
+    with pytest.raises(ValueError, match="more than 1 value"):
+        hvd.SyncBatchNorm(4)(torch.ones(int(hvd.rank() == 0), 4))
