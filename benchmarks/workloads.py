@@ -39,7 +39,7 @@ TRAININGS = ("train-mlp", "train-transformer")
 
 
 class Sum:
-    """float32 sums in place. Each call doubles the last one's result, so the end checks them all."""
+    """float32 sums in place. Each call doubles the last result, so one check covers them all."""
 
     def __init__(self, contender: Contender, name: str) -> None:
         sizes, self._calls = SUMS[name]

@@ -123,14 +123,12 @@ def _serve(address):
     import torch
 
     import horovod.torch as hvd
-    from horovod.torch._optim import exchange
 
     connection = Client(address)
     connection.send(int(os.environ["HOROVOD_RANK"]))
     while True:
         size, environment, path, name, arguments = connection.recv()
         sys.path.insert(0, os.path.dirname(path))
-        exchange._counts.clear()  # The ranks have not all been in the same earlier tests.
         failure = None
         try:
             function = getattr(importlib.import_module(Path(path).stem), name)

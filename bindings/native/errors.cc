@@ -29,6 +29,16 @@ void raise_type_error(const char* what, const char* expected, nb::handle value) 
   throw nb::type_error(message.c_str());
 }
 
+void take_gil_back(PyThreadState* thread) {
+  try {
+    PyEval_RestoreThread(thread);
+  } catch (...) {
+    // At exit, Python before 3.14 ends a daemon thread here by unwinding it, which would run our
+    // destructors without the GIL and crash in nanobind. Later versions park the thread, as we do.
+    while (true) pause();
+  }
+}
+
 int run_signal_handlers() {
   // Only the main thread runs handlers, and another must not ask for the GIL during exit.
   if (syscall(SYS_gettid) != getpid() || Py_IsInitialized() == 0) return 0;

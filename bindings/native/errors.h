@@ -19,13 +19,13 @@ inline void check(hvd_status status) {
 // Raises TypeError("`what` must be `expected`, not <the type of `value`>").
 [[noreturn]] void raise_type_error(const char* what, const char* expected, nb::handle value);
 
-// Not a scope guard: at exit, Python ends a daemon thread from inside the call that takes the GIL
-// back, and doing that within a destructor aborts the process.
+void take_gil_back(PyThreadState* thread);
+
 template <typename Call>
 void check_without_gil(const Call& call) {
   PyThreadState* const thread = PyEval_SaveThread();
   const hvd_status status = call();
-  PyEval_RestoreThread(thread);
+  take_gil_back(thread);
   check(status);
 }
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "fingerprint.h"
 #include "submit.h"
 
 namespace hvd::python {
@@ -59,6 +60,7 @@ void bind_operations(nb::module_& module) {
       .def("last_joined", &Handle::last_joined);
   nb::class_<TensorReader>(module, "Bridge")
       .def(nb::init<nb::object, nb::object>())
+      .def("fingerprint", fingerprint, "tensor"_a, "whole"_a)
       .def("submit", submit, "collective"_a, "inputs"_a.none(), "outputs"_a.none(), "name"_a.none(),
            "process_set"_a.none(), "argument"_a.none(), "prescale"_a.none(), "postscale"_a.none(),
            "flags"_a, "keep"_a.none(), "finish"_a.none());

@@ -7,7 +7,9 @@ namespace hvd::python {
 namespace {
 
 int64_t read_integer(nb::handle value, const char* what, const char* expected) {
-  const int64_t number = PyLong_AsLongLong(value.ptr());
+  int overflow = 0;
+  const int64_t number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+  if (overflow != 0) throw nb::value_error((std::string(what) + " is out of range").c_str());
   if (number == -1 && PyErr_Occurred() != nullptr) {
     PyErr_Clear();
     raise_type_error(what, expected, value);

@@ -96,6 +96,10 @@ hvd_tensor TensorReader::read(nb::handle object, std::vector<nb::object>& owners
   return view;
 }
 
+size_t element_bytes(const hvd_tensor& tensor) {
+  return kTypes.at(static_cast<size_t>(tensor.dtype)).bits / 8;
+}
+
 nb::object capsule_of(const hvd_tensor& output) {
   auto owned = std::make_unique<OwnedTensor>();
   owned->data.reset(output.data);

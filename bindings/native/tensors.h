@@ -29,6 +29,8 @@ class TensorReader {
   const dlpack::ExchangeApi* exchange_ = nullptr;
 };
 
+size_t element_bytes(const hvd_tensor& tensor);
+
 // A capsule that owns what hvd_take_output() gave. A bool tensor comes as bytes, which older
 // frameworks need.
 nb::object capsule_of(const hvd_tensor& output);

@@ -19,12 +19,14 @@ from horovod.common.constants import (
     BROADCAST,
     REDUCESCATTER,
     WAIT_FOLLOWS,
+    YIELDING,
     Average,
     Max,
     Min,
     Product,
     Sum,
 )
+from horovod.common.exceptions import HorovodMismatchError, OperationWithdrawn
 from horovod.common.process_sets import ProcessSet
 from horovod.torch import _internals
 from horovod.torch._submit import Tensors, start
@@ -38,6 +40,7 @@ class Call(NamedTuple):
     argument: int = 0  # The op or the root rank.
     prescale: float = 1.0
     postscale: float = 1.0
+    flags: int = 0  # Not passed to the custom op.
 
 
 def run(
@@ -81,7 +84,7 @@ def _execute(call: Call, tensors: Sequence[Tensor], splits: Tensor | None) -> li
         argument = None if splits is None else splits.tolist()
     results: list[Tensor] = start(
         call.collective, tuple(tensors), call.name, call.process_set, argument, call.prescale,
-        call.postscale, flags=WAIT_FOLLOWS, present=present,
+        call.postscale, flags=call.flags | WAIT_FOLLOWS, present=present,
     ).wait()  # fmt: skip
     return results
 
@@ -120,7 +123,13 @@ def _sensitivities(call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
     forward: Call = ctx.call
-    call = forward._replace(name=f"{forward.name}.grad" if forward.name else None)
+    # Named and yielding, so that a rank which skips this pass gets no other call's data, and the
+    # others get an error rather than a hang.
+    call = forward._replace(name=f"{forward.name or 'unnamed'}.grad", flags=YIELDING)
+
+    def other(collective: int, op: int = 0, scale: float = 1.0) -> Call:
+        return call._replace(collective=collective, argument=op, prescale=1.0, postscale=scale)
+
     process_set = call.process_set
     gradients = list(incoming[: len(ctx.shapes)])
     rows = [shape[0] if shape else 1 for shape in ctx.shapes]
@@ -128,7 +137,7 @@ def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
     if call.collective == ALLTOALL:
         return run(call, gradients, ctx.saved_tensors[0][0], rows)[:1]
     if call.collective in (ALLGATHER, BROADCAST):
-        averages = run(Call(ALLREDUCE, call.name, process_set, Average), gradients)
+        averages = run(other(ALLREDUCE, Average), gradients)
         position = process_set.rank()
         if call.collective == BROADCAST:
             is_root = position == process_set.ranks.index(call.argument)
@@ -146,11 +155,11 @@ def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
     selects = call.argument in (Min, Max, Product)
     scale = call.prescale * call.postscale
     if call.collective == REDUCESCATTER:
-        gather = Call(ALLGATHER, call.name, process_set)
+        gather = other(ALLGATHER)
         scale *= 1 if call.argument == Average else len(process_set.ranks)
         gradients = [whole * scale for whole in run(gather, gradients, None, rows)[:-1]]
     elif selects:
-        gradients = run(Call(ALLREDUCE, call.name, process_set, Sum, 1.0, scale), gradients)
+        gradients = run(other(ALLREDUCE, Sum, scale), gradients)
     else:
         return run(call, gradients)
     if not selects:
@@ -168,7 +177,13 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_input_gradients(ctx, gradients)
+        try:
+            return None, None, *_input_gradients(ctx, gradients)
+        except OperationWithdrawn as reason:
+            raise HorovodMismatchError(
+                f"{reason}; every rank must run the backward pass through a collective or a "
+                "SyncBatchNorm, so multiply a loss by zero rather than skip it"
+            ) from None
 
 
 # ---- The custom op ----

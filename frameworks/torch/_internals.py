@@ -4,7 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -41,9 +41,15 @@ mark_written = _choose_mark_written()
 version_of: Callable[[Tensor], int] = Tensor._version.__get__  # type: ignore[attr-defined]
 
 
+# Lets a parameter that has no shape yet take hooks, which it keeps once it has one.
+even_if_lazy: Callable[[], contextlib.AbstractContextManager[Any]] = (
+    torch._C.DisableTorchFunctionSubclass
+)
+
+
 # ---- The backward pass ----
 
-# Tells backward passes apart, nested ones too.
+# Tells backward passes apart, nested ones too. Outside any, it gives -1.
 current_pass: Callable[[], int] = torch._C._current_graph_task_id
 
 
@@ -70,7 +76,7 @@ def continue_in_outer_pass(callback: Callable[[], None]) -> bool:
             callback()
 
     hooks.extend(n.register_prehook(resume) for n, _ in node.next_functions if n is not None)
-    return True
+    return bool(hooks)  # With no next node, the outer pass may have nothing left to do.
 
 
 def accumulator_of(parameter: Tensor) -> Any:
@@ -119,8 +125,7 @@ is_compiling: Callable[[], bool] = (
 
 def never_compiled(function: Function) -> Function:
     """Like `torch.compiler.disable`, without the seconds that importing the compiler takes."""
-    disabled: Function = torch._disable_dynamo(function)
-    return disabled
+    return cast(Function, torch._disable_dynamo(function))
 
 
 def keep_in_order(custom_op: Any, overload: Any) -> None:

@@ -39,6 +39,7 @@ def _to_capsule(tensor: Tensor) -> object:
 
 _bridge = _core.Bridge(Tensor, _to_capsule)
 submit = _bridge.submit
+fingerprint = _bridge.fingerprint
 
 
 def as_group(tensors: Iterable[Tensor]) -> Tensors:

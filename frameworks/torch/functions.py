@@ -1,5 +1,6 @@
 """Giving every rank the same model and optimizer state."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -96,38 +97,55 @@ def broadcast_optimizer_state(
     ]
     require_same(layout, name, name, process_set)
 
-    # The parameters' state tensors travel as tensors, and all else as one small pickle.
     is_root = rank() == root_rank
-    saved: dict[str, Any] = {}
-    bulk: dict[tuple[Any, Any], Tensor] = {}
-    if is_root:
-        saved = dict(optimizer.state_dict())
-        saved["state"] = {
-            index: dict(state) if isinstance(state, dict) else state
-            for index, state in saved["state"].items()
-        }
-        for index, state in saved["state"].items():
+    if getattr(type(optimizer), "state_dict", None) is not torch.optim.Optimizer.state_dict:
+        # It keeps more than `state` and `param_groups`, and only it knows what.
+        saved = broadcast_object(is_root and optimizer.state_dict(), root_rank, name, process_set)
+        if not is_root:
+            optimizer.load_state_dict(saved)
+    _copy_state(optimizer, [p for group in groups for p in group], root_rank, name, process_set)
+
+
+def _copy_state(
+    optimizer: torch.optim.Optimizer,
+    parameters: list[Tensor],
+    root_rank: int,
+    name: str,
+    process_set: ProcessSet,
+) -> None:
+    """Writes into the optimizer's own lists and dicts.
+
+    `load_state_dict` would replace them, and so cut off whatever shares them, on all ranks but the
+    root. It would also cast state to its parameter's dtype, rounding a float32 master copy.
+    """
+    # The state's tensors travel as tensors, and all else as one small pickle.
+    is_root = rank() == root_rank
+    states: dict[int, Any] = {}
+    bulk: dict[tuple[int, Any], Tensor] = {}
+    for index, parameter in enumerate(parameters if is_root else ()):
+        if parameter in optimizer.state:
+            state = states[index] = copy.copy(optimizer.state[parameter])
             for key in list(state) if isinstance(state, dict) else ():
                 if _is_bulk(state[key]):
                     bulk[index, key], state[key] = state[key].detach(), None
-    specs = {place: (t.shape, t.stride(), t.dtype) for place, t in bulk.items()}
-    saved, specs = broadcast_object((saved, specs), root_rank, name, process_set)
-    if not is_root:
+    mine = (
+        states,
+        {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)},
+        [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups],
+        {place: (tensor.shape, tensor.stride(), tensor.dtype) for place, tensor in bulk.items()},
+    )
+    states, other_state, settings, specs = broadcast_object(mine, root_rank, name, process_set)
+    for place, (shape, stride, dtype) in () if is_root else specs.items():
         # With the root's strides where they are dense: fused optimizers depend on them.
-        for place, (shape, stride, dtype) in specs.items():
-            model_of_it = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
-            bulk[place] = torch.empty_like(model_of_it, device="cpu")
+        blank = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+        bulk[place] = states[place[0]][place[1]] = torch.empty_like(blank, device="cpu")
     _broadcast_all(tuple(bulk.values()), root_rank, name, process_set)
     if is_root:
         return
-
-    for (index, key), tensor in bulk.items():
-        saved["state"][index][key] = tensor
-    optimizer.load_state_dict(saved)
-    # Loading casts state to its parameter's dtype, which would round a float32 master copy.
-    indices = [index for group in saved["param_groups"] for index in group["params"]]
-    parameters = dict(zip(indices, (p for group in groups for p in group), strict=True))
-    for (index, key), tensor in bulk.items():
-        loaded = optimizer.state.get(parameters[index], {}) if index in parameters else {}
-        if _is_bulk(loaded.get(key)) and loaded[key].dtype != tensor.dtype:
-            loaded[key] = tensor.to(loaded[key].device)
+    optimizer.state.clear()
+    optimizer.state.update({parameters[index]: state for index, state in states.items()})
+    optimizer.state.update(other_state)
+    for group, roots in zip(optimizer.param_groups, settings, strict=True):
+        roots["params"] = group["params"]
+        group.clear()
+        group.update(roots)

@@ -243,7 +243,7 @@ def grouped_allreduce_(
     group = as_group(tensors)
     if is_compiling():
         return _compiled_in_place(call, group)
-    start(ALLREDUCE, group, *call[1:], flags=WAIT_FOLLOWS, in_place=True).wait()
+    start(ALLREDUCE, group, *call[1:-1], flags=WAIT_FOLLOWS, in_place=True).wait()
     return group
 
 
@@ -399,7 +399,7 @@ def alltoall_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    """Starts an `alltoall`. Its result is the tensor and the rows received, with or without splits."""
+    """Starts an `alltoall`. Its result is always the tensor and the rows received."""
 
     def present(outputs: Tensors, handle: Handle) -> tuple[Tensor, Tensor]:
         return outputs[0], torch.tensor(handle.received_rows(0), dtype=torch.int32, device="cpu")

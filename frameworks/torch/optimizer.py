@@ -41,6 +41,13 @@ class _DistributedOptimizer(_Base):
     _local_class: ClassVar[Any]
     _horovod: _Wrapping
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        name = type(self).__name__
+        raise TypeError(
+            f"this is the class of a wrapped {name}; make a plain {name}, and pass it to "
+            "DistributedOptimizer()"
+        )
+
     def _distributed_step(self, *args: Any, **kwargs: Any) -> Any:
         wrapping = self._horovod
         exchange = wrapping.exchange
@@ -56,7 +63,6 @@ class _DistributedOptimizer(_Base):
                 "gradients once more; call step() inside `with optimizer.skip_synchronize():`.",
                 stacklevel=3,
             )
-        wrapping.synchronized = False
         wrapping.stepping = True
         try:
             if not _has_peers(exchange.options):
@@ -69,7 +75,7 @@ class _DistributedOptimizer(_Base):
                 kwargs["closure"] = exchange.wrap_closure(self, kwargs["closure"])
             return exchange.step(self, lambda: local_step(*args, **kwargs))
         finally:
-            wrapping.stepping = False
+            wrapping.stepping = wrapping.synchronized = False
 
     def synchronize(self) -> None:
         """Reduces whatever gradients are still local. Every rank must call it."""
@@ -132,16 +138,12 @@ def _distributed_class(local_class: type[torch.optim.Optimizer]) -> type:
     return type(local_class.__name__, (_DistributedOptimizer, local_class), members)
 
 
-def _wrap(optimizer: Any, options: Options, is_copy: bool) -> Any:
-    exchange = (
-        AdasumExchange(options, is_copy)
-        if options.op == Adasum
-        else Reducer(optimizer, options, is_copy)
-    )
+def _wrap(optimizer: Any, options: Options) -> Any:
+    exchange = AdasumExchange(options) if options.op == Adasum else Reducer(optimizer, options)
     if isinstance(optimizer, _DistributedOptimizer):
         optimizer._horovod.exchange = exchange
     else:
-        optimizer.__class__ = _distributed_class(type(optimizer))
+        optimizer.__class__ = _distributed_class(optimizer.__class__)
         optimizer._horovod = _Wrapping(exchange, _internals.take_patched_step(optimizer))
     return optimizer
 
@@ -150,7 +152,7 @@ def _restore(local_class: Any, state: dict[str, Any], options: dict[str, Any]) -
     """Pickles name this function and hold these arguments, so neither may change."""
     optimizer = local_class.__new__(local_class)
     optimizer.__setstate__(state)
-    return _wrap(optimizer, Options(**options), is_copy=True)
+    return _wrap(optimizer, Options(**options))
 
 
 def DistributedOptimizer(
@@ -169,7 +171,7 @@ def DistributedOptimizer(
 
     It stays the same object, with its state, hooks and schedulers. Gradients are reduced during
     the backward pass, and are final when the `backward_passes_per_step`-th `backward()` returns.
-    Every rank must wrap its optimizers in the same order, and call `step()` equally often.
+    Every rank must call `step()` equally often.
 
     Args:
         named_parameters: Names for matching parameters between ranks, and for error messages.
@@ -196,4 +198,4 @@ def DistributedOptimizer(
     )
     if process_set.size() is None:
         raise ValueError(f"{process_set} is not registered; pass it to init() or add_process_set()")
-    return _wrap(optimizer, options, is_copy=False)
+    return _wrap(optimizer, options)

@@ -13,8 +13,8 @@ from torch import Tensor
 class SyncBatchNorm(torch.nn.SyncBatchNorm):
     """`BatchNorm1d`, `2d` or `3d` with the statistics of all ranks' batches together.
 
-    The batches may differ in size, or be empty, and a rank may have joined. In training, every
-    rank must run the layer's forward and backward passes; in evaluation it does not communicate.
+    The batches may differ in size, or be empty, and a rank may have joined. Every other rank must
+    run the layer's forward and backward passes, but for evaluation with running statistics.
     """
 
     def __init__(
@@ -33,16 +33,26 @@ class SyncBatchNorm(torch.nn.SyncBatchNorm):
         )
         self.process_set = process_set
 
+    @classmethod
+    def convert_sync_batchnorm(cls, module: Any, process_group: ProcessSet | None = None) -> Any:
+        """Returns `module`, with its batch normalization layers replaced by ones of these."""
+        converted = torch.nn.SyncBatchNorm.convert_sync_batchnorm(module)
+        for layer in converted.modules():
+            if type(layer) is torch.nn.SyncBatchNorm:
+                layer.__class__ = cls
+                vars(layer)["process_set"] = process_group or global_process_set
+        return converted
+
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() < 2 or input.shape[1] != self.num_features:
             raise ValueError(
                 f"SyncBatchNorm got an input of shape {list(input.shape)}; it must be "
                 f"[batch, {self.num_features}, ...]"
             )
-        if not self.training:
+        if not self.training and self.running_mean is not None:
             return torch.nn.functional.batch_norm(
                 input, self.running_mean, self.running_var, self.weight, self.bias,
-                self.running_mean is None, 0.0, self.eps,
+                False, 0.0, self.eps,
             )  # fmt: skip
 
         values = input.to(torch.promote_types(input.dtype, torch.float32))

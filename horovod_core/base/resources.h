@@ -52,7 +52,7 @@ class SharedMapping {
 };
 
 struct FreeBuffer {
-  void operator()(std::byte* data) const { std::free(data); }
+  void operator()(std::byte* data) const { std::free(data); }  // NOLINT(*-owning-memory)
 };
 using Buffer = std::unique_ptr<std::byte, FreeBuffer>;
 

@@ -11,8 +11,7 @@ namespace hvd {
 
 Duration from_seconds(double seconds) {
   constexpr double kYear = 365.0 * 24 * 3600;
-  return std::chrono::duration_cast<Duration>(
-      std::chrono::duration<double>(std::min(seconds, kYear)));
+  return std::chrono::ceil<Duration>(std::chrono::duration<double>(std::min(seconds, kYear)));
 }
 
 void Bell::wake_all() {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "trace/log.h"
 
 namespace hvd {
 namespace {
@@ -69,8 +70,8 @@ void StoreController::blame(int culprit) {
     try {
       store_.send({"blame", concat(world_.at(static_cast<size_t>(culprit)))},
                   {Clock::now(), "the store", nullptr});
-    } catch (const Error&) {
-      // The launcher has gone, and nobody is left to tell.
+    } catch (const Error& error) {
+      log(LogLevel::debug, "cannot tell horovodrun why this rank fails: ", error.what());
     }
   });
 }

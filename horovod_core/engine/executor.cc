@@ -45,6 +45,7 @@ class PerRank {
 // rows[r][column] for each rank r.
 std::vector<int64_t> column_of(const Decision& decision, size_t column) {
   std::vector<int64_t> values;
+  values.reserve(decision.rows.size());
   for (const auto& rows : decision.rows) values.push_back(rows.empty() ? 0 : rows[column]);
   return values;
 }
@@ -144,6 +145,7 @@ void Executor::allreduce(const Batch& batch, Group& group) {
             ? input
             : staging_.output(*tensor, item.spec.dtype, decision_of(item).same_layout, input.data));
   }
+  staging_.separate(inputs_, outputs_);
   const Decision& first = decision_of(batch.items[0]);
   const size_t ranks = group.members.size();
   const Reduction reduction = reduction_of(first.signature.call, batch.items[0].spec.dtype, ranks);

@@ -33,6 +33,8 @@ void Ledger::submit(const hvd_request& request, const std::shared_ptr<Operation>
   const bool named = request.name != nullptr && collective != Collective::join;
   ProcessSet* set = nullptr;
   try {
+    // The others no longer wait for this rank, so its request could meet the wrong one of theirs.
+    if (has_joined_) throw_invalid("this rank has called join(), which has not yet completed");
     set = &own_process_set(request.process_set);
     read_request(request, set->members, *operation, announcement_);
   } catch (const Error& error) {
@@ -44,6 +46,7 @@ void Ledger::submit(const hvd_request& request, const std::shared_ptr<Operation>
     operation->key = make_key(request.process_set, request.name);
   } else if (collective == Collective::join) {
     operation->key = make_key(request.process_set, Series::join, 0);
+    has_joined_ = true;
   } else if (collective == Collective::barrier) {
     operation->key = make_key(request.process_set, Series::barrier, set->next_barrier++);
   } else {
@@ -86,6 +89,7 @@ Operation& Ledger::find(std::string_view key) const { return *operations_.at(key
 
 void Ledger::settle(Decision& decision, Operation* operation) {
   if (operation == nullptr) return;
+  if (operation->collective == Collective::join) has_joined_ = false;
   const bool ok = decision.outcome.status == Status::ok;
   if (ok && operation->collective == Collective::add_process_set) {
     const auto ranks = decision.signature.tensors()[0].shape;

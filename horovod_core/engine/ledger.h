@@ -59,6 +59,7 @@ class Ledger {
   int rank_;
   std::map<int, ProcessSet> process_sets_;
   uint64_t next_membership_ = 0;
+  bool has_joined_ = false;
   std::unordered_map<std::string_view, std::shared_ptr<Operation>> operations_;  // By their keys.
   std::vector<const Operation*> done_;  // Those whose names are still in use.
   std::string outbox_;

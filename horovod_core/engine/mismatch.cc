@@ -17,7 +17,7 @@ std::string contrast(std::span<const SentSignature> sent, const Aspect& aspect) 
     std::string what = aspect(i);
     auto camp = std::find_if(camps.begin(), camps.end(),
                              [&](const auto& other) { return other.first == what; });
-    if (camp == camps.end()) camp = camps.insert(camp, {std::move(what), {}});
+    if (camp == camps.end()) camp = camps.emplace(camp, std::move(what), std::vector<int>());
     camp->second.push_back(sent[i].rank);
   }
   if (camps.size() < 2) return "";

@@ -245,6 +245,7 @@ void Negotiator::fail(Pending& pending, Status status, const std::string& reason
 // The awaited operations that lack a rank which is itself waiting for one of them, by key.
 std::vector<const Negotiator::Pending*> Negotiator::deadlocked() const {
   std::vector<const Pending*> stuck;
+  stuck.reserve(awaited_.size());
   for (const auto& [key, pending] : awaited_) stuck.push_back(pending);
   for (size_t dropped = 1; dropped > 0 && !stuck.empty();) {
     RankSet blocked;

@@ -1,6 +1,7 @@
 #include "engine/request.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 namespace hvd {
@@ -71,6 +72,12 @@ void check_arithmetic(const Call& call, DType dtype) {
   }
   if (is_integral(dtype) && call.op == ReduceOp::adasum) {
     throw_invalid("op is Adasum, which needs a floating-point tensor, not ", name_of(dtype));
+  }
+  const bool in_float = !is_integral(dtype) && real_part_of(dtype) != DType::float64;
+  for (const double factor : {call.prescale, call.postscale}) {
+    if (in_float && factor != 0 && (std::abs(factor) < FLT_MIN || std::abs(factor) > FLT_MAX)) {
+      throw_invalid("a scale factor is ", factor, "; for ", name_of(dtype), " it must fit float32");
+    }
   }
   if (dtype == DType::boolean && (call.prescale != 1 || call.postscale != 1)) {
     throw_invalid(

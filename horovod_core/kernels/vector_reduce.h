@@ -186,8 +186,8 @@ class VectorLoop {
 
   // Computes again, with room to spare, the elements that came out infinite or NaN.
   template <bool Whole>
-  [[gnu::noinline, gnu::cold]] Values rescue(const Operands& operands, size_t at,
-                                             size_t partial_bytes, Values total) const {
+  [[nodiscard, gnu::noinline, gnu::cold]] Values rescue(const Operands& operands, size_t at,
+                                                        size_t partial_bytes, Values total) const {
     constexpr Scalar kHeadroom = 1 << 24;
     Values scaled[1];
     accumulate<1, Whole>(operands, at, partial_bytes, prescale_ / kHeadroom, scaled);

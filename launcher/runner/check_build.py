@@ -39,7 +39,7 @@ def build_report() -> str:
         },
     }
     lines = [f"Horovod v{horovod.__version__}:"]
-    absent = {}
+    absent: dict[str, str] = {}
     for title, entries in sections.items():
         lines += ["", f"Available {title}:"]
         lines += [f"    [{' ' if reason else 'X'}] {name}" for name, reason in entries.items()]

@@ -82,7 +82,7 @@ def run(
     }
     if given := [name for name, value in unsupported.items() if value]:
         raise ValueError(
-            f"{', '.join(given)}: this release runs a fixed number of ranks on one host, without MPI"
+            f"{', '.join(given)}: this release runs a fixed set of ranks on one host, without MPI"
         )
     if np is not None:
         warnings.warn("np is deprecated; pass num_proc", DeprecationWarning, stacklevel=2)

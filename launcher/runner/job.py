@@ -192,14 +192,19 @@ class _Job:
 
 def _open_input(rank: int) -> int:
     """Rank 0 reads the launcher's input, so that a debugger or a prompt works there."""
-    with contextlib.suppress(OSError):
-        if rank == 0:
-            return os.dup(0)
-    return os.open(os.devnull, os.O_RDONLY)
+    return os.dup(0) if rank == 0 else os.open(os.devnull, os.O_RDONLY)
+
+
+def _fill_standard_descriptors() -> None:
+    """If one was closed, as by `>&-`, whatever we open next would be taken for it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def run_job(spec: JobSpec) -> Ending:
     """Returns when no process of the job is left, and all its output has been written."""
+    _fill_standard_descriptors()
     output = Output(spec.size, spec.output_directory, spec.timestamps)
     files = [[_open_input(rank), *output.open_pipes(rank)] for rank in range(spec.size)]
     ours, theirs = socket.socketpair()
@@ -238,6 +243,8 @@ def run_job(spec: JobSpec) -> Ending:
             finally:
                 ours.shutdown(socket.SHUT_WR)
                 keeper.wait()
-        # If the keeper was killed, a stray process may hold a pipe open for ever.
-        pump.join(None if keeper.returncode == 0 else _SECONDS_TO_NOTICE)
+        # A job that was stopped does not wait for a slow reader of its output; and if the keeper
+        # was killed, a stray process may hold a pipe open for ever.
+        was_stopped = ending.status != 0 and ending.rank is None
+        pump.join(_SECONDS_TO_NOTICE if was_stopped or keeper.returncode != 0 else None)
     return ending

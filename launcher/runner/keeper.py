@@ -22,8 +22,12 @@ import time
 from typing import Any
 
 _PR_SET_CHILD_SUBREAPER = 36
-# Lets helpers that end with their parent, such as multiprocessing's resource tracker, clean up.
-_SECONDS_TO_END = 1.0
+# Helpers that end with their parent, such as a `tee` or multiprocessing's resource tracker, get a
+# moment to finish before they are asked to, and another before they are killed.
+_SECONDS_TO_FINISH = 0.5
+_SECONDS_TO_END = 1.5
+# A scheduler that signals every process of a job reaches the ranks and the launcher by itself.
+_IGNORED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 def _children() -> list[int]:
@@ -39,6 +43,8 @@ class Keeper:
     def __init__(self, launcher: socket.socket) -> None:
         self._launcher = launcher
         self._ranks: dict[int, int] = {}  # Those still running, by process id.
+        self._signalled: set[int] = set()
+        self._outlived: dict[int, int] = {}  # Statuses that are yet to be reported.
 
     def _tell(self, **event: object) -> None:
         with contextlib.suppress(OSError):
@@ -75,17 +81,27 @@ class Keeper:
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0] != 0:
                 if ended[0] in self._ranks:
-                    self._tell(
-                        rank=self._ranks.pop(ended[0]), status=os.waitstatus_to_exitcode(ended[1])
-                    )
+                    self._outlived[ended[0]] = os.waitstatus_to_exitcode(ended[1])
         except ChildProcessError:
             return False
+        finally:
+            self._report_exits()
         return True
+
+    def _report_exits(self) -> None:
+        for pid, status in list(self._outlived.items()):
+            # A wrapper script dies of the signal at once, while its program saves a checkpoint.
+            with contextlib.suppress(OSError):
+                if -status in self._signalled:
+                    os.killpg(pid, 0)
+                    continue
+            self._tell(rank=self._ranks.pop(pid), status=self._outlived.pop(pid))
 
     def _obey(self, order: dict[str, Any]) -> None:
         if "command" in order:
             self._start(order)
             return
+        self._signalled.add(order["signal"])
         for pid in self._ranks:
             with contextlib.suppress(OSError):
                 os.killpg(pid, order["signal"])
@@ -93,10 +109,12 @@ class Keeper:
     def serve(self) -> None:
         wakeups, waker = socket.socketpair()
         waker.setblocking(False)
-        signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
-        # A scheduler that signals every process reaches the ranks and the launcher by itself.
-        for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
+        signal.set_wakeup_fd(waker.detach(), warn_on_full_buffer=False)
+        self._wakeups = wakeups  # Open for as long as signals can come.
+        for name in ("SIGCHLD", *_IGNORED):
+            # Not SIG_IGN, which the ranks would inherit; unless it is so already, as under nohup.
+            if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+                signal.signal(signal.Signals[name], lambda *_: None)
         poller = select.poll()
         poller.register(self._launcher, select.POLLIN)
         poller.register(wakeups, select.POLLIN)
@@ -120,11 +138,12 @@ class Keeper:
     def end_everything(self) -> None:
         # Only our own children are signalled, whose ids cannot be reused before we reap them. As
         # each dies, its children become ours.
-        deadline = time.monotonic() + _SECONDS_TO_END
+        start = time.monotonic()
         asked: set[int] = set()
         while self._reap():
-            overdue = time.monotonic() > deadline
-            for pid in _children():
+            waited = time.monotonic() - start
+            overdue = waited > _SECONDS_TO_END
+            for pid in _children() if waited > _SECONDS_TO_FINISH or self._ranks else ():
                 if overdue or pid not in asked:
                     asked.add(pid)
                     with contextlib.suppress(OSError):

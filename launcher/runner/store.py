@@ -156,7 +156,7 @@ class Store:
         return None if refusal else rank
 
     def _is_connected(self, rank: int) -> bool:
-        # Asks the socket, since its own thread may not yet have seen a shutdown() that has returned.
+        # Asks the socket, since its own thread may not yet have seen that it has closed.
         try:
             return self._connections[rank].send(b"", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT) == 0
         except (KeyError, OSError):

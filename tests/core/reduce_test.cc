@@ -101,7 +101,7 @@ TEST_P(Reduce, GivesThePortableKernelsBits) {
 }
 
 TEST_P(Reduce, AnAverageThatFitsDoesNotOverflowOrDisturbItsNeighbours) {
-  const std::vector<double> doubles = {1.5e308, 5e-324, -INFINITY, 1};
+  const std::vector<double> doubles = {1.5e308, 5e-324, -HUGE_VAL, 1};
   EXPECT_EQ(run<double>({DType::float64, ReduceOp::average, 2}, {doubles, doubles}), doubles);
   const std::vector<int64_t> longs = {INT64_MAX, INT64_MIN, -1};
   EXPECT_EQ(run<int64_t>({DType::int64, ReduceOp::average, 3}, {longs, longs, longs}), longs);

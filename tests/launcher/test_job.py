@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -20,7 +21,8 @@ RANK = int(os.environ["HOROVOD_RANK"])
 
 # Each rank starts a grandchild that ignores SIGTERM, in a session and an environment of its own.
 FAMILY = """
-stray = subprocess.Popen(["/bin/sh", "-c", "trap '' TERM; exec sleep 300"], start_new_session=True, env={})
+command = ["/bin/sh", "-c", "trap '' TERM; exec sleep 300"]
+stray = subprocess.Popen(command, start_new_session=True, env={})
 print(os.getpid(), stray.pid)
 """
 
@@ -38,7 +40,8 @@ def test_ranks_get_their_place_their_arguments_and_the_flags_settings():
     names = (
         "RANK SIZE LOCAL_RANK LOCAL_SIZE CROSS_RANK CROSS_SIZE FUSION_THRESHOLD STALL_CHECK_DISABLE"
     )
-    source = f"import os, sys; print(*(os.environ['HOROVOD_' + n] for n in {names.split()}), sys.argv[1:])"
+    values = f"(os.environ['HOROVOD_' + name] for name in {names.split()})"
+    source = f"import os, sys; print(*{values}, sys.argv[1:])"
     flags = ["--fusion-threshold-mb", "0.5", "--no-stall-check", "--gloo", "-H", "localhost:4"]
     done = horovodrun("-np", 3, *flags, sys.executable, "-c", source, "-np", "$(a) 'b'")
     assert lines_of(done.stdout, 2) == ["2 3 2 3 0 1 524288 1 ['-np', \"$(a) 'b'\"]"]
@@ -93,7 +96,7 @@ def test_no_process_is_left(status):
     stubborn = "signal.signal(signal.SIGTERM, signal.SIG_IGN); init()\n"
     ending = f"sys.exit({status}) if RANK == 0 else time.sleep({status * 60})"
     done = run_script(2, PRELUDE + FAMILY + stubborn + ending)
-    assert done.returncode == status
+    assert (done.returncode, done.stderr.count("\n")) == (status, status != 0)
     assert [is_running(pid) for pid in pids_in(done.stdout.splitlines())] == [False] * 4
 
 
@@ -124,6 +127,34 @@ finally:
         assert all("waiting" in launcher.stdout.readline() for _ in range(2))
         launcher.terminate()
         assert launcher.communicate(timeout=60)[0].count("saved") == 2
+
+
+def test_a_program_under_a_wrapper_script_has_time_to_save(tmp_path):
+    (tmp_path / "save.py").write_text(f"""{PRELUDE}
+signal.signal(signal.SIGUSR1, lambda *_: None)
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep(2.5), print("saved"), sys.exit()))
+print("ready")
+time.sleep(300)
+""")
+    command = [HOROVODRUN, "-np", "1", f"{sys.executable} save.py; true"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as launcher:
+        launcher.stdout.readline()
+        psutil.Process(launcher.pid).children()[0].send_signal(signal.SIGUSR1)  # The keeper.
+        launcher.terminate()
+        assert launcher.communicate(timeout=60)[0] == "[0]<stdout>:saved\n"
+
+
+def test_a_launcher_whose_output_is_blocked_can_be_stopped():
+    with start("while True: print('x' * 999)") as launcher:
+        launcher.stdout.readline()
+        time.sleep(0.3)
+        launcher.terminate()
+        assert launcher.wait(60) == 143
+
+
+def test_closed_standard_streams():
+    done = horovodrun("-np", 1, "cat; echo x", preexec_fn=lambda: os.closerange(0, 2))
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_closed_output_ends_the_job():

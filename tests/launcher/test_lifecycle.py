@@ -54,7 +54,8 @@ def test_a_misspelt_variable_gets_a_warning():
 def test_many_inits_leak_nothing_and_comm_splits_the_world():
     source = """
 def held():
-    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), "memfd" in open("/proc/self/maps").read()
+    counts = [len(os.listdir(f"/proc/self/{folder}")) for folder in ("fd", "task")]
+    return counts, "memfd" in open("/proc/self/maps").read()
 before = held()
 for _ in range(30):
     init(comm=[2, 0] if RANK != 1 else [1])
@@ -96,7 +97,8 @@ if os.fork() == 0:
         print(rank(), error)
     sys.exit()
 os.wait()
-child = subprocess.run([sys.executable, "-c", "from horovod.common.basics import *; init()"], capture_output=True)
+command = [sys.executable, "-c", "from horovod.common.basics import *; init()"]
+child = subprocess.run(command, capture_output=True)
 print(child.stderr.decode().splitlines()[-1])
 barrier()
 if RANK == 1:
@@ -132,7 +134,21 @@ init()
 threading.Thread(target=allgather_object, args=(0, str(RANK)), daemon=True).start()
 time.sleep(0.2)
 """
-    assert run_script(2, PRELUDE + source).returncode == 0
+    for _ in range(10):  # The thread wakes at some moment of Python's teardown.
+        assert run_script(2, PRELUDE + source).returncode == 0
+
+
+def test_a_rank_whose_join_was_interrupted_may_not_go_on():
+    source = """
+init()
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.setitimer(signal.ITIMER_REAL, 0.2 + 60 * RANK)
+try:
+    join() if RANK == 0 else signal.pause()
+finally:
+    barrier()
+"""
+    assert "barrier: this rank has called join()" in run_script(2, PRELUDE + source).stderr
 
 
 def test_stalls_and_deadlocks_are_reported():

@@ -40,7 +40,7 @@ def mse(model, rank, step, *, dtype=torch.float64, **options):
 
 
 class Run:
-    """A script's view of its world. `losses(rank)` gives that rank's loss, or None if it has none."""
+    """A script's view of its world. `losses(rank)` gives that rank's loss, or None."""
 
     def __init__(self, distributed, op):
         self.distributed = distributed
@@ -92,8 +92,9 @@ class Run:
         with optimizer.skip_synchronize():
             yield
 
+    @staticmethod
     @contextlib.contextmanager
-    def counting_releases(self):
+    def counting_releases():
         """Collects the warnings that backward() returned early."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.filterwarnings("always", "backward")

@@ -197,6 +197,13 @@ def test_a_slice_in_place_leaves_the_rest():
     assert_equal(mine, expected)
 
 
+def test_tensors_that_share_memory_in_one_transfer():
+    stack = everyones((500,))
+    mine = stack[hvd.rank()].clone()
+    hvd.grouped_allreduce_([mine, torch.ones(9), mine[100:300], mine], op=hvd.Sum)
+    assert_equal(mine, stack.sum(0))
+
+
 def test_expanded_and_lazily_conjugated_tensors():
     stack = everyones((4,), torch.complex64)
     mine, total = stack[hvd.rank()], stack.sum(0)

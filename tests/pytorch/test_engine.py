@@ -45,7 +45,7 @@ def test_the_threshold_limits_a_transfer():
 def test_operations_progress_with_nobody_waiting():
     tensor = torch.ones(100_000)
     hvd.allreduce_async_(tensor, op=hvd.Sum)
-    eventually(lambda: (tensor == hvd.size()).all())
+    eventually(lambda: bool((tensor == hvd.size()).all()))
 
 
 def test_poll_and_a_barrier_that_does_not_wait_for_other_operations():

@@ -16,7 +16,7 @@ MISMATCHES = {
     ),
     "dtype": (
         lambda t: hvd.allreduce_(t.view(torch.int32)),
-        lambda t: hvd.allreduce_(t),
+        hvd.allreduce_,
         "(unnamed): rank 2 sent int32[6], ranks 0-1 sent float32[6]; cast",
     ),
     "op": (
@@ -26,7 +26,7 @@ MISMATCHES = {
     ),
     "scale": (
         lambda t: hvd.allreduce_(t, postscale_factor=0.1),
-        lambda t: hvd.allreduce_(t),
+        hvd.allreduce_,
         "rank 2 passed postscale_factor=0.1, ranks 0-1 passed postscale_factor=1",
     ),
     "root": (
@@ -36,7 +36,7 @@ MISMATCHES = {
     ),
     "collective": (
         lambda t: hvd.broadcast_(t, 0),
-        lambda t: hvd.allreduce_(t),
+        hvd.allreduce_,
         "rank 2 called broadcast, ranks 0-1 called allreduce",
     ),
     "row shape": (
@@ -105,6 +105,8 @@ BAD_CALLS = [
     (lambda: hvd.reducescatter(ONES, op=hvd.Adasum), ValueError, "op is Adasum"),
     (lambda: hvd.reducescatter(ONES[0]), ValueError, "0-dim"),
     (lambda: hvd.broadcast(ONES, 2, name="b"), ValueError, "'b': root_rank is 2; .* ranks 0-1"),
+    (lambda: hvd.broadcast(ONES, 2**70), ValueError, "root_rank is out of range"),
+    (lambda: hvd.allreduce(ONES, prescale_factor=1e-50), ValueError, "must fit float32"),
     (lambda: hvd.broadcast_(ONES, 0.0), TypeError, "root_rank must be an int"),
     (lambda: hvd.alltoall(ONES[:5]), ValueError, "5 rows, which 2 ranks cannot share"),
     (lambda: hvd.alltoall(ONES, [1, 2]), ValueError, r"splits is \[1, 2\]; .* 6 rows"),

@@ -219,7 +219,7 @@ def test_groups_are_the_buckets(groups):
     run.train(model, optimizer, 2)
     before = _core.counters().operations
     run.train(model, optimizer, 1)
-    agreements = 2
+    agreements = 3
     assert _core.counters().operations - before - agreements == {"lists": 2}.get(groups, groups)
 
 
@@ -373,3 +373,28 @@ def test_memory_is_flat():
 
     settled = memory_after(2000)
     assert memory_after(int(os.environ.get("TEST_SOAK_STEPS", "10000"))) - settled < 256 << 10
+
+
+def test_broadcast_optimizer_state_keeps_the_containers_that_others_share():
+    optimizer = torch.optim.SGD(Net().parameters(), hvd.rank() + 1)
+    groups, group, state = optimizer.param_groups, optimizer.param_groups[0], optimizer.state
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    assert optimizer.param_groups is groups and groups[0] is group and optimizer.state is state
+    assert group["lr"] == 1
+
+
+def test_broadcast_optimizer_state_of_a_class_that_saves_more():
+    class Counting(torch.optim.SGD):
+        count = hvd.rank() + 5
+
+        def state_dict(self):
+            return super().state_dict() | {"count": self.count}
+
+        def load_state_dict(self, saved):
+            self.count = saved["count"]
+
+    optimizer = hvd.DistributedOptimizer(Counting(Net().parameters(), 0.1))
+    hvd.broadcast_optimizer_state(optimizer, 1)
+    assert optimizer.count == 6
+    with pytest.raises(TypeError, match="make a plain Counting"):
+        type(optimizer)(Net().parameters(), 0.1)

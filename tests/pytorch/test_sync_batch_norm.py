@@ -35,7 +35,7 @@ def test_equals_batch_norm_on_the_joint_batch(tail, options):
     torch.testing.assert_close(layer.state_dict(), reference.state_dict())
     if options != {"affine": False}:
         assert_same_bits(layer.state_dict().values())
-    if hvd.rank() == 0:  # Evaluation needs no other rank.
+    if hvd.rank() == 0 and layer.track_running_stats:  # Evaluation needs no other rank.
         torch.testing.assert_close(layer.eval()(mine), reference.eval()(mine))
 
 
@@ -72,3 +72,20 @@ def test_bad_input():
         hvd.SyncBatchNorm(4)(torch.ones(2, 3))
     with pytest.raises(ValueError, match="more than 1 value"):
         hvd.SyncBatchNorm(4)(torch.ones(int(hvd.rank() == 0), 4))
+
+
+def test_conversion_and_evaluation_without_running_statistics():
+    plain = nn.Sequential(nn.BatchNorm1d(4, track_running_stats=False)).double().eval()
+    parts = batches(0, (5,))
+    expected = plain(torch.cat(parts)).split([len(part) for part in parts])[hvd.rank()]
+    converted = hvd.SyncBatchNorm.convert_sync_batchnorm(plain)
+    torch.testing.assert_close(converted(parts[hvd.rank()]), expected)
+
+
+@pytest.mark.ranks(2, 3)
+def test_a_skipped_backward_pass_is_an_error_and_not_a_hang():
+    loss = hvd.SyncBatchNorm(4)(torch.randn(3, 4, requires_grad=True)).square().sum()
+    if hvd.rank() != 1:
+        with pytest.raises(hvd.HorovodMismatchError, match="every rank must run the backward"):
+            loss.backward()
+    assert hvd.allreduce(torch.ones(1)).item() == 1

@@ -1,6 +1,7 @@
 """Training loops as people write them, each against one process on the joint batch."""
 
 import contextlib
+import copy
 import time
 
 import pytest
@@ -97,12 +98,13 @@ def test_gradients_that_are_set_by_hand(op, set_to_none):
 
 @both_ops
 @both_clears
-def test_a_discarded_batch(op, set_to_none):
+@pytest.mark.parametrize("through_model", [False, True])
+def test_a_discarded_batch(op, set_to_none, through_model):
     def script(run):
         model = run.model()
         optimizer = run.sgd(model, backward_passes_per_step=2)
         for passes, keep in ((2, True), (1, False), (2, True), (2, False), (2, True)):
-            optimizer.zero_grad(set_to_none=set_to_none)
+            (model if through_model else optimizer).zero_grad(set_to_none=set_to_none)
             for step in range(passes):
                 run.backward(lambda rank: mse(model, rank, step))
             if keep:
@@ -428,16 +430,22 @@ def test_gradients_that_are_views_of_the_scripts_own_buffer():
         optimizer.step()
 
 
-@pytest.mark.parametrize("edit", ["zero_grad", "zero in place", "noise", "through data"])
+@pytest.mark.parametrize(
+    "edit", ["zero_grad", "zero in place", "noise", "signs", "data", "data after step"]
+)
 def test_replicas_do_not_drift_when_ranks_edit_final_gradients_differently(edit):
     model = Net()
     hvd.broadcast_parameters(model.parameters(), 0)
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1))
     for step in range(3):
         mse(model, hvd.rank(), step).backward()
-        if edit == "through data":
+        if edit == "data after step":
             optimizer.step()
             model.wide.weight.grad.data.normal_()
+        elif edit == "data":
+            model.wide.weight.grad.data.div_(hvd.rank() + 1)
+        elif edit == "signs":
+            model.wide.weight.grad.view(-1)[2 * hvd.rank() + 777 :][:2].neg_()
         elif edit == "noise":
             model.wide.weight.grad.add_(torch.randn(200, 200) * 1e-12)
         elif hvd.rank() == 1:
@@ -448,20 +456,25 @@ def test_replicas_do_not_drift_when_ranks_edit_final_gradients_differently(edit)
 
 
 @pytest.mark.parametrize("synchronize", [False, True])
-def test_ranks_on_different_steps_raise(synchronize):
+@both_clears
+def test_ranks_on_different_steps_raise(synchronize, set_to_none):
     model = Net()
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1))
-    with pytest.raises(hvd.HorovodMismatchError, match="different steps: rank 1"):
-        with Run(True, hvd.Average).counting_releases():
-            for step in range(4):
-                optimizer.zero_grad()
-                mse(model, hvd.rank(), step).backward()
-                if synchronize:
-                    optimizer.synchronize()
-                if step == 1 and hvd.rank() == 1:
-                    continue
-                with optimizer.skip_synchronize() if synchronize else contextlib.nullcontext():
-                    optimizer.step()
+
+    def train():
+        for step in range(4):
+            model.zero_grad(set_to_none)
+            mse(model, hvd.rank(), step).backward()
+            if synchronize:
+                optimizer.synchronize()
+            if step == 1 and hvd.rank() == 1:
+                continue
+            with optimizer.skip_synchronize() if synchronize else contextlib.nullcontext():
+                optimizer.step()
+
+    message = "different steps: rank 1"
+    with Run.counting_releases(), pytest.raises(hvd.HorovodMismatchError, match=message):
+        train()
 
 
 @needs_torch(2, 4, "GradScaler and fused optimizers on the CPU")
@@ -521,6 +534,119 @@ def test_forked_data_loader_workers():
                 optimizer.zero_grad()
                 run.backward(lambda rank: mse(model, rank, step))
                 optimizer.step()
+        return model
+
+    assert_like_one_process(script)
+
+
+@both_ops
+def test_master_weights_whose_gradients_are_written_through_data(op):
+    def script(run):
+        model = run.model(lambda: nn.Linear(6, 3).double())
+        optimizer = run.sgd(model)
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        for step in range(5):
+            grads = torch.autograd.grad(run.loss(lambda r: mse(model, r, step)), model.parameters())
+            for parameter, grad in zip(model.parameters(), grads, strict=True):
+                parameter.grad.data.copy_(grad)
+            with run.synchronized(optimizer):
+                if step != 2 or op == hvd.Sum:  # As after an overflow.
+                    optimizer.step()
+        return model
+
+    assert_like_one_process(script, op)
+
+
+@both_ops
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_branch_with_an_optimizer_of_its_own(op, passes):
+    def script(run):
+        model = run.model()
+        trunk = [p for name, p in model.named_parameters() if "branch" not in name]
+        optimizers = [
+            run.wrap(torch.optim.SGD(parameters, 0.1), backward_passes_per_step=passes)
+            for parameters in (model.branch.parameters(), trunk)
+        ]
+        for step in range(4):
+            model.zero_grad()
+            for i in range(passes):
+                run.backward(lambda r: mse(model, r, step, branch=(r, i) == (step % 2, step // 3)))
+            clip_grad_norm_(model.parameters(), 0.1)
+            for optimizer in optimizers:
+                optimizer.step()
+        return model
+
+    assert_like_one_process(script, op)
+
+
+def test_twin_optimizers_that_the_ranks_first_use_in_another_order():
+    def script(run):
+        twins = run.model(lambda: nn.ModuleList([Net(), Net()]))
+        optimizers = [run.sgd(twin) for twin in twins]
+        for step in range(3):
+            twins.zero_grad()
+            run.backward(lambda rank: mse(twins[(rank + step) % 2], rank, step))
+            clip_grad_norm_(twins.parameters(), 0.1)
+            for optimizer in optimizers:
+                optimizer.step()
+        return twins
+
+    assert_like_one_process(script)
+
+
+def test_optimizers_that_only_some_ranks_have_made():
+    def script(run):
+        spare = run.sgd(Net()) if hvd.rank() == 0 else None
+        model = run.model()
+        optimizer = run.sgd(model)
+        run.train(model, optimizer)
+        if run.distributed:
+            model, optimizer = hvd.broadcast_object(copy.deepcopy((model, optimizer)), 1)
+        run.train(model, optimizer)
+        del spare
+        return model
+
+    assert_like_one_process(script)
+
+
+def test_a_model_that_is_all_lazy():
+    def script(run):
+        torch.manual_seed(0)
+        model = nn.LazyLinear(3).double()
+        optimizer = run.sgd(model)
+        run.backward(lambda rank: mse(model, rank, 0))
+        clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        return model
+
+    assert_like_one_process(script)
+
+
+def test_a_gradient_follows_its_parameter_into_another_memory_format():
+    weight = nn.Parameter(torch.ones(64, 64, 5, 5))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 0.1))
+    for memory_format in (torch.contiguous_format, torch.channels_last):
+        weight.data = weight.data.contiguous(memory_format=memory_format)
+        optimizer.zero_grad()
+        weight.square().sum().backward()
+        assert weight.grad.stride() == weight.stride()
+        optimizer.step()
+
+
+def test_a_step_inside_the_backward_pass():
+    def script(run):
+        model = run.model(lambda: nn.Linear(6, 3).double())
+        optimizers = {p: run.wrap(torch.optim.SGD([p], 0.1)) for p in model.parameters()}
+
+        def step_now(parameter):
+            optimizers[parameter].step()
+            optimizers[parameter].zero_grad()
+
+        for parameter in optimizers:
+            parameter.register_post_accumulate_grad_hook(step_now)
+        for step in range(3):
+            run.backward(lambda rank: mse(model, rank, step))
         return model
 
     assert_like_one_process(script)

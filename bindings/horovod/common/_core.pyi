@@ -28,6 +28,7 @@ class Handle:
 
 class Bridge:
     def __init__(self, tensor_class: type, to_capsule: Callable[[Any], object], /) -> None: ...
+    def fingerprint(self, tensor: object, whole: bool) -> int | None: ...
     def submit(
         self,
         collective: int,

@@ -1,8 +1,8 @@
-"""How the ranks learn what each of them holds, and what follows from it. Plain logic but for one call."""
+"""How the ranks learn what each of them holds, and what follows from it."""
 
 import hashlib
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from horovod.common.collectives import gather_by_rank
@@ -11,6 +11,8 @@ from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet
 from horovod.torch._optim.gradient import ABSENT, LOCAL
 from horovod.torch._submit import submit
+
+Value = TypeVar("Value")
 
 
 class Progress(IntEnum):
@@ -35,7 +37,7 @@ class Report(NamedTuple):
     steps: int
     progress: int
     states: bytes
-    checksums: dict[int, int]  # Of those that are EDITED.
+    checksums: list[int]  # Of those that hold a result; otherwise 0.
     sparse_dims: dict[int, int]  # Of those that are sparse.
     buckets: bytes
     arrivals: list[int]  # In order, if some of them are not in the plan.
@@ -49,17 +51,22 @@ class Agreement(NamedTuple):
     arrivals: list[int]
 
 
-def agree(report: Report, name: str, process_set: ProcessSet, flags: int) -> Agreement:
-    """Nearly always the ranks' reports are equal, and a sum of their hashes shows it."""
-    digest = hashlib.blake2b(repr(report).encode(), digest_size=8).digest()
+def compare(
+    value: Value, name: str, process_set: ProcessSet, flags: int
+) -> tuple[int, dict[int, Value]]:
+    """How many ranks took part, and each one's value; or just one, if all are equal.
+
+    Nearly always they are, and a sum of their hashes shows it.
+    """
+    digest = hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
     own = int.from_bytes(digest, "little", signed=True)
     sums = torch.tensor([1, own], dtype=torch.int64, device="cpu")
     flags |= WAIT_FOLLOWS
     submit(ALLREDUCE, sums, sums, name, process_set, Sum, 1.0, 1.0, flags, None, None).wait()
     active, total = sums.tolist()
     if (total - active * own) % 2**64 == 0:
-        return conclude({0: report}, active, name)
-    return conclude(gather_by_rank(report, name, process_set, WITHOUT_JOINED), active, name)
+        return active, {0: value}
+    return active, gather_by_rank(value, name, process_set, WITHOUT_JOINED)
 
 
 def _check_in_step(reports: dict[int, Report], name: str) -> None:
@@ -85,7 +92,8 @@ def _check_in_step(reports: dict[int, Report], name: str) -> None:
         )
 
 
-def conclude(reports: dict[int, Report], active: int, name: str) -> Agreement:
+def agree(own: Report, name: str, process_set: ProcessSet) -> Agreement:
+    active, reports = compare(own, name, process_set, 0)
     _check_in_step(reports, name)
     first, *others = everyone = list(reports.values())
     due = {i for report in everyone for i, state in enumerate(report.states) if state == LOCAL}
@@ -94,7 +102,7 @@ def conclude(reports: dict[int, Report], active: int, name: str) -> Agreement:
         due.update(
             i
             for i, (theirs, ours) in enumerate(zip(report.states, first.states, strict=True))
-            if theirs != ours or report.checksums.get(i) != first.checksums.get(i)
+            if theirs != ours or report.checksums[i] != first.checksums[i]
         )
     sparse = {
         i: sparse_dim

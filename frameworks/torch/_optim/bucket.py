@@ -191,6 +191,7 @@ class Bucket:
                 and gradient.arrived
                 and not version_of(grad)
                 and not grad.requires_grad
+                and grad.stride() == result.stride()
             ):
                 parameter.grad = lender.lend(index)
                 continue

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from typing import Any, Final, Protocol
 
 import torch
-from horovod.torch._internals import accumulator_of, version_of
+from horovod.torch._internals import accumulator_of, even_if_lazy, version_of
+from horovod.torch._submit import fingerprint
 from torch import Tensor
-
-_SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
 
 # What a `.grad` holds. Plain ints, because an Enum is slow to read, and each step reads hundreds.
 ABSENT: Final = 0  # There is none.
@@ -34,40 +32,44 @@ def _unfrozen(parameter: Tensor) -> Iterator[None]:
         parameter.requires_grad_(was_trainable)
 
 
-def checksum(grad: Tensor) -> int:
-    """The sum of its bit patterns, which neither rounding nor the number of threads affects."""
-    values = grad.detach().coalesce().values() if grad.is_sparse else grad.detach()
-    if values.is_complex():
-        values = torch.view_as_real(values.resolve_conj())
-    integer = _SAME_SIZE_INTEGER[values.element_size()]
-    return int(values.resolve_neg().view(integer).sum(dtype=integer))
+def checksum(grad: Tensor, whole: bool) -> int:
+    """A hash of its values or, unless `whole`, of a sample of them."""
+    if grad.is_sparse:
+        merged = grad.detach().coalesce()
+        return checksum(merged.indices(), whole) ^ checksum(merged.values(), whole)
+    found = fingerprint(grad, whole)
+    return checksum(grad.contiguous(), whole) if found is None else found
+
+
+_by_parameter: "weakref.WeakValueDictionary[int, Gradient]" = weakref.WeakValueDictionary()
 
 
 class Gradient:
-    """There is one for each parameter, however many optimizers have it, so nothing is reduced twice.
+    """One for each parameter, however many optimizers have it, so that nothing is reduced twice.
 
     It lives while one of them does, and takes its hooks away with it.
     """
 
-    _by_parameter: "weakref.WeakValueDictionary[int, Gradient]" = weakref.WeakValueDictionary()
-
     @classmethod
     def of(cls, parameter: Tensor) -> "Gradient":
-        return cls._by_parameter.get(id(parameter)) or cls(parameter)
+        return _by_parameter.get(id(parameter)) or cls(parameter)
 
     def __init__(self, parameter: Tensor) -> None:
-        self._by_parameter[id(parameter)] = self
+        _by_parameter[id(parameter)] = self
         self.parameter = parameter
         self.owners: list[weakref.ref[Owner]] = []  # The last one alive hears of arrivals.
         self.arrived = False  # Autograd has added to it since the last exchange.
         self._result: weakref.ref[Tensor] | None = None  # The tensor that held the last result,
         self._version = 0  # its version then,
         self._stepped = False  # and whether the optimizer has used it since.
+        self._sample = 0  # Of its values then, where it is weighted.
+        self._by_hand = False  # The script, not autograd, made this rank's part of it.
         # If every rank multiplies a result by this, reducing it again gives it back.
         self._weight = 1.0
         self._accumulator: tuple[object, Any] | None = None
-        if parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex()):
-            self._watch_arrivals()
+        with even_if_lazy():
+            if parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex()):
+                self._watch_arrivals()
 
     def _watch_arrivals(self) -> None:
         reference = weakref.ref(self)
@@ -129,10 +131,17 @@ class Gradient:
         """What `grad`, the parameter's present gradient, holds."""
         if self.arrived or self._result is None:
             return LOCAL
-        if self._result() is grad and version_of(grad) == self._version:
-            # A write through `.data` leaves no trace, so a result from an earlier step is checked.
-            return EDITED if self._stepped else FINAL
-        return LOCAL if self._stepped else EDITED
+        if self._result() is not grad or version_of(grad) != self._version:
+            return LOCAL if self._stepped else EDITED
+        # A write through `.data` leaves no trace, so where one is likely the values are checked.
+        if self._stepped and self._weight != 1 and checksum(grad, False) != self._sample:
+            return LOCAL
+        return EDITED if self._stepped or self._by_hand else FINAL
+
+    def was_zeroed(self) -> bool:
+        """Whether the last result has since been filled with zeros."""
+        grad = self.parameter.grad
+        return grad is not None and version_of(grad) != self._version and not grad.any()
 
     def keeps_result(self) -> bool:
         """Whether the last result, perhaps added to, is still there."""
@@ -148,6 +157,7 @@ class Gradient:
     def mark_final(self, weight: float) -> None:
         grad = self.parameter.grad
         assert grad is not None
+        self._by_hand = not self.arrived and (self._by_hand or self._result is None)
         self.arrived = self._stepped = False
         self._result = weakref.ref(grad)
         self._version = version_of(grad)
@@ -159,6 +169,7 @@ class Gradient:
         grad = self.parameter.grad
         if grad is not None:
             self._version = version_of(grad)  # Some optimizers change it.
+            self._sample = checksum(grad, False) if self._weight != 1 else 0
         self._stepped = True
 
     def mark_cleared(self) -> None:

@@ -1,42 +1,35 @@
 """Finds the end of the outermost backward pass."""
 
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any
 
 from horovod.torch import _internals
-
-
-class Listener(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def pass_ended(self) -> None: ...
 
 
 class _Pass:
     """Autograd holds the only reference, so a pass that raises leaves nothing behind."""
 
-    def __init__(self) -> None:
-        self.listeners: set[Listener] = set()
+    def __init__(self, callback: Callable[[set[Any]], None]) -> None:
+        self.callback = callback
+        self.reached: set[Any] = set()
 
     def _move_to_current_pass(self) -> None:
-        for listener in self.listeners:
-            listen(listener)
+        for item in self.reached:
+            report_at_end(self.callback, item)
 
     def end(self) -> None:
         if not _internals.continue_in_outer_pass(self._move_to_current_pass):
-            # In one order on every rank, whichever optimizer's gradients came first.
-            for listener in sorted(self.listeners, key=lambda listener: listener.name):
-                listener.pass_ended()
+            self.callback(self.reached)
 
 
 _running: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
 
 
-def listen(listener: Listener) -> None:
-    """From within a backward pass: has `listener` told, once, when the outermost one ends."""
+def report_at_end(callback: Callable[[set[Any]], None], item: Any) -> None:
+    """From within a backward pass: `callback` gets all its items when the outermost one ends."""
     running = _running.get(_internals.current_pass())
     if running is None:
-        running = _running[_internals.current_pass()] = _Pass()
+        running = _running[_internals.current_pass()] = _Pass(callback)
         _internals.at_end_of_pass(running.end)
-    running.listeners.add(listener)
+    running.reached.add(item)

@@ -20,28 +20,30 @@ from horovod.torch._internals import current_pass, never_compiled
 from horovod.torch._optim import passes
 from horovod.torch._optim.agreement import Agreement, Progress, Report, Sent, agree
 from horovod.torch._optim.bucket import Bucket
-from horovod.torch._optim.exchange import Closure, Exchange
-from horovod.torch._optim.gradient import EDITED, Gradient, checksum
+from horovod.torch._optim.exchange import Closure, Exchange, Roster
+from horovod.torch._optim.gradient import EDITED, LOCAL, Gradient, checksum
 from horovod.torch._optim.options import Options, parameters_of
 from horovod.torch._optim.plan import Plan
 from horovod.torch._sparse import start_sparse_allreduce
 from horovod.torch.functions import describe_tensor
 from horovod.torch.mpi_ops import allreduce_
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 
 class Reducer(Exchange):
-    def __init__(self, optimizer: torch.optim.Optimizer, options: Options, is_copy: bool) -> None:
-        super().__init__(options, is_copy)
+    def __init__(self, optimizer: torch.optim.Optimizer, options: Options) -> None:
+        super().__init__(options)
         self._optimizer = weakref.ref(optimizer)
         self._found: list[Tensor] = []
         self._gradients: dict[Gradient, str] = {}  # In the agreed order, with their names.
         self._plan = Plan("", [], options)
-        self._epoch = Job.epoch
         self._steps = 0
-        self._has_result = False  # An exchange has made gradients final since the last step.
-        self._passes = 0  # That have ended since the gradients were last final or cleared.
+        self._has_result = False  # An exchange has made gradients final since the last step,
+        self._result_zeroed = False  # and the script has then zeroed them in place.
+        # Passes since the last step or zero_grad() that reached any optimizer. From the one that
+        # fills the window on, each is reduced: too high a count costs time, and never a result.
+        self._passes = 0
+        self._has_arrivals = False  # Since the last exchange.
         self._pass_id = -1
         self._pass_is_open = False
         self._arrivals: dict[Gradient, None] = {}  # In this pass, in order.
@@ -49,8 +51,16 @@ class Reducer(Exchange):
         self._has_warned = False
         self.find_parameters(optimizer)
 
+    def start_anew(self) -> None:
+        super().start_anew()
+        self._plan.discard()
+        self._plan = Plan("", [], self.options)
+        self._full = None
+        self._steps = 0
+        self._has_result = False
+
     def find_parameters(self, optimizer: torch.optim.Optimizer) -> None:
-        found = [parameter for parameter in parameters_of(optimizer) if not is_lazy(parameter)]
+        found = parameters_of(optimizer)
         if len(found) == len(self._found) and all(map(operator.is_, found, self._found)):
             return
         self._found = found
@@ -67,10 +77,7 @@ class Reducer(Exchange):
         if self._pass_id != current_pass():
             if not (Job.active and self.options.has_peers()):
                 return
-            self._follow_epoch()
-            self._pass_id = current_pass()
-            self._pass_is_open = True
-            passes.listen(self)
+            self._open_pass(gradient)
         # A full bucket leaves one gradient later, when the script's own hooks are done with it.
         if self._full is not None:
             bucket, self._full = self._full, None
@@ -85,19 +92,46 @@ class Reducer(Exchange):
                 if planned.awaited == 0:
                     self._full = planned
 
+    def _open_pass(self, first: Gradient) -> None:
+        self.roster.follow_epoch()
+        if self._has_result and not self._has_arrivals:
+            results = [g for g in self._gradients if g is not first and g.keeps_result()]
+            self._result_zeroed = bool(results) and all(g.was_zeroed() for g in results)
+        self._pass_id = current_pass()
+        self._pass_is_open = self._has_arrivals = True
+        passes.report_at_end(Reducer._pass_ended, self.roster)
+
+    @staticmethod
     @never_compiled
-    def pass_ended(self) -> None:
-        self._passes += 1
-        optimizer = self._optimizer()
+    def _pass_ended(rosters: set[Roster]) -> None:
+        teams = [[e for e in list(r.members.values()) if isinstance(e, Reducer)] for r in rosters]
+        # In one order on every rank, whichever process set's gradients came first.
+        for team in sorted(filter(None, teams), key=lambda team: team[0].options.process_set.ranks):
+            for reducer in team:
+                reducer._passes += 1
+            due = [r for r in team if r._has_arrivals and r._passes >= r.options.passes_per_step]
+            try:
+                if due:
+                    Reducer._finalize(due)
+            finally:
+                for reducer in team:
+                    reducer._close_pass()
+
+    @staticmethod
+    def _finalize(due: "list[Reducer]") -> None:
+        # A rank that has skipped its pass never comes to this meeting. Once it blocks on something
+        # else, the engine sees that the ranks wait for each other, and the meeting gives way.
         try:
-            if self._passes >= self.options.passes_per_step and optimizer is not None:
-                self._exchange(optimizer, in_backward=True)
+            agreed = due[0].roster.meet(due, "optimizer.backward", YIELDING)
         except OperationWithdrawn as reason:
-            self._warn_once(f"another rank skipped this backward pass ({reason})")
-        finally:
-            self._close_pass()
+            due[0]._warn_once(f"another rank skipped this backward pass ({reason})")
+            return
+        for reducer in agreed:
+            if isinstance(reducer, Reducer) and (optimizer := reducer._optimizer()) is not None:
+                reducer._exchange(optimizer, claims=False)
 
     def _close_pass(self) -> None:
+        self._pass_id = -1
         self._pass_is_open = False
         self._arrivals = {}
         self._full = None
@@ -116,33 +150,24 @@ class Reducer(Exchange):
 
     # ---- The exchange ----
 
-    def _follow_epoch(self) -> None:
-        # A rank that joined early has missed steps, and perhaps a new plan.
-        if self._epoch != Job.epoch:
-            self._epoch = Job.epoch
-            self._plan.discard()
-            self._plan = Plan("", [], self.options)
-            self._steps = 0
-            self._has_result = False
-
     def _progress(self) -> Progress:
         if not self._has_result:
             return Progress.NONE
         has_new = any(gradient.arrived for gradient in self._gradients)
-        if any(gradient.keeps_result() for gradient in self._gradients):
+        if not self._result_zeroed and any(g.keeps_result() for g in self._gradients):
             return Progress.NONE if has_new else Progress.READY
         return Progress.RESTARTED if has_new else Progress.NONE
 
     def _report(self, gradients: list[Gradient]) -> Report:
         states = bytearray(len(gradients))
-        checksums, sparse_dims = {}, {}
+        checksums, sparse_dims = [0] * len(gradients), {}
         for index, gradient in enumerate(gradients):
             grad = gradient.parameter.grad
             if grad is None or gradient.owner() is not self:
                 continue
             state = states[index] = gradient.state(grad)
-            if state == EDITED:
-                checksums[index] = checksum(grad)
+            if state != LOCAL:
+                checksums[index] = checksum(grad, whole=state == EDITED)
             if grad.is_sparse and not self.options.sparse_as_dense:
                 sparse_dims[index] = grad.sparse_dim()
         buckets = bytes(
@@ -157,31 +182,27 @@ class Reducer(Exchange):
             self._steps, self._progress(), bytes(states), checksums, sparse_dims, buckets, arrivals
         )
 
-    def _exchange(self, optimizer: torch.optim.Optimizer, in_backward: bool) -> None:
+    def _exchange(self, optimizer: torch.optim.Optimizer, claims: bool) -> None:
         self.find_parameters(optimizer)
         gradients = list(self._gradients)
-        for gradient in () if in_backward else gradients:
+        for gradient in gradients if claims else ():
             if gradient.owner() is not self:
                 gradient.claim(self)
-        # The two have different names, so that a rank in step() is never taken for one that has
-        # run its backward pass. The engine sees that they wait for each other, and one gives way.
-        name, flags = (
-            (f"{self.name}.backward", YIELDING) if in_backward else (f"{self.name}.step", 0)
-        )
         with torch.no_grad():
             report = self._report(gradients)
             try:
-                agreement = agree(report, name, self.options.process_set, flags)
+                agreement = agree(report, self.name, self.options.process_set)
             except HorovodMismatchError:
                 self._steps, self._has_result = 0, False  # Said once; the script may go on.
                 raise
             self._reduce(gradients, agreement)
         weight = self._weight(agreement.active)
         due = {*agreement.dense, *agreement.sparse}
-        for index in due | report.checksums.keys():
-            gradients[index].mark_final(weight)
+        for index, state in enumerate(report.states):
+            if state == EDITED or index in due:
+                gradients[index].mark_final(weight)
         self._has_result = self._has_result or bool(due)
-        self._passes = 0
+        self._has_arrivals = self._result_zeroed = False
 
     def _weight(self, active: int) -> float:
         if self.options.op == Average:
@@ -244,18 +265,21 @@ class Reducer(Exchange):
 
     @never_compiled
     def synchronize(self, optimizer: torch.optim.Optimizer) -> None:
-        self._follow_epoch()
-        if self._pass_is_open and self._passes + 1 >= self.options.passes_per_step:
+        self.introduce()
+        is_window_full = self._passes + 1 >= self.options.passes_per_step
+        if self._pass_is_open and is_window_full and current_pass() == -1:
             self._warn_once("the pass raised an error, or this PyTorch did not show where it ended")
         try:
-            self._exchange(optimizer, in_backward=False)
+            self._exchange(optimizer, claims=True)
         finally:
+            self._passes = 0
             self._close_pass()
 
     @never_compiled
     def gradients_cleared(self) -> None:
         for gradient in self._gradients:
             gradient.mark_cleared()
+        self._has_arrivals = False
         self._passes = 0
         self._close_pass()
 
@@ -268,7 +292,7 @@ class Reducer(Exchange):
         return lambda: reduce(closure())
 
     def _joint_loss(self, loss: Any) -> Any:
-        """A line search must see the same loss on every rank, and the one its gradients belong to."""
+        """A line search must see, on every rank, the loss that its gradients belong to."""
         is_scalar = isinstance(loss, Real) or (isinstance(loss, Tensor) and loss.numel() == 1)
         value = float(loss.detach() if isinstance(loss, Tensor) else loss) if is_scalar else 0.0
         joint = torch.tensor(value, dtype=torch.float64, device="cpu")
