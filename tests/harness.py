@@ -83,8 +83,12 @@ class Pool:
                 stdout=log,
                 stderr=log,
             )
-            listener._listener._socket.settimeout(SECONDS_PER_TEST)
-            connections = [listener.accept() for _ in range(POOL_SIZE)]
+            listener._listener._socket.settimeout(1)
+            connections = []
+            while len(connections) < POOL_SIZE:
+                assert self._launcher.poll() is None, self._log.read_text()
+                with contextlib.suppress(TimeoutError):
+                    connections.append(listener.accept())
         self._ranks = dict(sorted((c.recv(), c) for c in connections))
 
     def run(self, size, environment, function, arguments):

@@ -17,6 +17,7 @@ import os
 import select
 import signal
 import socket
+import subprocess
 import sys
 import time
 from typing import Any
@@ -43,6 +44,7 @@ class Keeper:
     def __init__(self, launcher: socket.socket) -> None:
         self._launcher = launcher
         self._ranks: dict[int, int] = {}  # Those still running, by process id.
+        self._processes: list[subprocess.Popen[bytes]] = []  # A dropped one would reap itself.
         self._signalled: set[int] = set()
         self._outlived: dict[int, int] = {}  # Statuses that are yet to be reported.
 
@@ -51,28 +53,24 @@ class Keeper:
             self._launcher.sendall(json.dumps(event).encode() + b"\n")
 
     def _start(self, job: dict[str, Any]) -> None:
-        command = job["command"]
         for rank in job["ranks"]:
-            for descriptor in rank["files"]:
-                os.set_inheritable(descriptor, False)
-        for rank in job["ranks"]:
+            stdin, stdout, stderr = rank["files"]
             try:
-                pid = os.posix_spawnp(
-                    command[0],
-                    command,
-                    job["environment"] | rank["environment"],
-                    file_actions=[
-                        (os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(rank["files"])
-                    ],
-                    setsid=True,
-                    setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT),
+                process = subprocess.Popen(
+                    job["command"],
+                    env=job["environment"] | rank["environment"],
+                    stdin=stdin,
+                    stdout=stdout,
+                    stderr=stderr,
+                    start_new_session=True,
                 )
             except OSError as error:
                 status = 127 if isinstance(error, FileNotFoundError) else 126
                 self._tell(rank=rank["rank"], status=status, error=error.strerror)
             else:
-                self._ranks[pid] = rank["rank"]
-                self._tell(rank=rank["rank"], pid=pid)
+                self._processes.append(process)
+                self._ranks[process.pid] = rank["rank"]
+                self._tell(rank=rank["rank"], pid=process.pid)
             for descriptor in rank["files"]:
                 os.close(descriptor)
 
@@ -154,7 +152,6 @@ class Keeper:
 def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     launcher = socket.socket(fileno=int(sys.argv[1]))
-    launcher.set_inheritable(False)
     keeper = Keeper(launcher)
     try:
         keeper.serve()

@@ -1,0 +1,45 @@
+"""The manual's samples, the demo and the benchmark run as they are written."""
+
+import re
+import sys
+
+import pytest
+
+from harness import HOROVODRUN, ROOT, lines_of, succeed
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SAMPLES = {
+    f"{page.stem}-{number}": sample
+    for page in PAGES
+    for number, sample in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_sample(name, tmp_path):
+    (tmp_path / "sample.py").write_text(SAMPLES[name])
+    launcher = [] if "horovod.run" in SAMPLES[name] else [HOROVODRUN, "-np", 2]
+    output = succeed(*launcher, sys.executable, tmp_path / "sample.py", timeout=120)
+    assert not name.startswith("README") or lines_of(output, 1) == ["loss 0.0000"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_settings_page_is_current():
+    page = succeed(sys.executable, ROOT / "tools" / "settings_page.py")
+    assert (ROOT / "docs" / "settings.md").read_text() == page
+
+
+def test_the_demo_learns():
+    output = succeed(HOROVODRUN, "-np", 2, sys.executable, ROOT / "examples" / "digits.py")
+    assert float(re.search(r"([\d.]+)%", lines_of(output, 0)[-1])[1]) > 95
+
+
+def test_the_benchmark_runs_and_checks_each_contender():
+    workloads = ["--workload", "4 B", "--workload", "train-transformer"]
+    table = succeed(sys.executable, ROOT / "benchmarks" / "run.py", "--rounds", 2, *workloads)
+    assert re.search(r"\| 4 B .* of Open MPI .*\n\| train-transformer .* of DDP ", table)
