@@ -6,6 +6,7 @@ this file, whose processes call `init()` and `shutdown()` around each.
 """
 
 import contextlib
+import gc
 import importlib
 import os
 import signal
@@ -24,7 +25,7 @@ import psutil
 ROOT = Path(__file__).parent.parent
 HOROVODRUN = str(Path(sys.executable).with_name("horovodrun"))
 POOL_SIZE = 5
-SECONDS_PER_TEST = 240
+SECONDS_PER_TEST = 150
 
 
 def horovodrun(*arguments, env=None, timeout=120, **options):
@@ -125,14 +126,17 @@ class Pool:
 
 def _serve(address):
     import torch
+    import torch._dynamo
 
     import horovod.torch as hvd
 
+    gc.freeze()  # So that collecting after each test is quick.
     connection = Client(address)
     connection.send(int(os.environ["HOROVOD_RANK"]))
     while True:
         size, environment, path, name, arguments = connection.recv()
         sys.path.insert(0, os.path.dirname(path))
+        gc.collect()  # An earlier test's optimizers are no part of this one.
         failure = None
         try:
             function = getattr(importlib.import_module(Path(path).stem), name)

@@ -65,7 +65,7 @@ def test_compiled_training(part):
     def script(run):
         torch.compiler.reset()
         model = run.model()
-        optimizer = run.sgd(model)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), 0.1))
         compiled = torch.compile(model, backend="aot_eager") if run.distributed else model
 
         def train_step(step):

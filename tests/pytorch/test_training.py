@@ -600,6 +600,7 @@ def test_optimizers_that_only_some_ranks_have_made():
         spare = run.sgd(Net()) if hvd.rank() == 0 else None
         model = run.model()
         optimizer = run.sgd(model)
+        spare = spare, copy.deepcopy(optimizer) if hvd.rank() == 0 else None
         run.train(model, optimizer)
         if run.distributed:
             model, optimizer = hvd.broadcast_object(copy.deepcopy((model, optimizer)), 1)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from horovod.common.collectives import gather_by_rank
@@ -23,7 +23,7 @@ class Exchange:
         self.options = options
         self.roster = _rosters.setdefault(options.process_set, Roster())
         self.number: int | None = None  # The same on every rank, from its first use on.
-        self.serial = self.roster.enrol(self)
+        self.roster.enrol(self)
 
     @property
     def name(self) -> str:
@@ -55,14 +55,6 @@ class Exchange:
         raise NotImplementedError
 
 
-class _Wish(NamedTuple):
-    """The optimizers that one rank brings to a meeting."""
-
-    numbers: list[int]
-    serials: list[int]  # Of those that have no number yet,
-    enrolled: int  # and, if there are any, how many optimizers this rank has made.
-
-
 class Roster:
     """The optimizers of one process set on this rank."""
 
@@ -72,10 +64,9 @@ class Roster:
         self._numbered = 0
         self._epoch = Job.epoch
 
-    def enrol(self, exchange: Exchange) -> int:
+    def enrol(self, exchange: Exchange) -> None:
         self._enrolled += 1
         self.members[self._enrolled] = exchange
-        return self._enrolled
 
     def follow_epoch(self) -> None:
         if self._epoch != Job.epoch:
@@ -89,30 +80,31 @@ class Roster:
         process_set = due[0].options.process_set
         alive = dict(self.members)
         numbered = {e.number: e for e in alive.values() if e.number is not None}
-        serials = sorted(e.serial for e in due if e.number is None)
-        numbers = sorted(e.number for e in due if e.number is not None)
-        _, wishes = compare(
-            _Wish(numbers, serials, self._enrolled if serials else 0), name, process_set, flags
-        )
+        # One with no number is known by how many have been made since, which those that a single
+        # rank made earlier do not change.
+        new = {self._enrolled - serial: e for serial, e in alive.items() if e.number is None}
+        numbers = sorted(number for number, e in numbered.items() if e in due)
+        ages = sorted(age for age, e in new.items() if e in due)
+        _, wishes = compare((numbers, ages), name, process_set, flags)
         if len(wishes) > 1:
+            own = set(numbered), set(new)
+            held = gather_by_rank(own, name, process_set, WITHOUT_JOINED).values()
+            wanted = {number for theirs, _ in wishes.values() for number in theirs}
             # One that some rank has already dropped is left out.
-            own = set(numbered), set(alive), self._enrolled
-            held = list(gather_by_rank(own, name, process_set, WITHOUT_JOINED).values())
-            wanted = {number for wish in wishes.values() for number in wish.numbers}
-            numbers = sorted(wanted.intersection(*(numbers for numbers, _, _ in held)))
-            if len({enrolled for _, _, enrolled in held}) == 1:
-                wanted = {serial for wish in wishes.values() for serial in wish.serials}
-                serials = sorted(wanted.intersection(*(serials for _, serials, _ in held)))
-            # Otherwise a rank has made one for itself, and the new ones are paired as they come.
-            elif len({len(wish.serials) for wish in wishes.values()}) > 1:
+            numbers = sorted(wanted.intersection(*(theirs for theirs, _ in held)))
+            wanted = {age for _, theirs in wishes.values() for age in theirs}
+            if all(wanted <= theirs for _, theirs in held):
+                ages = sorted(wanted)
+            # Otherwise a rank has since made one for itself, and they are paired as they come.
+            elif len({len(theirs) for _, theirs in wishes.values()}) > 1:
                 raise HorovodMismatchError(
-                    "the ranks have made different numbers of distributed optimizers, and now use "
-                    "different new ones, so these cannot be paired; make the same on every rank"
+                    "a rank uses a new distributed optimizer that another rank does not have; "
+                    "make the same ones on every rank"
                 )
-        for serial in serials:
-            alive[serial].number = self._numbered
+        for age in ages:
+            new[age].number = self._numbered
             self._numbered += 1
-        return [numbered[number] for number in numbers] + [alive[serial] for serial in serials]
+        return [numbered[number] for number in numbers] + [new[age] for age in ages]
 
 
 _rosters: weakref.WeakKeyDictionary[ProcessSet, Roster] = weakref.WeakKeyDictionary()
