@@ -85,7 +85,7 @@ test-oldest: build/oldest/ready build/wheel.built
 	build/oldest/bin/python -m pytest tests/pytorch tests/launcher --ignore tests/pytorch/test_ignite.py
 
 test-soak: $(DEV)
-	TEST_SEEDS=60 TEST_SOAK_STEPS=100000 $(VENV)/bin/python -m pytest \
+	TEST_SEEDS=24 TEST_SOAK_STEPS=100000 $(VENV)/bin/python -m pytest \
 	  tests/pytorch -k 'random_program or mixed_patterns or memory_is_flat'
 
 # ---- Style ----

@@ -116,8 +116,11 @@ def commands(horovod_environment: Path | None) -> dict[str, list[str]]:
     }
     if horovod_environment is not None:
         theirs = horovod_environment.resolve() / "bin"
+        # Bound, as Open MPI binds by default: unbound, its spinning threads come to share a core.
         found[HOROVOD] = [
             str(theirs / "mpirun"),
+            "-bind-to",
+            "core",
             "-np",
             "2",
             str(theirs / "python"),
@@ -173,7 +176,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     everything = [*SUMS, *TRAININGS]
     parser.add_argument("--workload", action="append", choices=everything, help="Default: all.")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument(
         "--horovod", type=Path, metavar="DIR", help="A conda environment with Horovod 0.28.1."
     )

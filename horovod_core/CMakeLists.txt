@@ -6,6 +6,7 @@ add_library(horovod_objects OBJECT
   api/session.cc
   backends/shm/pipeline.cc
   backends/shm/shm_backend.cc
+  base/recycler.cc
   base/resources.cc
   base/settings.cc
   base/text.cc

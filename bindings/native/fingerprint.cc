@@ -55,6 +55,8 @@ nb::object fingerprint(const TensorReader& reader, nb::handle tensor, bool whole
   const size_t blocks = size / Hash::kBlock;
   // Odd, so that the samples do not all fall in one column.
   const size_t step = whole || blocks <= kSamples ? 1 : (blocks / kSamples) | 1;
+  // The samples are far apart and seldom in the cache, so they are all asked for at once.
+  for (size_t i = 0; step > 1 && i < blocks; i += step) __builtin_prefetch(data + i * Hash::kBlock);
   Hash hash;
   for (size_t i = 0; i < blocks; i += step) hash.add(data + i * Hash::kBlock, Hash::kBlock);
   if (size % Hash::kBlock != 0) hash.add(data + blocks * Hash::kBlock, size % Hash::kBlock);

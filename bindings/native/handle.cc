@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tensors.h"
+#include "write_notes.h"
 
 namespace hvd::python {
 
@@ -45,7 +46,13 @@ Handle::~Handle() {
   dropped().push_back({std::move(operation_), std::move(owners_)});
 }
 
+bool Handle::poll() const {
+  WriteNotes::deliver();
+  return hvd_poll(operation_.get()) != 0;
+}
+
 nb::object Handle::wait() {
+  WriteNotes::deliver();
   hvd_handle operation = operation_.get();
   if (hvd_is_done(operation) != 0) {
     check(hvd_wait(operation));

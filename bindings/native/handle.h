@@ -28,7 +28,7 @@ class Handle {
   ~Handle();
 
   nb::object wait();
-  [[nodiscard]] bool poll() const { return hvd_poll(operation_.get()) != 0; }
+  [[nodiscard]] bool poll() const;
 
   // For `finish` to call.
   [[nodiscard]] nb::object take_capsule(int index) const;

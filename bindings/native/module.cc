@@ -51,6 +51,9 @@ void bind_job(nb::module_& module) {
 }
 
 void bind_operations(nb::module_& module) {
+  // Positional arguments, of which `any` may be None.
+  const auto one = nb::arg();
+  const auto any = nb::arg().none();
   nb::class_<Handle>(module, "Handle")
       .def("wait", &Handle::wait)
       .def("poll", &Handle::poll)
@@ -60,17 +63,13 @@ void bind_operations(nb::module_& module) {
       .def("last_joined", &Handle::last_joined);
   nb::class_<TensorReader>(module, "Bridge")
       .def(nb::init<nb::object, nb::object>())
-      .def("fingerprint", fingerprint, "tensor"_a, "whole"_a)
-      .def("submit", submit, "collective"_a, "inputs"_a.none(), "outputs"_a.none(), "name"_a.none(),
-           "process_set"_a.none(), "argument"_a.none(), "prescale"_a.none(), "postscale"_a.none(),
-           "flags"_a, "keep"_a.none(), "finish"_a.none());
+      .def("fingerprint", fingerprint)
+      .def("submit", submit, one, any, any, any, any, any, any, any, one, any, any);
   using Callable = nb::object;
   nb::class_<QuickStart>(module, "QuickStart")
       .def(nb::init<TensorReader, Callable, Callable, Callable, Callable, Callable>(), "bridge"_a,
            "is_special"_a, "memory_of"_a, "empty_like"_a, "mark_written"_a, "otherwise"_a)
-      .def("start", &QuickStart::start, "collective"_a, "tensor"_a.none(), "name"_a.none(),
-           "process_set"_a.none(), "argument"_a.none(), "prescale"_a.none(), "postscale"_a.none(),
-           "flags"_a, "in_place"_a);
+      .def("start", &QuickStart::start, one, any, any, any, any, any, any, one, one);
 }
 
 void bind_information(nb::module_& module) {

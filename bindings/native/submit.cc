@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
+
+#include "write_notes.h"
 
 namespace hvd::python {
 namespace {
@@ -86,6 +89,12 @@ class Views {
   int32_t count_ = 0;
 };
 
+bool is_small(const hvd_tensor& tensor) {
+  constexpr int64_t kMostElements = 4096;
+  return std::accumulate(tensor.shape, tensor.shape + tensor.ndim, int64_t{1}, std::multiplies()) <=
+         kMostElements;
+}
+
 hvd_request read_arguments(int collective, nb::handle name, nb::handle process_set,
                            nb::handle argument, nb::handle prescale, nb::handle postscale,
                            uint32_t flags) {
@@ -154,7 +163,11 @@ nb::object QuickStart::start(int collective, nb::handle tensor, nb::handle name,
   request.outputs = &output;
   request.tensor_count = 1;
   nb::object handle = nb::cast(Handle(request, std::move(owners), nb::none()));
-  if (in_place) mark_written(nb::make_tuple(tensor));
+  if (in_place && (flags & HVD_WAIT_FOLLOWS) == 0 && is_small(input)) {
+    WriteNotes::save(mark_written, tensor);
+  } else if (in_place) {
+    mark_written(nb::make_tuple(tensor));
+  }
   return handle;
 }
 

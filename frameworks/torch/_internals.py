@@ -41,6 +41,12 @@ mark_written = _choose_mark_written()
 version_of: Callable[[Tensor], int] = Tensor._version.__get__  # type: ignore[attr-defined]
 
 
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """One call for many small tensors. No target may be lazily conjugated or negated."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
 # Lets a parameter that has no shape yet take hooks, which it keeps once it has one.
 even_if_lazy: Callable[[], contextlib.AbstractContextManager[Any]] = (
     torch._C.DisableTorchFunctionSubclass

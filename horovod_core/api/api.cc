@@ -101,7 +101,7 @@ hvd_status hvd_remove_process_set(int32_t id) {
 hvd_status hvd_submit(const hvd_request* request, hvd_handle* handle) {
   return guarded([&] {
     hvd_handle& result = required(handle, "handle");
-    auto operation = std::make_shared<hvd_operation>();
+    auto operation = std::allocate_shared<hvd_operation>(Recycler<hvd_operation>());
     hvd_operation* const address = operation.get();
     std::shared_ptr<Operation> shared = std::move(operation);
     session::engine()->submit(sized(request, "request"), shared);

@@ -29,19 +29,24 @@ inline void cpu_relax() {
 #endif
 }
 
-// Polls `ready` for up to `budget`. After the first few microseconds it offers the core to other
-// threads between polls, because the peer that we wait for may be one of them.
+// Polls `ready` for up to `budget`. Every few microseconds it offers the core to other
+// threads, because the peer that we wait for may be one of them.
 template <typename Ready>
 bool spin_until(const Ready& ready, Duration budget, bool cores_are_shared) {
-  constexpr int kPollsBeforeYielding = 128;
-  for (int i = cores_are_shared ? 1 : kPollsBeforeYielding; i > 0; --i) {
-    if (ready()) return true;
-    cpu_relax();
-  }
+  // Pausing, unlike a system call, leaves a core's other hardware thread its full speed.
+  const int polls_per_turn = cores_are_shared ? 1 : 128;
+  const auto take_turn = [&] {
+    for (int i = 0; i < polls_per_turn; ++i) {
+      if (ready()) return true;
+      cpu_relax();
+    }
+    return false;
+  };
+  if (take_turn()) return true;
   const auto deadline = Clock::now() + budget;
   do {
     sched_yield();
-    if (ready()) return true;
+    if (take_turn()) return true;
   } while (Clock::now() < deadline);
   return false;
 }

@@ -29,8 +29,8 @@ class WireWriter {
     out_.append(text);
   }
 
-  template <typename T>
-  void values(const std::vector<T>& items) {
+  template <typename T, typename Allocator>
+  void values(const std::vector<T, Allocator>& items) {
     value(static_cast<uint32_t>(items.size()));
     out_.append(reinterpret_cast<const char*>(items.data()), items.size() * sizeof(T));
   }
@@ -59,8 +59,8 @@ class WireReader {
 
   std::string_view text() { return take(value<uint32_t>()); }
 
-  template <typename T>
-  void values(std::vector<T>& items) {
+  template <typename T, typename Allocator>
+  void values(std::vector<T, Allocator>& items) {
     const std::string_view bytes = take(value<uint32_t>() * sizeof(T));
     items.resize(bytes.size() / sizeof(T));
     if (!bytes.empty()) std::memcpy(items.data(), bytes.data(), bytes.size());

@@ -16,10 +16,14 @@ using namespace std::chrono_literals;
 // About what it costs to sleep and be woken, so spinning this long at most doubles the cost.
 constexpr Duration kSpinBudget = 60us;
 
+// Ranks end a backward pass within a millisecond or two of one another. An early one that slept
+// would make the late one wait for it to wake, at every step.
+constexpr Duration kYieldingSpinBudget = 2ms;
+
 // Requests are held back until none has come for this long, so that a run of them is fused...
-constexpr Duration kLinger = 400us;
+constexpr Duration kLinger = 800us;
 // ...but a run that goes on must not keep its first requests waiting.
-constexpr Duration kLongestHold = 5ms;
+constexpr Duration kLongestHold = 10ms;
 
 // A helper thread that waits says little about what its rank will do next, and neither does a
 // poll. They count as blocking the rank only after this long.
@@ -99,7 +103,7 @@ void Engine::submit(const hvd_request& request, const std::shared_ptr<Operation>
   check_open();
   ledger_.submit(request, operation);
   if (polled_) ledger_.declare_blocked(*std::exchange(polled_, nullptr), false);
-  if ((request.flags & HVD_YIELDING) != 0) this_thread_yields = true;
+  if ((request.flags & HVD_YIELDING) != 0) this_thread_yields = operation->yields = true;
   if ((request.flags & HVD_WAIT_FOLLOWS) != 0) return;
   if ((request.flags & HVD_URGENT) != 0) {
     send_soon();
@@ -121,9 +125,9 @@ int Engine::change_membership(Collective collective, std::span<const int> argume
   return operation->value;
 }
 
-// Drives, or lets another thread do so, until done() or about `timeout`. With none, it only spins.
+// Drives, or lets another thread do so, until done(); by spinning, or else by sleeping.
 template <typename Done>
-void Engine::wait_briefly(Lock& lock, const Done& done, Duration timeout) {
+void Engine::wait_briefly(Lock& lock, const Done& done, Duration spin, Duration timeout) {
   send_soon();
   if (driving_.load(std::memory_order_relaxed)) {
     if (timeout > Duration::zero()) changed_.wait_for(lock, timeout);
@@ -132,7 +136,7 @@ void Engine::wait_briefly(Lock& lock, const Done& done, Duration timeout) {
   driving_.store(true, std::memory_order_relaxed);
   lock.unlock();
   channel_.set_caller_present(true);
-  drive_until(done, timeout);
+  drive_until(done, spin, timeout);
   channel_.set_caller_present(false);
   lock.lock();
   release_drive();
@@ -151,7 +155,8 @@ void Engine::release_drive() {
 void Engine::wait(Operation& operation) {
   const auto done = [&] { return operation.is_done(); };
   Lock lock(mutex_);
-  if (!done()) wait_briefly(lock, done, Duration::zero());
+  const bool spins_long = operation.yields && !host_.cores_are_shared();
+  if (!done()) wait_briefly(lock, done, spins_long ? kYieldingSpinBudget : kSpinBudget, {});
   if (!done()) {
     const auto start = Clock::now();
     auto next_check = start + kPatrolInterval;
@@ -160,7 +165,7 @@ void Engine::wait(Operation& operation) {
       const auto now = Clock::now();
       if (trains || now - start >= kSideWaitGrace) ledger_.declare_blocked(operation, true);
       if (now < next_check) {
-        wait_briefly(lock, done, next_check - now);
+        wait_briefly(lock, done, {}, next_check - now);
         continue;
       }
       next_check = now + kPatrolInterval;
@@ -204,7 +209,7 @@ void Engine::shut_down() {
   }
   // Operations that were decided before our leaving have peers in them, so they are carried out.
   const auto closed = [&] { return closed_.load(std::memory_order_relaxed); };
-  while (!closed()) wait_briefly(lock, closed, kPatrolInterval);
+  while (!closed()) wait_briefly(lock, closed, {}, kPatrolInterval);
 }
 
 // ---- Driving ----
@@ -215,7 +220,7 @@ bool Engine::has_work() const {
 }
 
 template <typename Done>
-void Engine::drive_until(const Done& done, Duration timeout) {
+void Engine::drive_until(const Done& done, Duration spin, Duration timeout) {
   const auto ready = [this] { return has_work(); };
   const auto work = [&] {
     while ((!done() || channel_.awaits_echo()) && step()) {
@@ -226,7 +231,7 @@ void Engine::drive_until(const Done& done, Duration timeout) {
   if (timeout == Duration::zero()) {
     // Messages that do not concern us must not keep us spinning for ever.
     for (int round = 0; round < 2 * host_.size(); ++round) {
-      if (!spin_until(ready, kSpinBudget, host_.cores_are_shared()) || work()) return;
+      if (!spin_until(ready, spin, host_.cores_are_shared()) || work()) return;
     }
     return;
   }

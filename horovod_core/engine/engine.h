@@ -48,12 +48,12 @@ class Engine {
   void send_soon();
   void summon();
   template <typename Done>
-  void wait_briefly(Lock& lock, const Done& done, Duration timeout);
+  void wait_briefly(Lock& lock, const Done& done, Duration spin, Duration timeout);
   void release_drive();
 
   // These need the drive, and not the mutex.
   template <typename Done>
-  void drive_until(const Done& done, Duration timeout);
+  void drive_until(const Done& done, Duration spin, Duration timeout);
   bool step();
   bool exchange();
   void carry_out(int sender);

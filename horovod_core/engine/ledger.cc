@@ -124,6 +124,12 @@ void Ledger::fail_all(const Outcome& cause) {
 }
 
 void Ledger::free_names() {
+  // Usually all are done, and then none need be looked up.
+  if (!done_.empty() && done_.size() == operations_.size() &&
+      done_.size() * 8 >= operations_.bucket_count()) {
+    operations_.clear();
+    done_.clear();
+  }
   // By position, since erasing by key would go on reading a key that it has just destroyed.
   for (const Operation* operation : done_) operations_.erase(operations_.find(operation->key));
   done_.clear();

@@ -53,6 +53,10 @@ class Ledger {
     uint64_t next_barrier = 0;
   };
 
+  using Operations = std::unordered_map<
+      std::string_view, std::shared_ptr<Operation>, std::hash<std::string_view>, std::equal_to<>,
+      Recycler<std::pair<const std::string_view, std::shared_ptr<Operation>>>>;  // By their keys.
+
   ProcessSet& own_process_set(int id);
   void enter(const std::shared_ptr<Operation>& operation);
 
@@ -60,7 +64,7 @@ class Ledger {
   std::map<int, ProcessSet> process_sets_;
   uint64_t next_membership_ = 0;
   bool has_joined_ = false;
-  std::unordered_map<std::string_view, std::shared_ptr<Operation>> operations_;  // By their keys.
+  Operations operations_;
   std::vector<const Operation*> done_;  // Those whose names are still in use.
   std::string outbox_;
   Announcement announcement_;  // Kept for its capacity.

@@ -50,7 +50,8 @@ class Negotiator {
     using is_transparent = void;  // NOLINT(readability-identifier-naming): the standard's name.
     size_t operator()(std::string_view key) const { return std::hash<std::string_view>()(key); }
   };
-  using Entries = std::unordered_map<Key, Entry, KeyHash, std::equal_to<>>;
+  using Entries = std::unordered_map<Key, Entry, KeyHash, std::equal_to<>,
+                                     Recycler<std::pair<const Key, Entry>>>;
   using Pending = Entries::value_type;
 
   void announce(int sender, std::string_view key);

@@ -37,7 +37,7 @@ struct Operation {
   // Fixed on submission.
   Key key;
   Collective collective = Collective::barrier;
-  std::vector<LocalTensor> tensors;
+  RecycledVector<LocalTensor> tensors;
 
   // Written by the driving thread. Anyone may read them once is_done().
   std::vector<Result> results;
@@ -45,6 +45,7 @@ struct Operation {
   int value = 0;
 
   // Under the engine's mutex.
+  bool yields = false;
   bool declared_blocked = false;
   bool reported_deadlock = false;
   std::optional<Clock::time_point> noticed;  // When a stall check first found it pending.

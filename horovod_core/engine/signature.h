@@ -7,12 +7,13 @@
 #include <string_view>
 #include <vector>
 
+#include "base/recycler.h"
 #include "base/types.h"
 
 namespace hvd {
 
 // Ranks match operations by key: a process set, and a name or a number, as bytes.
-using Key = std::string;
+using Key = std::basic_string<char, std::char_traits<char>, Recycler<char>>;
 
 // Unnamed operations are numbered. Each series counts by itself, so that a barrier or a join need
 // not keep its place among the others.
@@ -60,7 +61,7 @@ struct TensorSpec {
 // sets gives its argument as the shape of one tensor.
 struct Signature {
   Call call;
-  std::vector<int64_t> words;  // For each tensor: dtype, device type, ndim, and the shape.
+  RecycledVector<int64_t> words;  // For each tensor: dtype, device type, ndim, and the shape.
 
   void add_tensor(const TensorSpec& tensor);
 

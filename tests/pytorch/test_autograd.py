@@ -73,7 +73,10 @@ def test_second_derivatives():
 
 
 def test_autograd_learns_of_a_write_in_place():
-    for write in (hvd.allreduce_, lambda t: hvd.grouped_allreduce_([t])):
+    def in_two_steps(tensor):
+        hvd.synchronize(hvd.allreduce_async_(tensor))
+
+    for write in (hvd.allreduce_, in_two_steps, lambda t: hvd.grouped_allreduce_([t])):
         saved = torch.ones(2, requires_grad=True).exp()
         write(saved.detach())
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -28,7 +28,7 @@ class Handle:
 
 class Bridge:
     def __init__(self, tensor_class: type, to_capsule: Callable[[Any], object], /) -> None: ...
-    def fingerprint(self, tensor: object, whole: bool) -> int | None: ...
+    def fingerprint(self, tensor: object, whole: bool, /) -> int | None: ...
     def submit(
         self,
         collective: int,
@@ -42,6 +42,7 @@ class Bridge:
         flags: int,
         keep: object,
         finish: Callable[[Handle], object] | None,
+        /,
     ) -> Handle: ...
 
 class QuickStart:
@@ -65,6 +66,7 @@ class QuickStart:
         postscale: float,
         flags: int,
         in_place: bool,
+        /,
     ) -> Handle: ...
 
 def init(world: Sequence[int], process_sets: Sequence[Sequence[int]], /) -> None: ...

@@ -1,5 +1,6 @@
 """How the ranks learn what each of them holds, and what follows from it."""
 
+import array
 import hashlib
 from enum import IntEnum
 from typing import NamedTuple, TypeVar
@@ -60,10 +61,11 @@ def compare(
     """
     digest = hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
     own = int.from_bytes(digest, "little", signed=True)
-    sums = torch.tensor([1, own], dtype=torch.int64, device="cpu")
+    numbers = array.array("q", (1, own))
+    sums = torch.frombuffer(numbers, dtype=torch.int64)
     flags |= WAIT_FOLLOWS
     submit(ALLREDUCE, sums, sums, name, process_set, Sum, 1.0, 1.0, flags, None, None).wait()
-    active, total = sums.tolist()
+    active, total = numbers
     if (total - active * own) % 2**64 == 0:
         return active, {0: value}
     return active, gather_by_rank(value, name, process_set, WITHOUT_JOINED)
@@ -96,6 +98,8 @@ def agree(own: Report, name: str, process_set: ProcessSet) -> Agreement:
     active, reports = compare(own, name, process_set, 0)
     _check_in_step(reports, name)
     first, *others = everyone = list(reports.values())
+    if not others and LOCAL not in first.states:  # As in nearly every step().
+        return Agreement(active, [], {}, first.buckets, [])
     due = {i for report in everyone for i, state in enumerate(report.states) if state == LOCAL}
     # A result that the ranks have treated differently is averaged, so that they cannot drift.
     for report in others:

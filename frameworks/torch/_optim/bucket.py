@@ -2,7 +2,7 @@
 
 The engine reads the gradients where they lie and writes the result into the bucket, so `.grad`
 keeps this rank's own values until `deliver()`. That is what lets a bucket be sent again, or given
-up, at any time.
+up, at any time. One that leaves after the ranks have agreed needs neither, and may go in place.
 """
 
 import contextlib
@@ -12,10 +12,11 @@ from collections.abc import Container
 from typing import Any
 
 import torch
+from horovod.common import _core
 from horovod.common._core import Handle
-from horovod.common.constants import ALLREDUCE
+from horovod.common.constants import ALLREDUCE, WAIT_FOLLOWS
 from horovod.common.exceptions import HorovodInternalError
-from horovod.torch._internals import version_of
+from horovod.torch._internals import copy_all, mark_written, version_of
 from horovod.torch._optim.gradient import Gradient
 from horovod.torch._optim.options import Options
 from horovod.torch._submit import Tensors, start, submit
@@ -84,6 +85,12 @@ class Bucket:
         self._parameters = [gradient.parameter for gradient in gradients]
         self._memory: ResultMemory | None = None
         self._lends = True
+        size = sum(parameter.numel() * parameter.element_size() for parameter in self._parameters)
+        # A complex gradient may be lazily conjugated.
+        self._can_go_in_place = size <= _core.parse_setting("HOROVOD_FUSION_THRESHOLD") and not any(
+            parameter.is_complex() for parameter in self._parameters
+        )
+        self._has_odd_tensors = False
         self._sent: list[tuple[Tensor | None, int]] = []  # Each `.grad` and its version, as sent.
         self._contexts: list[Any] = []
 
@@ -95,7 +102,8 @@ class Bucket:
             self._sent.append((grad, 0 if grad is None else version_of(grad)))
             if grad is not None:
                 part = gradient.contribution(grad)
-                if part.is_sparse or part.is_conj() or part.is_neg():
+                if grad.is_sparse or grad.is_conj() or grad.is_neg():
+                    self._has_odd_tensors = True
                     part = part.detach().to_dense().resolve_conj().resolve_neg()
             parts.append(part)
         if self._options.compression is not NoneCompressor:
@@ -110,6 +118,31 @@ class Bucket:
         except ValueError:
             self._memory = None  # The model may have been cast or resized since it was made.
             self._send_plain(parts, flags)
+
+    def reduce_in_place(self, due: Container[Gradient]) -> bool:
+        """Makes the gradients final with no copy, if they are all new and plain. Else does nothing.
+
+        It is for one bucket of an exchange, before any other is delivered, and only in one
+        transfer: autograd may give two parameters the same memory, which would be reduced twice.
+        """
+        if not self._can_go_in_place or self._options.compression is not NoneCompressor:
+            return False
+        grads = []
+        for gradient in self.gradients:
+            grad = gradient.parameter.grad
+            if grad is None or not gradient.arrived or gradient not in due or grad.is_neg():
+                return False
+            grads.append(grad)
+        tensors = tuple(grads)
+        try:
+            handle = submit(
+                ALLREDUCE, tensors, tensors, *self._arguments(), WAIT_FOLLOWS, None, None
+            )
+        except ValueError:  # One is sparse, or expanded.
+            return False
+        mark_written(tensors)
+        handle.wait()
+        return True
 
     def _arguments(self) -> tuple[Any, ...]:
         options = self._options
@@ -172,6 +205,7 @@ class Bucket:
         """Waits for the results, and puts those that are `due` in `.grad`."""
         results = self._wait()
         contexts, self._contexts = self._contexts, []
+        targets, sources = [], []
         lender = self._memory if self._lends else None
         for index, gradient in enumerate(self.gradients):
             if gradient not in due:
@@ -195,4 +229,9 @@ class Bucket:
             ):
                 parameter.grad = lender.lend(index)
                 continue
-            grad.copy_(result)
+            if self._has_odd_tensors:
+                grad.copy_(result)
+            else:
+                targets.append(grad)
+                sources.append(result)
+        copy_all(targets, sources)

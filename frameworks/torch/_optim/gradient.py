@@ -78,7 +78,7 @@ class Gradient:
             self = reference()
             if self is not None:
                 self.arrived = True
-                owner = self.owner()
+                owner = (self.owners and self.owners[-1]()) or self.owner()
                 if owner is not None:
                     owner.gradient_arrived(self)
 

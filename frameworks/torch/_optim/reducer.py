@@ -153,7 +153,7 @@ class Reducer(Exchange):
     def _progress(self) -> Progress:
         if not self._has_result:
             return Progress.NONE
-        has_new = any(gradient.arrived for gradient in self._gradients)
+        has_new = self._has_arrivals
         if not self._result_zeroed and any(g.keeps_result() for g in self._gradients):
             return Progress.NONE if has_new else Progress.READY
         return Progress.RESTARTED if has_new else Progress.NONE
@@ -161,13 +161,14 @@ class Reducer(Exchange):
     def _report(self, gradients: list[Gradient]) -> Report:
         states = bytearray(len(gradients))
         checksums, sparse_dims = [0] * len(gradients), {}
+        me = weakref.ref(self)
         for index, gradient in enumerate(gradients):
             grad = gradient.parameter.grad
-            if grad is None or gradient.owner() is not self:
+            if grad is None or (gradient.owners[-1] is not me and gradient.owner() is not self):
                 continue
-            state = states[index] = gradient.state(grad)
+            state = states[index] = LOCAL if gradient.arrived else gradient.state(grad)
             if state != LOCAL:
-                checksums[index] = checksum(grad, whole=state == EDITED)
+                checksums[index] = checksum(grad, state == EDITED)
             if grad.is_sparse and not self.options.sparse_as_dense:
                 sparse_dims[index] = grad.sparse_dim()
         buckets = bytes(
@@ -185,8 +186,9 @@ class Reducer(Exchange):
     def _exchange(self, optimizer: torch.optim.Optimizer, claims: bool) -> None:
         self.find_parameters(optimizer)
         gradients = list(self._gradients)
+        me = weakref.ref(self)
         for gradient in gradients if claims else ():
-            if gradient.owner() is not self:
+            if gradient.owners[-1] is not me:
                 gradient.claim(self)
         with torch.no_grad():
             report = self._report(gradients)
@@ -198,7 +200,7 @@ class Reducer(Exchange):
             self._reduce(gradients, agreement)
         weight = self._weight(agreement.active)
         due = {*agreement.dense, *agreement.sparse}
-        for index, state in enumerate(report.states):
+        for index, state in enumerate(report.states if due or EDITED in report.states else ()):
             if state == EDITED or index in due:
                 gradients[index].mark_final(weight)
         self._has_result = self._has_result or bool(due)
@@ -223,10 +225,15 @@ class Reducer(Exchange):
         if dense:
             self._revise_plan(dense, [gradients[index] for index in agreement.arrivals])
         needed = [b for b in self._plan.buckets if not dense.keys().isdisjoint(b.gradients)]
-        for bucket in needed:
-            if bucket.handle is None:
-                bucket.send(WAIT_FOLLOWS)
+        late = [bucket for bucket in needed if bucket.handle is None]
         try:
+            for bucket in late[:-1]:
+                bucket.send(WAIT_FOLLOWS)
+            # Operations run in order, so the others read their gradients before this writes.
+            if late and late[-1].reduce_in_place(dense):
+                needed.remove(late[-1])
+            elif late:
+                late[-1].send(WAIT_FOLLOWS)
             for bucket in needed:
                 bucket.deliver(dense)
         except HorovodMismatchError:

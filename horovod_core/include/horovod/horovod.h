@@ -143,7 +143,7 @@ typedef enum hvd_reduce_op {
 } hvd_reduce_op;
 
 /* Flags of a request. Without one of the first two, a request is held back while more follow it,
- * for at most a few milliseconds, so that they are fused. */
+ * for at most about 10 ms, so that they are fused. */
 enum {
   /* The caller's next call is hvd_wait(), so no other thread need be woken. */
   HVD_WAIT_FOLLOWS = 1,
