@@ -16,6 +16,7 @@ from horovod.common import _core
 from horovod.common._core import Handle
 from horovod.common.constants import ALLREDUCE, WAIT_FOLLOWS
 from horovod.common.exceptions import HorovodInternalError
+from horovod.common.process_sets import ProcessSet
 from horovod.torch._internals import copy_all, mark_written, version_of
 from horovod.torch._optim.gradient import Gradient
 from horovod.torch._optim.options import Options
@@ -144,7 +145,7 @@ class Bucket:
         handle.wait()
         return True
 
-    def _arguments(self) -> tuple[Any, ...]:
+    def _arguments(self) -> tuple[str, ProcessSet, int, float, float]:
         options = self._options
         factor = options.predivide_factor
         return self.name, options.process_set, options.op, 1 / factor, factor
@@ -156,10 +157,7 @@ class Bucket:
             slot.zero_() if part is None else part for part, slot in zip(parts, slots, strict=True)
         )
         keep = [part.untyped_storage() for part in inputs]
-        name, process_set, op, prescale, postscale = self._arguments()
-        self.handle = submit(
-            ALLREDUCE, inputs, slots, name, process_set, op, prescale, postscale, flags, keep, None
-        )
+        self.handle = submit(ALLREDUCE, inputs, slots, *self._arguments(), flags, keep, None)
 
     def _send_compressed(self, parts: list[Tensor | None], flags: int) -> None:
         pairs = [
