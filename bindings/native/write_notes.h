@@ -19,7 +19,7 @@ class WriteNotes {
 
   static void deliver() {
     Saved& all = saved();
-    if (all.tensors.size() > 0) all.mark_written(nb::tuple(std::exchange(all.tensors, nb::list())));
+    if (!all.tensors.empty()) all.mark_written(nb::tuple(std::exchange(all.tensors, nb::list())));
   }
 
  private:

@@ -41,6 +41,7 @@ class Call(NamedTuple):
     prescale: float = 1.0
     postscale: float = 1.0
     flags: int = 0  # Not passed to the custom op.
+    through_op: bool = False  # As in that op's backward pass, which the compiler records.
 
 
 def run(
@@ -53,8 +54,7 @@ def run(
 
     `known_rows`, the results' first dimensions, spares the compiler sizes that it cannot know.
     """
-    traced = _internals.is_compiling() or any(map(_internals.is_traced, tensors))
-    if traced:
+    if call.through_op or _internals.is_compiling():
         # The last argument is unused. The op's shapes and gradient depend on it, and the compiler's
         # cache, which ranks share, would otherwise give one rank the code of another.
         results: list[Tensor] = torch.ops.horovod.collective(
@@ -101,11 +101,15 @@ def _remember(ctx: Any, call: Call, inputs: Sequence[Tensor], outputs: Sequence[
         ctx.save_for_backward(*inputs)
 
 
+def _plain(call: Call, collective: int, op: int = 0, scale: float = 1.0) -> Call:
+    return call._replace(collective=collective, argument=op, prescale=1.0, postscale=scale)
+
+
 def _sensitivities(call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The derivative of a Min, Max or Product of all ranks' values by this rank's values."""
 
     def reduced(op: int, tensors: list[Tensor]) -> list[Tensor]:
-        return run(Call(ALLREDUCE, call.name, call.process_set, op), tensors)
+        return run(_plain(call, ALLREDUCE, op), tensors)
 
     values = [tensor * call.prescale for tensor in inputs]
     if call.argument == Product:
@@ -127,9 +131,6 @@ def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
     # others get an error rather than a hang.
     call = forward._replace(name=f"{forward.name or 'unnamed'}.grad", flags=YIELDING)
 
-    def other(collective: int, op: int = 0, scale: float = 1.0) -> Call:
-        return call._replace(collective=collective, argument=op, prescale=1.0, postscale=scale)
-
     process_set = call.process_set
     gradients = list(incoming[: len(ctx.shapes)])
     rows = [shape[0] if shape else 1 for shape in ctx.shapes]
@@ -137,7 +138,7 @@ def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
     if call.collective == ALLTOALL:
         return run(call, gradients, ctx.saved_tensors[0][0], rows)[:1]
     if call.collective in (ALLGATHER, BROADCAST):
-        averages = run(other(ALLREDUCE, Average), gradients)
+        averages = run(_plain(call, ALLREDUCE, Average), gradients)
         position = process_set.rank()
         if call.collective == BROADCAST:
             is_root = position == process_set.ranks.index(call.argument)
@@ -155,11 +156,11 @@ def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
     selects = call.argument in (Min, Max, Product)
     scale = call.prescale * call.postscale
     if call.collective == REDUCESCATTER:
-        gather = other(ALLGATHER)
+        gather = _plain(call, ALLGATHER)
         scale *= 1 if call.argument == Average else len(process_set.ranks)
         gradients = [whole * scale for whole in run(gather, gradients, None, rows)[:-1]]
     elif selects:
-        gradients = run(other(ALLREDUCE, Sum, scale), gradients)
+        gradients = run(_plain(call, ALLREDUCE, Sum, scale), gradients)
     else:
         return run(call, gradients)
     if not selects:
@@ -226,7 +227,7 @@ def _register_custom_op() -> None:
         return [torch.empty_like(tensors[0])]
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        _remember(ctx, _call_of(*inputs[3:]), inputs[0], output)
+        _remember(ctx, _call_of(*inputs[3:])._replace(through_op=True), inputs[0], output)
 
     def backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
         unused = [

@@ -141,10 +141,3 @@ def keep_in_order(custom_op: Any, overload: Any) -> None:
     else:
         effects: Any = __import__("torch._higher_order_ops.effects", fromlist=["effects"])
         effects._register_effectful_op(overload, effects._EffectType.ORDERED)
-
-
-def is_traced(tensor: object) -> bool:
-    """Whether this only stands for a tensor, as when the compiler records a backward pass."""
-    if not HAS_CUSTOM_OPS or type(tensor) is Tensor:
-        return False
-    return isinstance(tensor, Tensor) and torch._subclasses.fake_tensor.is_fake(tensor)

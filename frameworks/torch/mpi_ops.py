@@ -243,7 +243,17 @@ def grouped_allreduce_(
     group = as_group(tensors)
     if is_compiling():
         return _compiled_in_place(call, group)
-    start(ALLREDUCE, group, *call[1:-1], flags=WAIT_FOLLOWS, in_place=True).wait()
+    start(
+        ALLREDUCE,
+        group,
+        name,
+        process_set,
+        call.argument,
+        prescale_factor,
+        postscale_factor,
+        flags=WAIT_FOLLOWS,
+        in_place=True,
+    ).wait()
     return group
 
 
