@@ -26,7 +26,7 @@ int main() try {
   }
 
   const auto average = horovod::allreduce(loss).item<double>();
-  if (horovod::rank() == 0) std::cout << "loss " << average << '\n';
+  if (horovod::rank() == 0) std::cout << "loss " << std::fixed << average << '\n';
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;
