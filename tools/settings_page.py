@@ -5,12 +5,13 @@ from horovod.common import _core
 INTRODUCTION = """\
 # Settings
 
-Set a variable, or give `horovodrun` its flag, which wins. A variable for a size is in bytes, and
-its flag in MiB. A bad value is an error that says what is allowed, and a name that is nearly right
-gets a warning. The three sizes must be the same on every rank.
+A flag of `horovodrun` wins over a key in its `--config-file`, and that over the variable. A variable
+for a size is in bytes, and its flag and key in MiB. A list has commas between its items. A bad value
+is an error that says what is allowed, and a name that is nearly right gets a warning. The sizes, the
+back end and the hierarchy must be the same on every rank.
 
-| variable | flag | default | meaning |
-| --- | --- | --- | --- |"""
+| variable | flag | config key | default | meaning |
+| --- | --- | --- | --- | --- |"""
 
 
 def page() -> str:
@@ -20,9 +21,10 @@ def page() -> str:
         if setting.negated_flags:
             flags += "; off: " + ", ".join(f"`{flag}`" for flag in setting.negated_flags.split())
         choices = f" Values: {', '.join(setting.choices.split())}." if setting.choices else ""
-        rows.append(
-            f"| `{setting.variable}` | {flags} | {setting.default} | {setting.help}{choices} |"
-        )
+        opposite, _, name = setting.config_key.rpartition(" ")
+        key = f"`{name}`{' (the opposite)' * bool(opposite)}" if name else ""
+        cells = [f"`{setting.variable}`", flags, key, setting.default, setting.help + choices]
+        rows.append(f"| {' | '.join(cells)} |")
     return "\n".join(rows)
 
 

@@ -22,14 +22,39 @@ constexpr auto kTable = std::to_array<hvd_setting>({
      "What a rank passes to each peer in one step of the shared-memory pipeline.", 16},
     {"HOROVOD_CPU_KERNELS", "", "", "", "choice", "auto portable avx2 avx512", "auto",
      "The vector instructions for reductions. All give the same results.", 0},
-    {"HOROVOD_CPU_OPERATIONS", "", "", "", "choice", "shm", "shm",
-     "The back end for tensors in host memory.", 0},
-    {"HOROVOD_CONTROLLER", "", "", "controller", "choice", "gloo", "gloo",
-     "How ranks find one another. gloo is Horovod's name for the launcher's rendezvous store.", 0},
+    {"HOROVOD_CPU_OPERATIONS", "", "", "", "choice", "auto shm gloo mpi", "auto",
+     "The back end for tensors in host memory. auto is shm in a host, and Gloo or MPI between.", 0},
+    {"HOROVOD_CONTROLLER", "", "", "controller", "choice", "auto gloo mpi", "auto",
+     "How ranks find one another. gloo is Horovod's name for a rendezvous that needs no MPI.", 0},
+    {"HOROVOD_NETWORK_CHUNK_BYTES", "", "", "", "bytes", "", "1048576",
+     "What a rank hands to Gloo or MPI in one step of their pipeline.", 16},
+    {"HOROVOD_HIERARCHICAL_ALLREDUCE", "--hierarchical-allreduce", "--no-hierarchical-allreduce",
+     "params.hierarchical_allreduce", "boolean", "", "1",
+     "Reduce within each host first, so that each byte leaves a host once.", 0},
+    {"HOROVOD_HIERARCHICAL_ALLGATHER", "--hierarchical-allgather", "--no-hierarchical-allgather",
+     "params.hierarchical_allgather", "boolean", "", "1",
+     "Gather within each host first, so that each byte enters a host once.", 0},
+    {"HOROVOD_TORUS_ALLREDUCE", "--torus-allreduce", "--no-torus-allreduce",
+     "params.torus_allreduce", "boolean", "", "0",
+     "Turns HOROVOD_HIERARCHICAL_ALLREDUCE on, whatever that says.", 0},
+    {"HOROVOD_GLOO_IFACE", "--network-interfaces --network-interface", "", "", "list", "", "",
+     "The network interfaces that may be used between hosts. By default, any that works.", 0},
+    {"HOROVOD_GLOO_TIMEOUT_SECONDS", "--gloo-timeout-seconds", "",
+     "library_options.gloo_timeout_seconds", "number", "", "30",
+     "Seconds after which a host that the network does not reach counts as lost.", 1},
+    {"HOROVOD_RENDEZVOUS_DIR", "", "", "", "text", "", "",
+     "A folder that all hosts share, where ranks meet under srun. By default, ~/.horovod.", 0},
+    {"HOROVOD_MPI_LIBRARY", "", "", "", "text", "", "",
+     "The MPI library to load. By default, the one that is loaded or that belongs to mpirun.", 0},
+    {"HOROVOD_MPI_THREADS_DISABLE", "--mpi-threads-disable", "--no-mpi-threads-disable",
+     "library_options.mpi_threads_disable", "boolean", "", "0",
+     "Start MPI without MPI_THREAD_MULTIPLE. The script must then not call MPI itself.", 0},
+    {"HOROVOD_THREAD_AFFINITY", "--thread-affinity", "", "library_options.thread_affinity", "list",
+     "", "", "The core for the engine's thread: one for each local rank.", 0},
     {"HOROVOD_START_TIMEOUT", "--start-timeout", "", "", "number", "", "600",
      "Seconds that init() waits for the other ranks.", 0.001},
-    {"HOROVOD_STALL_CHECK_DISABLE", "--no-stall-check", "--stall-check", "", "boolean", "", "0",
-     "Neither warn of a stalled operation nor end the job because of one.", 0},
+    {"HOROVOD_STALL_CHECK_DISABLE", "--no-stall-check", "--stall-check", "not stall_check.enabled",
+     "boolean", "", "0", "Neither warn of a stalled operation nor end the job because of one.", 0},
     {"HOROVOD_STALL_CHECK_TIME_SECONDS", "--stall-check-warning-time-seconds", "",
      "stall_check.warning_time_seconds", "number", "", "60",
      "Seconds of waiting for other ranks after which a rank says which ones it waits for.", 0},
@@ -46,6 +71,8 @@ constexpr auto kTable = std::to_array<hvd_setting>({
      "Does nothing: the engine wakes on events and has no cycle.", 0},
     {"HOROVOD_CACHE_CAPACITY", "--cache-capacity", "", "params.cache_capacity", "integer", "",
      "1024", "Does nothing: every operation is checked, and there is no response cache.", 0},
+    {"HOROVOD_NUM_NCCL_STREAMS", "--num-nccl-streams", "", "library_options.num_nccl_streams",
+     "integer", "", "1", "Does nothing: this release has no GPU back end.", 1},
 });
 
 // Horovod's variables for features that this release lacks. Someone who sets one expects output.
@@ -64,7 +91,7 @@ size_t parse_choice(const hvd_setting& row, std::string_view choices, const std:
   if (found != words.end()) return static_cast<size_t>(found - words.begin());
   std::string allowed;
   for (const auto word : words) allowed += concat(allowed.empty() ? "" : ", ", word);
-  throw_invalid(row.variable, " is '", text, "'; allowed in this build: ", allowed);
+  throw_invalid(row.variable, " is '", text, "'; it must be one of: ", allowed);
 }
 
 double parse_quantity(const hvd_setting& row, const std::string& text) {
@@ -79,6 +106,24 @@ double parse_quantity(const hvd_setting& row, const std::string& text) {
   throw_invalid(row.variable, " is '", text, "'; it must be a ", whole ? "whole number" : "number",
                 type == "bytes" ? " of bytes" : "", ", at least ", row.minimum, " (the default is ",
                 row.default_value, ")");
+}
+
+std::vector<std::string> parse_list(const hvd_setting& row, const std::string& text) {
+  std::vector<std::string> items;
+  if (text.empty()) return items;
+  const bool of_cores = row.variable == std::string_view("HOROVOD_THREAD_AFFINITY");
+  for (std::string_view item : split(text, ',')) {
+    item.remove_prefix(std::min(item.find_first_not_of(' '), item.size()));
+    item = item.substr(0, item.find_last_not_of(' ') + 1);
+    const double core = parse_number(item).value_or(-1);
+    if (item.empty() ||
+        (of_cores && (core < 0 || core >= CPU_SETSIZE || core != std::floor(core)))) {
+      throw_invalid(row.variable, " is '", text, "'; it must be ",
+                    of_cores ? "numbers of cores" : "names", ", separated by commas");
+    }
+    items.emplace_back(item);
+  }
+  return items;
 }
 
 void warn_of_idle_variables() {
@@ -114,6 +159,8 @@ double parse_setting(std::string_view variable, std::optional<std::string> text)
   const hvd_setting& row = row_of(variable);
   if (!text) text = environment_variable(row.variable).value_or(row.default_value);
   const std::string_view type = row.type;
+  if (type == "text") return 0;
+  if (type == "list") return static_cast<double>(parse_list(row, *text).size());
   if (type == "choice") return static_cast<double>(parse_choice(row, row.choices, *text));
   if (type == "boolean") {
     return static_cast<double>(parse_choice(row, "0 1 false true no yes off on", *text) % 2);

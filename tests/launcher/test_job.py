@@ -173,7 +173,7 @@ def test_a_closed_output_ends_the_job():
         (["-np", "2"], 2, "a command is required"),
         (["-np", "2", "no-such-program"], 127, "cannot run 'no-such-program': No such file"),
         (["-np", "2", __file__], 126, "put `python` before a script's name"),
-        (["-np", "2", "--log-level", "loud", "true"], 2, "allowed in this build: trace, debug"),
+        (["-np", "2", "--log-level", "loud", "true"], 2, "it must be one of: trace, debug"),
         (["-np", "2", "--fusion-threshold-mb", "big", "true"], 2, "'big' is not a number of MiB"),
         (["-np", "2", "--mpi", "true"], 2, "HOROVOD_CONTROLLER is 'mpi'"),
         (["-np", "3", "-H", "localhost:2", "true"], 2, "only 2 slots"),

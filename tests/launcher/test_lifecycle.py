@@ -35,7 +35,7 @@ def test_without_a_launcher_a_script_is_a_world_of_one():
         ({"WORLD_SIZE": "2", "RANK": "1"}, "torchrun started several"),
         ({"HOROVOD_SIZE": "2", "HOROVOD_RANK": "0"}, "HOROVOD_RENDEZVOUS is not set"),
         ({"HOROVOD_SIZE": "2", "HOROVOD_RANK": "2"}, "HOROVOD_RANK is '2'; it must be a whole"),
-        ({"HOROVOD_CPU_OPERATIONS": "CCL"}, "'CCL'; allowed in this build: shm"),
+        ({"HOROVOD_CPU_OPERATIONS": "CCL"}, "'CCL'; it must be one of: auto, shm, gloo, mpi"),
         ({"HOROVOD_CYCLE_TIME": "\udcff"}, "HOROVOD_CYCLE_TIME is '\\xff'"),
     ],
 )

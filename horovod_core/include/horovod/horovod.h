@@ -235,9 +235,9 @@ typedef struct hvd_setting {
   const char* variable;
   const char* flags;         /* horovodrun's flags, separated by spaces. */
   const char* negated_flags; /* Those that turn a boolean off. */
-  const char* config_key;    /* "section.key" in a config file, or "". */
-  const char* type;          /* "bytes", "integer", "number", "boolean" or "choice". */
-  const char* choices;       /* Separated by spaces. */
+  const char* config_key;    /* "section.key" in a config file, "not section.key", or "". */
+  const char* type;    /* "bytes", "integer", "number", "boolean", "choice", "text", "list". */
+  const char* choices; /* Separated by spaces. */
   const char* default_value;
   const char* help;
   double minimum;
@@ -247,7 +247,7 @@ typedef struct hvd_setting {
 HVD_API const hvd_setting* hvd_setting_at(int32_t index);
 
 /* Parses `text` as a value of `variable`; NULL takes it from the environment, or else the default.
- * A boolean gives 0 or 1, and a choice its position. */
+ * A boolean gives 0 or 1, a choice its position, a list its length, and a text 0. */
 HVD_API hvd_status hvd_parse_setting(const char* variable, const char* text, double* value);
 
 /* Counted on this rank since hvd_init(). */
