@@ -1,34 +1,198 @@
 """horovodrun's command line. The flags for settings come from the core's table."""
 
 import argparse
-from collections.abc import Callable
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import horovod
 from horovod.common import _core
+from horovod.runner.config import read_config, variable_value
+from horovod.runner.hosts import parse_port
+from horovod.runner.reading import nearest, quote, whole_number
 
-_MEBIBYTE = 1 << 20
+Value = TypeVar("Value")
+
+# Their values are another program's flags, which argparse would take for ours.
+_PASSED_ON = ("mpi_args", "binding_args")
+
+_ABSENT_FLAGS = {
+    "elastic": "--host-discovery-script --min-np --min-num-proc --max-np --max-num-proc "
+    "--slots-per-host --elastic-timeout --reset-limit --blacklist-cooldown-range",
+    "timeline": "--timeline-filename --timeline-mark-cycles",
+    "autotune": "--autotune --autotune-log-file --autotune-warmup-samples "
+    "--autotune-steps-per-sample --autotune-bayes-opt-max-samples "
+    "--autotune-gaussian-process-noise",
+}
+# The flags that turn those features off, and the config key that each overrides.
+_ABSENT_OFF_FORMS = {
+    "--no-autotune": "autotune.enabled",
+    "--no-timeline-mark-cycles": "timeline.mark_cycles",
+}
+
+
+class _Refuse(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        parser.error(f"{self.option_strings[0]}: this release lacks the {self.const} feature")
+
+
+class _AddToList(argparse.Action):
+    def __call__(
+        self, parser: object, namespace: object, values: Any, option_string: str | None = None
+    ) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, ",".join(filter(None, (earlier, values))))
+
+
+def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    """The command line, with its config file merged in. Exits with status 2 if either is bad."""
+    parser = _make_parser()
+    options, command = _split(parser, sys.argv[1:] if argv is None else argv)
+    arguments, unknown = parser.parse_known_args(options)
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        guess = nearest(flag, parser._option_string_actions)
+        parser.error(f"{quote(flag)} is not a flag" + (f"; did you mean {guess}?" if guess else ""))
+    arguments.command = command
+    if arguments.config_file is not None:
+        try:
+            _merge_config(arguments)
+        except ValueError as error:
+            parser.exit(2, f"horovodrun: {error}\n")
+    if not arguments.check_build:
+        if arguments.num_proc is None:
+            parser.error("-np is required: how many ranks should run?")
+        if not command or not command[0]:
+            parser.error("a command is required, as in `horovodrun -np 2 python train.py`")
+    return arguments
+
+
+def settings_of(arguments: argparse.Namespace) -> dict[str, str]:
+    """The variables that the flags and the config file set."""
+    values = {
+        setting.variable: getattr(arguments, setting.variable, None) for setting in _core.settings()
+    }
+    return {variable: value for variable, value in values.items() if value is not None}
+
+
+def _split(parser: argparse.ArgumentParser, argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Our options, and the command.
+
+    argparse must not see the command: it refuses a script's `--log` as an ambiguous abbreviation.
+    """
+    actions = parser._option_string_actions
+    options: list[str] = []
+    rest = list(argv)
+    while rest and rest[0].startswith("-"):
+        word = rest.pop(0)
+        if word == "--":
+            break
+        abbreviated = (action for flag, action in actions.items() if flag.startswith(word))
+        action = actions.get(word) or next(abbreviated, None)
+        if action is None or action.nargs == 0 or not rest:
+            options.append(word)
+        elif action.dest in _PASSED_ON:
+            options.append(f"{word}={rest.pop(0)}")
+        else:
+            options += [word, rest.pop(0)]
+    return options, rest
+
+
+def _merge_config(arguments: argparse.Namespace) -> None:
+    config = read_config(arguments.config_file)
+    for variable, value in config.variables.items():
+        if getattr(arguments, variable, None) is None:
+            setattr(arguments, variable, value)
+    for key, warning in config.warnings.items():
+        if key not in arguments.turned_off:
+            print(f"horovodrun: warning: {warning}", file=sys.stderr)
+
+
+def _as_type(read: Callable[[str], Value]) -> Callable[[str], Value]:
+    """argparse would replace the text of a ValueError with its own."""
+
+    def convert(text: str) -> Value:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
 
 
 def _process_count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number, at least 1")
-    return int(text)
+    if not (count := whole_number(text.strip())):
+        raise ValueError(f"{quote(text)} is not a whole number, at least 1")
+    return count
 
 
-def _value_reader(setting: _core.Setting) -> Callable[[str], str]:
-    def read(text: str) -> str:
-        if setting.type == "bytes":
-            try:
-                text = str(int(float(text) * _MEBIBYTE))
-            except (ValueError, OverflowError):
-                raise argparse.ArgumentTypeError(f"'{text}' is not a number of MiB") from None
-        try:
-            _core.parse_setting(setting.variable, text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-        return text
+def _shell_words(text: str) -> str:
+    try:
+        shlex.split(text)
+    except ValueError as error:
+        raise ValueError(f"{quote(text)} cannot be split into words: {error}") from None
+    return text
 
-    return read
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="horovodrun",
+        usage="horovodrun -np N [options] COMMAND ...",
+        description="Runs COMMAND as the N ranks of one job.",
+    )
+    add = parser.add_argument
+    add("-v", "--version", action="version", version=horovod.__version__)
+    add(
+        "-np", "--num-proc", type=_as_type(_process_count), metavar="N",
+        help="How many ranks to start.",
+    )  # fmt: skip
+    add("-cb", "--check-build", action="store_true", help="Show what this build contains.")
+    add("--config-file", metavar="FILE", help="Settings in YAML. A flag wins over the file.")
+    add("--verbose", action="store_true", help="Show what was chosen for the job, and why.")
+    add(
+        "--output-filename", metavar="DIR", help="Also save output as DIR/rank.N/stdout and stderr."
+    )
+    add(
+        "-prefix-timestamp", "--prefix-output-with-timestamp", dest="timestamps",
+        action="store_true", help="Put the time before each line of output.",
+    )  # fmt: skip
+    add("--disable-cache", action="store_true", help="Does nothing: the launcher has no cache.")
+    _add_hosts(parser)
+    _add_controllers(parser)
+    _add_settings(parser)
+    _add_absent_features(parser)
+    return parser
+
+
+def _add_hosts(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("hosts (by default a Slurm or LSF allocation, or this host)")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("-H", "--hosts", help="NAME:SLOTS for each host, separated by commas.")
+    add("-hostfile", "--hostfile", metavar="FILE", help="A line of `NAME slots=N` for each host.")
+    group.add_argument(
+        "-p", "--ssh-port", type=_as_type(parse_port), metavar="PORT",
+        help="The port of ssh on the hosts that have none of their own in the hostfile.",
+    )  # fmt: skip
+    group.add_argument("-i", "--ssh-identity-file", metavar="FILE", help="A private key for ssh.")
+
+
+def _add_controllers(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("how ranks are started and meet")
+    controller = group.add_mutually_exclusive_group()
+    for name, text in (
+        ("gloo", "Start ranks by ssh, and let them meet through the launcher. The default."),
+        ("mpi", "Start ranks with mpirun, and let them meet through MPI."),
+    ):
+        controller.add_argument(
+            f"--{name}", dest="HOROVOD_CONTROLLER", action="store_const", const=name, help=text
+        )
+    controller.add_argument("--jsrun", action="store_true", help="Not supported.")
+    add, words = group.add_argument, _as_type(_shell_words)
+    add("--mpi-args", type=words, metavar="ARGS", help="More arguments for mpirun.")
+    add("--binding-args", type=words, metavar="ARGS", help="mpirun's arguments for CPU binding.")
+    add("--tcp", action="store_true", help="Make MPI use only TCP between hosts.")
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
@@ -43,54 +207,22 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
                 help=f"The opposite of {flags[0]}.",
             )  # fmt: skip
         elif flags:
-            metavar = {"bytes": "MIB", "choice": "|".join(setting.choices.split())}.get(
-                setting.type
-            )
+            choices = "|".join(setting.choices.split())
+            metavars = {"bytes": "MIB", "choice": choices, "list": "A,B", "text": "TEXT"}
             group.add_argument(
                 *flags,
                 dest=variable,
-                type=_value_reader(setting),
-                metavar=metavar or "N",
+                action=_AddToList if setting.type == "list" else "store",
+                type=_as_type(partial(variable_value, setting)),
+                metavar=metavars.get(setting.type, "N"),
                 help=text,
             )
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="horovodrun",
-        usage="horovodrun -np N [options] COMMAND ...",
-        description="Runs COMMAND as the N ranks of one job.",
-    )
-    add = parser.add_argument
-    add("-v", "--version", action="version", version=horovod.__version__)
-    add("-np", "--num-proc", type=_process_count, metavar="N", help="How many ranks to start.")
-    add("-cb", "--check-build", action="store_true", help="Show what this build contains.")
-    add("-H", "--hosts", help="NAME:SLOTS, separated by commas. Each must be this host.")
-    add("--verbose", action="store_true", help="Show each rank's process and back end.")
-    add(
-        "--output-filename", metavar="DIR", help="Also save output as DIR/rank.N/stdout and stderr."
-    )
-    add(
-        "-prefix-timestamp", "--prefix-output-with-timestamp", dest="timestamps",
-        action="store_true", help="Put the time before each line of output.",
-    )  # fmt: skip
-    add("--disable-cache", action="store_true", help="Does nothing: the launcher has no cache.")
-    controller = parser.add_mutually_exclusive_group()
-    for name, text in (
-        ("gloo", "Ranks meet through the launcher's store, which is the default."),
-        ("mpi", "Ranks meet through MPI, which this build lacks."),
-    ):
-        controller.add_argument(
-            f"--{name}", dest="HOROVOD_CONTROLLER", action="store_const", const=name, help=text
-        )
-    _add_settings(parser)
-    add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="What each rank runs.")
-    return parser
-
-
-def settings_of(arguments: argparse.Namespace) -> dict[str, str]:
-    """The variables that the flags set."""
-    values = {
-        setting.variable: getattr(arguments, setting.variable, None) for setting in _core.settings()
-    }
-    return {variable: value for variable, value in values.items() if value is not None}
+def _add_absent_features(parser: argparse.ArgumentParser) -> None:
+    add = partial(parser.add_argument, help=argparse.SUPPRESS)
+    for feature, flags in _ABSENT_FLAGS.items():
+        for flag in flags.split():
+            add(flag, action=_Refuse, nargs="?", const=feature, default=argparse.SUPPRESS)
+    for flag, key in _ABSENT_OFF_FORMS.items():
+        add(flag, dest="turned_off", action="append_const", const=key, default=[])

@@ -2,20 +2,24 @@
 
 import contextlib
 import os
+import socket
 import sys
 from collections.abc import Sequence
 
 from horovod.common import _core
-from horovod.runner.arguments import make_parser, settings_of
+from horovod.runner.arguments import parse, settings_of
 from horovod.runner.check_build import build_report
-from horovod.runner.hosts import check_hosts
+from horovod.runner.hosts import choose_hosts
 from horovod.runner.job import Ending, JobSpec, run_job
 
 
-def launch(spec: JobSpec, hosts: str | None) -> Ending:
+def launch(spec: JobSpec, hosts: str | None, hostfile: str | None = None) -> Ending:
     """Checks what can be checked once, here, rather than by every rank; then runs the job."""
-    if hosts is not None:
-        check_hosts(hosts, spec.size)
+    for host in choose_hosts(hosts, hostfile, spec.size):
+        if host.name.lower() not in ("localhost", "127.0.0.1", socket.gethostname().lower()):
+            raise ValueError(f"hosts names '{host.name}', and this release runs on one host only")
+    if spec.settings.get("HOROVOD_CONTROLLER") == "mpi":
+        raise ValueError("HOROVOD_CONTROLLER is 'mpi', and this release cannot start mpirun")
     for setting in _core.settings():
         _core.parse_setting(setting.variable, spec.settings.get(setting.variable))
     if spec.verbose and not os.environ.get("HOROVOD_LOG_LEVEL"):
@@ -24,16 +28,11 @@ def launch(spec: JobSpec, hosts: str | None) -> Ending:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = make_parser()
-    arguments = parser.parse_args(argv)
+    arguments = parse(argv)
     if arguments.check_build:
         print(build_report())
         return 0
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if arguments.num_proc is None:
-        parser.error("-np is required: how many ranks should run?")
-    if not command or not command[0]:
-        parser.error("a command is required, as in `horovodrun -np 2 python train.py`")
+    command = arguments.command
     # A whole command line in quotes goes to the shell.
     if len(command) == 1 and " " in command[0] and not os.path.exists(command[0]):
         command = ["/bin/sh", "-c", command[0]]
@@ -46,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.verbose,
     )
     try:
-        ending = launch(spec, arguments.hosts)
+        ending = launch(spec, arguments.hosts, arguments.hostfile)
     except ValueError as error:
         ending = Ending(2, str(error))
     except OSError as error:

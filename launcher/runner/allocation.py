@@ -1,0 +1,185 @@
+"""The hosts that Slurm or LSF has given to the job that the launcher runs in."""
+
+import itertools
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from horovod.runner.reading import quote, read_text, whole_number
+
+# More than any cluster has, and few enough to expand at once.
+_MOST_NODES = 1 << 18
+_LSF_HOSTFILE_LIMIT = 64 << 20
+# Slurm numbers its own steps (the batch script, salloc's shell) down from 2**32.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+
+
+def allocated_slots(size: int) -> dict[str, int] | None:
+    """How many of `size` ranks each allocated host gets, or None outside an allocation."""
+    return _slurm_slots(size) or _lsf_slots(size)
+
+
+def _spread(size: int, room: dict[str, int], scheduler: str) -> dict[str, int]:
+    """Deals ranks out as evenly as each host's room allows.
+
+    A scheduler's count is often of cores, so filling hosts in turn would put every rank on the
+    first one, and leave the other hosts' GPUs idle.
+    """
+    if size > sum(room.values()):
+        raise ValueError(
+            f"{size} processes were asked for, and the {scheduler} allocation has room for "
+            f"{sum(room.values())} on its {len(room)} hosts; ask {scheduler} for more, "
+            "or place them yourself with -H"
+        )
+    slots: Counter[str] = Counter()
+    names = list(room)
+    while size:
+        names = [name for name in names if slots[name] < room[name]][:size]
+        slots.update(names)
+        size -= len(names)
+    return dict(slots)
+
+
+def _added_up(counts: Iterable[tuple[str, int]]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for name, count in counts:
+        total[name] += count
+    return total
+
+
+def _slurm_slots(size: int) -> dict[str, int] | None:
+    if _is_task_of_srun():
+        if (copies := whole_number(os.environ.get("SLURM_STEP_NUM_TASKS", "")) or 1) > 1:
+            raise ValueError(
+                f"srun started this launcher {copies} times, and each would start a job of its "
+                "own; run it once, without srun, or let srun start the script itself, or pass "
+                f"-H localhost:{size} if separate jobs are what you want"
+            )
+        return {"localhost": size}
+    groups = whole_number(os.environ.get("SLURM_HET_SIZE", "")) or 0
+    suffixes = [f"_HET_GROUP_{group}" for group in range(min(groups, _MOST_NODES))]
+    if not suffixes or not _slurm_nodes(suffixes[0]):
+        suffixes = [""]
+    tasks: list[tuple[str, int]] = []
+    cpus: list[tuple[str, int]] = []
+    for suffix in suffixes:
+        nodes = _slurm_nodes(suffix)
+        if suffix and not nodes:
+            raise ValueError(f"SLURM_HET_SIZE is {groups}, but SLURM_JOB_NODELIST{suffix} is unset")
+        group_tasks, group_cpus = _slurm_room(nodes, suffix) if nodes else ([], [])
+        tasks += zip(nodes, group_tasks, strict=True)
+        cpus += zip(nodes, group_cpus, strict=True)
+    room = _added_up(tasks)
+    if len(room) <= 1:
+        # One host takes any number, as it does outside an allocation.
+        here = os.environ.get("SLURMD_NODENAME")
+        return {"localhost" if name == here else name: size for name in room}
+    # One task for each node, with many CPUs or GPUs, is the usual request for a launcher.
+    return _spread(size, room if size <= sum(room.values()) else _added_up(cpus), "Slurm")
+
+
+def _is_task_of_srun() -> bool:
+    """Whether srun started this process as a task, rather than as a shell to type in."""
+    step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID", "")
+    ordinary = bool(re.fullmatch(r"[0-9]{1,10}", step)) and int(step) < _FIRST_SPECIAL_STEP
+    return ordinary and "SLURM_PTY_PORT" not in os.environ
+
+
+def _slurm_nodes(suffix: str) -> list[str]:
+    for variable in (f"SLURM_JOB_NODELIST{suffix}", f"SLURM_NODELIST{suffix}"):
+        if text := os.environ.get(variable, "").strip():
+            try:
+                return _expand_nodes(text)
+            except ValueError as error:
+                raise ValueError(f"{variable} is {quote(text)}: {error}") from None
+    return []
+
+
+def _slurm_room(nodes: list[str], suffix: str) -> tuple[list[int], list[int]]:
+    """For each node, the tasks that were asked for, and the most ranks that it has devices for."""
+    tasks_variable = f"SLURM_TASKS_PER_NODE{suffix}"
+    cpus_variable = f"SLURM_JOB_CPUS_PER_NODE{suffix}"
+    tasks, cpus = _slurm_counts(tasks_variable), _slurm_counts(cpus_variable)
+    # In a shell that srun started, the tasks are the shell's own, perhaps on fewer nodes.
+    if len(tasks) != len(nodes) and "SLURM_PTY_PORT" in os.environ:
+        tasks = []
+    for variable, counts in ((tasks_variable, tasks), (cpus_variable, cpus)):
+        if counts and len(counts) != len(nodes):
+            raise ValueError(
+                f"{variable} has counts for {len(counts)} nodes, and the allocation has "
+                f"{len(nodes)}; name the hosts with -H"
+            )
+    tasks = tasks or cpus or [1] * len(nodes)
+    gpus = whole_number(os.environ.get(f"SLURM_GPUS_ON_NODE{suffix}", "")) or 0
+    return tasks, [max(*pair, gpus) for pair in zip(tasks, cpus or tasks, strict=True)]
+
+
+def _slurm_counts(variable: str) -> list[int]:
+    """2(x3),1 is 2, 2, 2, 1."""
+    text = os.environ.get(variable, "").strip()
+    counts: list[int] = []
+    for item in text.split(",") if text else []:
+        match = re.fullmatch(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?", item)
+        if not match or len(counts) + int(match[2] or 1) > _MOST_NODES:
+            raise ValueError(f"{variable} is {quote(text)}; it must be counts such as 2(x3),1")
+        counts += [int(match[1])] * int(match[2] or 1)
+    return counts
+
+
+def _expand_nodes(text: str) -> list[str]:
+    """n[01-02,7],r[1-2]x is n01, n02, n7, r1x, r2x. A name may have several brackets."""
+    pattern = r"(?:[^][,\s]|\[[^][]*\])+"
+    if re.sub(pattern, "", text).replace(",", "").strip():
+        raise ValueError("its brackets do not match")
+    nodes: list[str] = []
+    for item in re.findall(pattern, text):
+        pieces = re.split(r"\[(.*?)\]", item)
+        choices = [_expand_ranges(one) if i % 2 else [one] for i, one in enumerate(pieces)]
+        _check_node_count(len(nodes) + math.prod(map(len, choices)))
+        nodes += map("".join, itertools.product(*choices))
+    return nodes
+
+
+def _expand_ranges(text: str) -> list[str]:
+    numbers: list[str] = []
+    for item in text.split(","):
+        start, dash, end = item.partition("-")
+        first, last = whole_number(start), whole_number(end if dash else start)
+        if first is None or last is None or last < first:
+            raise ValueError(f"{quote(item)} is not a number or a rising range")
+        _check_node_count(len(numbers) + last - first + 1)
+        numbers += (str(number).zfill(len(start)) for number in range(first, last + 1))
+    return numbers
+
+
+def _check_node_count(count: int) -> None:
+    if count > _MOST_NODES:
+        raise ValueError(f"it has more than {_MOST_NODES} nodes")
+
+
+def _lsf_slots(size: int) -> dict[str, int] | None:
+    counts = _lsf_counts()
+    # With IBM's Cluster System Management, the first slot is on a launch node that runs no ranks.
+    has_launch_node = "CSM_ALLOCATION_ID" in os.environ and len(counts) > 1 and counts[0][1] == 1
+    room = _added_up(counts[1:] if has_launch_node else counts)
+    if len(room) <= 1:
+        # LSF runs the job's command on its first host.
+        return {name if has_launch_node else "localhost": size for name in room}
+    return _spread(size, room, "LSF")
+
+
+def _lsf_counts() -> list[tuple[str, int]]:
+    if text := os.environ.get("LSB_MCPU_HOSTS", "").strip():
+        words = text.split()
+        if len(words) % 2 or None in map(whole_number, words[1::2]):
+            raise ValueError(
+                f"LSB_MCPU_HOSTS is {quote(text)}; it must be a name and a count for each host"
+            )
+        return list(zip(words[::2], map(int, words[1::2]), strict=True))
+    if path := os.environ.get("LSB_DJOB_HOSTFILE"):
+        names = read_text(path, "hostfile in LSB_DJOB_HOSTFILE", _LSF_HOSTFILE_LIMIT).split()
+    else:
+        names = os.environ.get("LSB_HOSTS", "").split()
+    return list(Counter(names).items())
