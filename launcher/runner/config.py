@@ -11,6 +11,7 @@ from horovod.runner.reading import nearest, quote, read_text
 # A file with every key is 1 KiB, and PyYAML reads this much in a fraction of a second.
 CONFIG_LIMIT = 64 << 10
 
+_DEEPEST = 16
 _MEBIBYTE = 1 << 20
 _BOOLEANS = {"0": False, "false": False, "no": False, "off": False}
 _BOOLEANS |= {"1": True, "true": True, "yes": True, "on": True}
@@ -37,6 +38,17 @@ class Config:
 class _Mistake(Exception):
     def __init__(self, node: yaml.Node, message: str) -> None:
         super().__init__(f"{node.start_mark.line + 1}: {message}")
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses deep nesting, on which PyYAML takes quadratic time and then exhausts the stack."""
+
+    def fetch_more_tokens(self) -> None:
+        if self.flow_level + len(self.indents) > _DEEPEST:
+            raise yaml.MarkedYAMLError(
+                problem="it is nested too deeply", problem_mark=self.get_mark()
+            )
+        super().fetch_more_tokens()
 
 
 def variable_value(setting: _core.Setting, text: str) -> str:
@@ -94,10 +106,11 @@ def _turns_on_a_feature(key: str, text: str) -> bool:
 
 def _documents(path: str) -> list[yaml.Node]:
     """Nodes rather than values: they know their lines, keep repeated keys and expand no alias."""
+    written = read_text(path, "config file", CONFIG_LIMIT)
     # YAML forbids tabs where editors put them, and no value has one.
-    text = read_text(path, "config file", CONFIG_LIMIT).expandtabs().replace("\xa0", " ")
+    text = written.expandtabs().replace("\xa0", " ")
     try:
-        loader = yaml.SafeLoader(text)
+        loader = _Loader(text)
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ValueError(f"{path}:{line}: YAML forbids {text[error.position]!r}") from None
@@ -109,9 +122,10 @@ def _documents(path: str) -> list[yaml.Node]:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         marks = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark]
         start = f" (from line {marks[0]})" if marks[0] != marks[-1] else ""
-        raise ValueError(f"{path}:{marks[-1]}: this is not YAML: {problem}{start}") from None
-    except RecursionError:
-        raise ValueError(f"{path}:{loader.line + 1}: it is nested too deeply") from None
+        hint = "; the file has tabs, so indent with spaces alone" * ("\n\t" in written)
+        raise ValueError(
+            f"{path}:{marks[-1]}: cannot read the YAML: {problem}{start}{hint}"
+        ) from None
     return [node for node in documents if node is not None]
 
 
