@@ -1,10 +1,28 @@
 """The variables that a rank is started with."""
 
 import contextlib
+import fnmatch
 import math
 import os
-import socket
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+
+# These describe a machine or a login on it, so each host keeps its own.
+_HOSTS_OWN = (
+    *("HOSTNAME", "HOST", "HOME", "USER", "LOGNAME", "MAIL", "SHELL", "TMPDIR", "OLDPWD", "SHLVL"),
+    *("_", "SSH_*", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "XDG_RUNTIME_DIR", "XDG_SESSION_*"),
+    *(
+        "DBUS_SESSION_BUS_ADDRESS",
+        "KRB5CCNAME",
+        "TMUX",
+        "TMUX_PANE",
+        "STY",
+        "NVIDIA_VISIBLE_DEVICES",
+    ),
+    *("SLURMD_NODENAME", "SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS"),
+    *("SLURM_TASK_PID", "SLURM_TOPOLOGY_ADDR*", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE"),
+)
 
 
 def usable_cores() -> int:
@@ -23,12 +41,19 @@ def usable_cores() -> int:
     return count
 
 
-def shared_environment(size: int, settings: dict[str, str]) -> dict[str, str]:
-    """This process's variables, the flags' settings, and defaults that suit `size` ranks."""
-    environment = os.environ | settings
+def forwarded(environment: dict[str, str]) -> dict[str, str]:
+    """The part of the launcher's environment that other hosts get."""
+    return {
+        name: value
+        for name, value in environment.items()
+        if not any(fnmatch.fnmatchcase(name, pattern) for pattern in _HOSTS_OWN)
+    }
+
+
+def with_defaults(environment: dict[str, str], cores: int, slots: int) -> dict[str, str]:
     defaults = {
         # Otherwise each rank starts a thread for every core, and they all slow one another down.
-        "OMP_NUM_THREADS": str(max(1, usable_cores() // size)),
+        "OMP_NUM_THREADS": str(max(1, cores // slots)),
         # Otherwise a rank's lines reach the pipe only by the block, or never if it is killed.
         "PYTHONUNBUFFERED": "1",
     }
@@ -37,13 +62,25 @@ def shared_environment(size: int, settings: dict[str, str]) -> dict[str, str]:
     }
 
 
-def rank_environment(rank: int, size: int) -> dict[str, str]:
-    return {
-        "HOROVOD_RANK": str(rank),
-        "HOROVOD_SIZE": str(size),
-        "HOROVOD_LOCAL_RANK": str(rank),
-        "HOROVOD_LOCAL_SIZE": str(size),
-        "HOROVOD_CROSS_RANK": "0",
-        "HOROVOD_CROSS_SIZE": "1",
-        "HOROVOD_HOSTNAME": socket.gethostname(),
-    }
+def rank_environments(host_names: Sequence[str]) -> list[dict[str, str]]:
+    """Each rank's place, given each rank's host. Ranks with one local rank are a cross group."""
+    local_sizes = Counter(host_names)
+    cross_sizes = Counter(local for size in local_sizes.values() for local in range(size))
+    on_host: Counter[str] = Counter()
+    in_group: Counter[int] = Counter()
+    places = []
+    for rank, name in enumerate(host_names):
+        local_rank = on_host[name]
+        place = {
+            "RANK": rank,
+            "SIZE": len(host_names),
+            "LOCAL_RANK": local_rank,
+            "LOCAL_SIZE": local_sizes[name],
+            "CROSS_RANK": in_group[local_rank],
+            "CROSS_SIZE": cross_sizes[local_rank],
+            "HOSTNAME": name,
+        }
+        places.append({f"HOROVOD_{key}": str(value) for key, value in place.items()})
+        on_host[name] += 1
+        in_group[local_rank] += 1
+    return places

@@ -1,16 +1,23 @@
 """`horovod.run`: a Python function as a job."""
 
+import contextlib
+import os
 import pickle
 import signal
+import socket
 import sys
-import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import cloudpickle
+
+from horovod.runner import sockets, task
+
+if TYPE_CHECKING:
+    from horovod.runner.job import Job
+    from horovod.runner.spec import Ending
 
 Result = TypeVar("Result")
 
@@ -19,16 +26,66 @@ class RankTraceback(Exception):
     """The cause of an exception that a rank raised; its text is the traceback there."""
 
 
-def _raise_failure(folder: Path, rank: int | None, message: str) -> None:
-    report = folder / f"error.{rank}"
-    if not report.exists():
-        raise RuntimeError(message)
-    text, pickled = pickle.loads(report.read_bytes())
-    try:
-        error = pickle.loads(pickled)
-    except Exception:  # Not every exception survives pickling; its text always does.
-        error = RuntimeError(f"{message}: {text.splitlines()[-1]}")
-    raise error from RankTraceback(f"rank {rank}\n{text}")
+class _Call:
+    """Serves a call to the ranks, each from a thread of its own, and keeps their outcomes."""
+
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+        self._results: dict[int, bytes] = {}
+        self._errors: dict[int, tuple[str, bytes]] = {}
+
+    def serve_in(self, job: "Job") -> None:
+        def serve(connection: socket.socket) -> None:
+            sockets.admit(connection, job.store.key)
+            self._serve(connection.fileno())
+
+        server = job.cleanup.enter_context(contextlib.closing(sockets.Server("run", serve)))
+        job.services[task.SERVICE_VARIABLE] = server.address
+
+    def _serve(self, rank: int) -> None:
+        sockets.send_json(rank, [str(entry) for entry in sys.path])
+        sockets.send_bytes(rank, self._pickled)
+        outcome, pickled = sockets.read_json(rank), sockets.read_bytes(rank)
+        if outcome["traceback"] is None:
+            self._results[outcome["rank"]] = pickled
+        else:
+            self._errors[outcome["rank"]] = outcome["traceback"], pickled
+        sockets.send_bytes(rank, b"")
+
+    def results(self, ending: "Ending", size: int) -> list[Any]:
+        if ending.rank is None and ending.status == 128 + signal.SIGINT:
+            raise KeyboardInterrupt
+        if ending.rank is not None and ending.rank in self._errors:
+            text, pickled = self._errors[ending.rank]
+            try:
+                error = pickle.loads(pickled)
+            except Exception:  # Not every exception survives pickling; its text always does.
+                error = RuntimeError(f"{ending.message}: {text.splitlines()[-1]}")
+            raise error from RankTraceback(f"rank {ending.rank}\n{text}")
+        if ending.status != 0:
+            raise RuntimeError(ending.message)
+        if missing := [rank for rank in range(size) if rank not in self._results]:
+            raise RuntimeError(f"rank {missing[0]} exited before the function returned")
+        return [pickle.loads(self._results[rank]) for rank in range(size)]
+
+
+def _settings(
+    start_timeout: float | None,
+    use_gloo: bool | None,
+    use_mpi: bool | None,
+    interfaces: str | Sequence[str] | None,
+) -> dict[str, str]:
+    if use_gloo and use_mpi:
+        raise ValueError("use_gloo and use_mpi are both true; a job has one controller")
+    settings = {}
+    if start_timeout is not None:
+        settings["HOROVOD_START_TIMEOUT"] = str(start_timeout)
+    if use_gloo or use_mpi:
+        settings["HOROVOD_CONTROLLER"] = "mpi" if use_mpi else "gloo"
+    if interfaces:
+        names = [interfaces] if isinstance(interfaces, str) else interfaces
+        settings["HOROVOD_GLOO_IFACE"] = ",".join(names)
+    return settings
 
 
 def run(
@@ -63,11 +120,12 @@ def run(
     """Calls `func(*args, **kwargs)` in each of `num_proc` new processes, and returns the results.
 
     `func` calls `hvd.init()` itself. If a rank raises, so does this, with that rank's traceback as
-    the cause. The arguments are Horovod's; those for ssh and the network do nothing on one host.
+    the cause. The arguments are Horovod's, and mean what the flags of `horovodrun` do.
     """
     # Here, so that `python -m horovod.runner.launch` does not find its module already imported.
-    from horovod.runner.job import JobSpec
+    from horovod.runner.hosts import choose_hosts, parse_port
     from horovod.runner.launch import launch
+    from horovod.runner.spec import JobSpec
 
     unsupported = {
         "min_num_proc": min_num_proc or min_np,
@@ -75,39 +133,28 @@ def run(
         "slots": slots,
         "reset_limit": reset_limit,
         "cooldown_range": cooldown_range,
-        "hostfile": hostfile,
         "host_discovery_script": host_discovery_script,
-        "use_mpi": use_mpi,
-        "mpi_args": mpi_args,
     }
     if given := [name for name, value in unsupported.items() if value]:
-        raise ValueError(
-            f"{', '.join(given)}: this release runs a fixed set of ranks on one host, without MPI"
-        )
+        raise ValueError(f"{', '.join(given)}: this release runs a fixed set of ranks")
     if np is not None:
         warnings.warn("np is deprecated; pass num_proc", DeprecationWarning, stacklevel=2)
         num_proc = np
     count: object = num_proc
     if not isinstance(count, Integral) or int(count) < 1:
         raise ValueError(f"num_proc is {count!r}; it must be an int, at least 1")
+    if network_interface and network_interfaces:
+        raise ValueError("network_interface and network_interfaces were both given; give only one")
 
-    with tempfile.TemporaryDirectory(prefix="horovod-") as name:
-        folder = Path(name)
-        call = cloudpickle.dumps((func, tuple(args), dict(kwargs or {})))
-        (folder / "call").write_bytes(pickle.dumps((sys.path, call)))
-        spec = JobSpec(
-            [executable or sys.executable, "-m", "horovod.runner.task", name],
-            int(count),
-            {} if start_timeout is None else {"HOROVOD_START_TIMEOUT": str(start_timeout)},
-            output_filename,
-            verbose=bool(verbose),
-        )
-        ending = launch(spec, hosts)
-        if ending.rank is None and ending.status == 128 + signal.SIGINT:
-            raise KeyboardInterrupt
-        if ending.status != 0:
-            _raise_failure(folder, ending.rank, ending.message)
-        results = [folder / f"result.{rank}" for rank in range(spec.size)]
-        if missing := [rank for rank, path in enumerate(results) if not path.exists()]:
-            raise RuntimeError(f"rank {missing[0]} exited before the function returned")
-        return [pickle.loads(path.read_bytes()) for path in results]
+    call = _Call(cloudpickle.dumps((func, tuple(args), dict(kwargs or {}))))
+    spec = JobSpec(
+        [executable or sys.executable, "-c", "from horovod.runner.task import main; main()"],
+        choose_hosts(hosts, None if hostfile is None else os.fspath(hostfile), int(count)),
+        _settings(start_timeout, use_gloo, use_mpi, network_interfaces or network_interface),
+        output_directory=output_filename,
+        verbose=bool(verbose),
+        ssh_port=None if ssh_port is None else parse_port(str(ssh_port)),
+        ssh_identity_file=ssh_identity_file,
+        mpi_args=mpi_args,
+    )
+    return call.results(launch(spec, call.serve_in), spec.size)

@@ -2,197 +2,109 @@
 
 import contextlib
 import functools
-import json
 import os
-import queue
-import signal
-import socket
-import subprocess
-import sys
-import threading
+import resource
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
-from horovod.runner.environment import rank_environment, shared_environment
+from horovod.runner import machines, sites, sockets
+from horovod.runner.environment import forwarded, rank_environments, with_defaults
+from horovod.runner.machines import Machine
 from horovod.runner.output import Output
-from horovod.runner.store import Store
+from horovod.runner.sites import Files, LocalSite, RemoteSite, Site
+from horovod.runner.spec import Ending, JobSpec, NotStarted
+from horovod.runner.ssh import Ssh
+from horovod.runner.stdin import copied_input, no_input
+from horovod.runner.store import Store, list_ranks
+from horovod.runner.supervisor import SECONDS_TO_NOTICE, Supervisor
 
-# A rank that raises may still be tearing Python down when the ranks that waited for it have exited.
-_SECONDS_FOR_CULPRIT = 5.0
-# Time for the survivors to raise and print an error of their own.
-_SECONDS_TO_NOTICE = 1.0
-# From SIGTERM to SIGKILL, after a failure.
-_SECONDS_TO_TERMINATE = 3.0
-# The same when the user or a scheduler stops the job: time to save a checkpoint.
-_SECONDS_TO_SAVE = 30.0
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+STORE_VARIABLE = "HOROVOD_RENDEZVOUS"
+# Pipes, saved output and connections, at both ends of a tunnel.
+_FILES_PER_RANK = 24
 
 
-@dataclass
-class JobSpec:
-    command: list[str]
-    size: int
-    settings: dict[str, str] = field(default_factory=dict)
-    output_directory: str | None = None
-    timestamps: bool = False
-    verbose: bool = False
+class Job:
+    """What both ways of starting ranks need. Only the thread in `run_job` uses it."""
 
+    def __init__(self, spec: JobSpec, store: Store, cleanup: contextlib.ExitStack) -> None:
+        self.spec = spec
+        self.store = store
+        self.cleanup = cleanup
+        self.supervisor = Supervisor(spec, store)
+        self.output = Output(spec.size, spec.output_directory, spec.timestamps)
+        self.deadline = time.monotonic() + spec.number("HOROVOD_START_TIMEOUT")
+        self.services: dict[str, str] = {}  # Addresses on this host, by variable.
+        self.sites: dict[Machine, Site] = {}
 
-@dataclass
-class Ending:
-    status: int = 0  # For the launcher to exit with.
-    message: str = ""
-    rank: int | None = None  # The first to fail.
+    def locate_machines(self) -> list[Machine]:
+        return machines.locate(self.spec, self.supervisor, self.deadline)
 
+    def connect(self, found: Sequence[Machine], slots: Callable[[Machine], int]) -> None:
+        self.cleanup.callback(lambda: Ssh.close_all([one.ssh for one in found if one.ssh]))
+        machines.connect(found, slots, self.services, self.spec, self.supervisor, self.deadline)
 
-def _signal_name(number: int) -> str:
-    with contextlib.suppress(ValueError):
-        return signal.Signals(number).name
-    return f"signal {number}"
-
-
-class _Job:
-    """Other threads and signal handlers only queue calls, which the thread in `run` makes."""
-
-    def __init__(self, spec: JobSpec, store: Store, keeper: socket.socket) -> None:
-        self._spec = spec
-        self._store = store
-        self._keeper = keeper
-        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._running: dict[int, int] = {}  # Process ids by rank.
-        self._statuses: dict[int, int] = {}  # In order of exit; negative for a signal.
-        self._stop: Ending | None = None  # Why the launcher itself ends the job.
-        self._impatient = False
-
-    def order(self, **order: object) -> None:
-        with contextlib.suppress(OSError):
-            self._keeper.sendall(json.dumps(order).encode() + b"\n", socket.MSG_NOSIGNAL)
-
-    def listen_to_keeper(self) -> None:
-        with contextlib.suppress(OSError), self._keeper.makefile("rb") as lines:
-            for line in lines:
-                self._calls.put(functools.partial(self._on_event, json.loads(line)))
-        self._calls.put(self._on_keeper_gone)
-
-    def _on_event(self, event: dict[str, Any]) -> None:
-        rank = event["rank"]
-        if "pid" in event:
-            self._running[rank] = event["pid"]
-            if self._spec.verbose:
-                print(f"horovodrun: rank {rank} is process {event['pid']}", file=sys.stderr)
-            return
-        self._running.pop(rank, None)
-        self._statuses[rank] = event["status"]
-        self._store.rank_exited(rank)
-        if "error" in event:
-            message = f"cannot run '{self._spec.command[0]}': {event['error']}"
-            if self._spec.command[0].endswith(".py"):
-                message += "; put `python` before a script's name"
-            self._request_stop(Ending(event["status"], message), signal.SIGKILL)
-
-    def _on_keeper_gone(self) -> None:
-        for pid in self._running.values():
-            with contextlib.suppress(OSError):
-                os.killpg(pid, signal.SIGKILL)
-        self._stop = self._stop or Ending(1, "the process that keeps the ranks was killed")
-        self._impatient = True
-
-    def _request_stop(self, ending: Ending, number: int) -> None:
-        if self._stop is None:
-            self._stop = ending
-            self.order(signal=number)
-
-    def on_output_error(self, error: OSError) -> None:
-        # As for any program, a reader that has seen enough (`| head`) ends it without a word.
-        closed = isinstance(error, BrokenPipeError)
-        ending = Ending(128 + signal.SIGPIPE) if closed else Ending(1, f"cannot write: {error}")
-        self._calls.put(lambda: self._request_stop(ending, signal.SIGTERM))
-
-    def _on_signal(self, number: int) -> None:
-        if number in _PASSED_SIGNALS:
-            self.order(signal=number)
-        elif number == signal.SIGTSTP:
-            # The ranks have sessions of their own, which the terminal does not stop.
-            self.order(signal=signal.SIGSTOP)
-            os.kill(os.getpid(), signal.SIGSTOP)
-            self.order(signal=signal.SIGCONT)
-        elif self._stop is not None and number == signal.SIGINT:
-            self._impatient = True
+    def open_site(self, machine: Machine, files: Files) -> Site:
+        site: Site
+        if machine.ssh is not None and machine.facts is not None:
+            patience = self.spec.number("HOROVOD_GLOO_TIMEOUT_SECONDS")
+            site = RemoteSite(machine.ssh.connection, machine.facts, files, self.services, patience)
         else:
-            self._request_stop(Ending(128 + number, f"stopped by {_signal_name(number)}"), number)
+            site = LocalSite(files, self.services)
+        self.sites[machine] = site
+        self.cleanup.callback(site.close)
+        return site
 
-    @contextlib.contextmanager
-    def handling_signals(self) -> Iterator[None]:
-        def handler(number: int, _: object) -> None:
-            self._calls.put(lambda: self._on_signal(number))
+    def open_files(self, rank: int, is_local: bool) -> list[int]:
+        """Rank 0 reads the launcher's input, so that a debugger or a prompt works there."""
+        outputs = self.output.open_pipes(rank)
+        if rank != 0:
+            return [no_input(), *outputs]
+        return [os.dup(0) if is_local else self.cleanup.enter_context(copied_input()), *outputs]
 
-        numbers = (*_STOP_SIGNALS, *_PASSED_SIGNALS, signal.SIGTSTP)
-        is_main = threading.current_thread() is threading.main_thread()
-        before = {n: signal.getsignal(n) for n in numbers} if is_main else {}
-        if before.get(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
-            del before[signal.SIGHUP]
-        for number in before:
-            signal.signal(number, handler)
-        try:
-            yield
-        finally:
-            for number, earlier in before.items():
-                signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+    def environment(self, machine: Machine) -> dict[str, str]:
+        facts = self.sites[machine].facts
+        ours = os.environ | self.spec.settings
+        ours.pop(STORE_VARIABLE, None)  # That of a job which has started this one.
+        theirs = ours if machine.is_local else facts.environment | forwarded(ours)
+        theirs |= facts.services | {sockets.KEY_VARIABLE: self.store.key}
+        return with_defaults(theirs, facts.cores, max(machine.slots, 1))
 
-    def _wait(self, seconds: float | None = None, until: Callable[[], object] = bool) -> None:
-        """Makes the queued calls until `until()`, the time is up, or every rank has exited."""
-        deadline = None if seconds is None else time.monotonic() + seconds
-        while not (until() or self._impatient or len(self._statuses) == self._spec.size):
-            try:
-                left = None if deadline is None else max(0.0, deadline - time.monotonic())
-                self._calls.get(timeout=left)()
-            except queue.Empty:
-                return
+    def explain_loss(self, machine: Machine, ranks: list[int]) -> Ending:
+        site = self.sites[machine]
+        if machine.ssh is None or not isinstance(site, RemoteSite) or not site.tunnel.has_closed:
+            return Ending(1, f"the process that keeps the ranks on {machine.name} was killed")
+        if site.tunnel.fell_silent:
+            seconds = self.spec.number("HOROVOD_GLOO_TIMEOUT_SECONDS")
+            why = f"nothing has come from it for {seconds:g} s, which is --gloo-timeout-seconds"
+        else:
+            why = machine.ssh.why_closed()
+        whose = f", the host of {list_ranks(ranks)}" if ranks else ""
+        return Ending(1, f"lost the connection to {machine.name}{whose}: {why}")
 
-    def _first_cause(self) -> Ending:
-        """The first rank to fail, unless it failed because of another that has failed too."""
-        chain = [next(rank for rank, status in self._statuses.items() if status != 0)]
-        note = ""
-        while (culprit := self._store.blamed_by(chain[-1])) is not None and culprit not in chain:
-            self._wait(
-                _SECONDS_FOR_CULPRIT, functools.partial(self._statuses.__contains__, culprit)
-            )
-            if self._statuses.get(culprit, 0) == 0:
-                note = f", after rank {culprit} had left the job"
-                break
-            chain.append(culprit)
-        rank = chain[-1]
-        status = self._statuses[rank]
-        how = (
-            f"exited with status {status}"
-            if status > 0
-            else f"was killed by {_signal_name(-status)}"
+
+def run_ranks(job: Job) -> Ending:
+    """Has each machine's keeper start its ranks, which meet through the store."""
+    job.services[STORE_VARIABLE] = job.store.address
+    found = job.locate_machines()
+    job.connect(found, lambda machine: machine.slots)
+    names = machines.host_names(job.spec.hosts)
+    hosts = [host for host in job.spec.hosts for _ in range(host.slots)]
+    places = rank_environments([names[host] for host in hosts])
+    owners = {host: machine for machine in found for host in machine.hosts}
+    ranks: dict[Machine, list[int]] = {machine: [] for machine in found}
+    for rank, host in enumerate(hosts):
+        ranks[owners[host]].append(rank)
+    for machine in found:
+        job.open_site(machine, [job.open_files(rank, machine.is_local) for rank in ranks[machine]])
+    for machine, site in job.sites.items():
+        job.supervisor.start_ranks(
+            site,
+            job.environment(machine),
+            {rank: places[rank] for rank in ranks[machine]},
+            machine.name,
+            functools.partial(job.explain_loss, machine, ranks[machine]),
         )
-        message = f"rank {rank} on {socket.gethostname()} failed first: it {how}{note}"
-        return Ending(status if status > 0 else 128 - status, message, rank)
-
-    def run(self) -> Ending:
-        self._wait(until=lambda: self._stop or any(self._statuses.values()))
-        if self._stop is not None:
-            self._wait(_SECONDS_TO_SAVE)
-            return self._stop
-        if not any(self._statuses.values()):
-            return Ending()
-        ending = self._first_cause()
-        self._wait(_SECONDS_TO_NOTICE)
-        self.order(signal=signal.SIGTERM)
-        self._wait(_SECONDS_TO_TERMINATE)
-        return ending
-
-
-def _open_input(rank: int) -> int:
-    """Rank 0 reads the launcher's input, so that a debugger or a prompt works there."""
-    return os.dup(0) if rank == 0 else os.open(os.devnull, os.O_RDONLY)
+    return job.supervisor.run()
 
 
 def _fill_standard_descriptors() -> None:
@@ -202,49 +114,44 @@ def _fill_standard_descriptors() -> None:
     os.close(descriptor)
 
 
-def run_job(spec: JobSpec) -> Ending:
-    """Returns when no process of the job is left, and all its output has been written."""
+@contextlib.contextmanager
+def _enough_files(size: int) -> Iterator[None]:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = len(os.listdir("/proc/self/fd")) + _FILES_PER_RANK * (size + 2)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def run_job(
+    spec: JobSpec,
+    run: Callable[[Job], Ending] = run_ranks,
+    prepare: Callable[[Job], None] | None = None,
+) -> Ending:
+    """Returns when no process of the job is left, and all its output has been written.
+
+    `prepare` may add to the job's services.
+    """
     _fill_standard_descriptors()
-    output = Output(spec.size, spec.output_directory, spec.timestamps)
-    files = [[_open_input(rank), *output.open_pipes(rank)] for rank in range(spec.size)]
-    ours, theirs = socket.socketpair()
-    with contextlib.closing(Store(spec.size)) as store, ours:
-        job = _Job(spec, store, ours)
-        inherited = [theirs.detach(), *(descriptor for three in files for descriptor in three)]
-        keeper_file = Path(__file__).with_name("keeper.py")
-        pump = threading.Thread(target=output.pump, args=(job.on_output_error,), daemon=True)
-        with job.handling_signals():
-            keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", str(keeper_file), str(inherited[0])],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=inherited,
-                start_new_session=True,
-            )
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(_enough_files(spec.size))
+        job = Job(spec, cleanup.enter_context(contextlib.closing(Store(spec.size))), cleanup)
+        pump = sockets.start_thread(lambda: job.output.pump(job.supervisor.on_output_error))
+        with job.supervisor.handling_signals():
             try:
-                for descriptor in inherited:
-                    os.close(descriptor)
-                pump.start()
-                threading.Thread(target=job.listen_to_keeper, daemon=True).start()
-                rendezvous = {"HOROVOD_RENDEZVOUS": store.address, "HOROVOD_SECRET_KEY": store.key}
-                job.order(
-                    command=spec.command,
-                    environment=shared_environment(spec.size, spec.settings) | rendezvous,
-                    ranks=[
-                        {
-                            "rank": r,
-                            "environment": rank_environment(r, spec.size),
-                            "files": files[r],
-                        }
-                        for r in range(spec.size)
-                    ],
-                )
-                ending = job.run()
+                if prepare is not None:
+                    prepare(job)
+                ending = run(job)
+            except NotStarted as failure:
+                ending = failure.ending
             finally:
-                ours.shutdown(socket.SHUT_WR)
-                keeper.wait()
-        # A job that was stopped does not wait for a slow reader of its output; and if the keeper
-        # was killed, a stray process may hold a pipe open for ever.
+                sites.end_all(list(job.sites.values()))
+                job.output.finish()
+        # A job that was stopped does not wait for a slow reader of its output; and if a keeper was
+        # killed, a stray process may hold a pipe open for ever.
         was_stopped = ending.status != 0 and ending.rank is None
-        pump.join(_SECONDS_TO_NOTICE if was_stopped or keeper.returncode != 0 else None)
+        is_tidy = all(site.has_ended_well() for site in job.sites.values())
+        pump.join(None if is_tidy and not was_stopped else SECONDS_TO_NOTICE)
     return ending

@@ -2,29 +2,30 @@
 
 import contextlib
 import os
-import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from horovod.common import _core
 from horovod.runner.arguments import parse, settings_of
 from horovod.runner.check_build import build_report
+from horovod.runner.controller import choose_controller
 from horovod.runner.hosts import choose_hosts
-from horovod.runner.job import Ending, JobSpec, run_job
+from horovod.runner.job import Job, run_job, run_ranks
+from horovod.runner.spec import Ending, JobSpec
 
 
-def launch(spec: JobSpec, hosts: str | None, hostfile: str | None = None) -> Ending:
+def launch(spec: JobSpec, prepare: Callable[[Job], None] | None = None) -> Ending:
     """Checks what can be checked once, here, rather than by every rank; then runs the job."""
-    for host in choose_hosts(hosts, hostfile, spec.size):
-        if host.name.lower() not in ("localhost", "127.0.0.1", socket.gethostname().lower()):
-            raise ValueError(f"hosts names '{host.name}', and this release runs on one host only")
-    if spec.settings.get("HOROVOD_CONTROLLER") == "mpi":
-        raise ValueError("HOROVOD_CONTROLLER is 'mpi', and this release cannot start mpirun")
     for setting in _core.settings():
         _core.parse_setting(setting.variable, spec.settings.get(setting.variable))
-    if spec.verbose and not os.environ.get("HOROVOD_LOG_LEVEL"):
-        spec.settings.setdefault("HOROVOD_LOG_LEVEL", "info")
-    return run_job(spec)
+    controller, why = choose_controller(spec)
+    if controller == "mpi":
+        raise ValueError("HOROVOD_CONTROLLER is 'mpi', and this release cannot start mpirun")
+    if spec.verbose:
+        print(f"horovodrun: the controller is {controller}, because {why}", file=sys.stderr)
+        if not os.environ.get("HOROVOD_LOG_LEVEL"):
+            spec.settings.setdefault("HOROVOD_LOG_LEVEL", "info")
+    return run_job(spec, run_ranks, prepare)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,23 +37,33 @@ def main(argv: Sequence[str] | None = None) -> int:
     # A whole command line in quotes goes to the shell.
     if len(command) == 1 and " " in command[0] and not os.path.exists(command[0]):
         command = ["/bin/sh", "-c", command[0]]
-    spec = JobSpec(
-        command,
-        arguments.num_proc,
-        settings_of(arguments),
-        arguments.output_filename,
-        arguments.timestamps,
-        arguments.verbose,
-    )
     try:
-        ending = launch(spec, arguments.hosts, arguments.hostfile)
+        if arguments.jsrun:
+            raise ValueError(
+                "--jsrun is not supported; leave it out, and inside an LSF allocation horovodrun "
+                "takes the hosts from LSF and reaches them through ssh"
+            )
+        spec = JobSpec(
+            command,
+            choose_hosts(arguments.hosts, arguments.hostfile, arguments.num_proc),
+            settings_of(arguments),
+            output_directory=arguments.output_filename,
+            timestamps=arguments.timestamps,
+            verbose=arguments.verbose,
+            ssh_port=arguments.ssh_port,
+            ssh_identity_file=arguments.ssh_identity_file,
+            mpi_args=arguments.mpi_args,
+            binding_args=arguments.binding_args,
+            tcp=arguments.tcp,
+        )
+        ending = launch(spec)
     except ValueError as error:
         ending = Ending(2, str(error))
     except OSError as error:
         ending = Ending(1, f"cannot start the job: {error}")
-    if ending.message:
-        with contextlib.suppress(OSError):
-            print(f"horovodrun: {ending.message}", file=sys.stderr)
+    with contextlib.suppress(OSError):
+        for line in ending.message.splitlines():
+            print(f"horovodrun: {line}", file=sys.stderr)
     return ending.status
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 _LONGEST_LINE = 16 << 20
 # On a terminal, text with no line end, such as a prompt, is shown after this much quiet.
 _QUIET_SECONDS = 0.2
+_NAMES = {1: "stdout", 2: "stderr"}
 
 
 def _write_all(descriptor: int, data: bytes) -> None:
@@ -90,33 +91,54 @@ def _same_file(a: int, b: int) -> bool:
 
 
 class Output:
-    """Call `open_pipes` for each rank, then `pump` from one thread."""
+    """One thread calls `pump`. Another opens pipes, before or meanwhile, and calls `finish`."""
 
     def __init__(self, size: int, directory: str | None, timestamps: bool) -> None:
-        self._size = size
-        self._directory = directory
         self._timestamps = timestamps
+        self._folders = [
+            Path(directory, f"rank.{rank:0{len(str(size - 1))}}")
+            for rank in range(size)
+            if directory is not None
+        ]
+        for folder in self._folders:
+            folder.mkdir(parents=True, exist_ok=True)
         stdout = Screen(os.isatty(1))
         self._screens = {1: stdout, 2: stdout if _same_file(1, 2) else Screen(os.isatty(2))}
         self._selector = selectors.DefaultSelector()
+        self._tools: set[Stream] = set()
+        self._muted: set[Stream] = set()
+        # A pipe with nothing in it, which keeps `pump` going until the last one has been opened.
+        self._placeholder = self._open_pipe("", 2, None)
 
     def open_pipes(self, rank: int) -> list[int]:
         """Returns the descriptors for the rank's stdout and stderr."""
-        return [self._open_pipe(rank, 1, "stdout"), self._open_pipe(rank, 2, "stderr")]
+        folder = self._folders[rank] if self._folders else None
+        return [self._open_pipe(rank, target, folder) for target in _NAMES]
 
-    def _open_pipe(self, rank: int, target: int, name: str) -> int:
-        label = f"[{rank}]<{name}>:".encode()
+    def open_tool_pipes(self, label: str) -> list[int]:
+        """The same for a process that is not a rank, such as mpirun."""
+        return [self._open_pipe(label, target, None) for target in _NAMES]
+
+    def mute_tools(self) -> None:
+        self._muted = self._tools
+
+    def finish(self) -> None:
+        """No more pipes will be opened."""
+        os.close(self._placeholder)
+
+    def _open_pipe(self, author: int | str, target: int, folder: Path | None) -> int:
+        label = f"[{author}]<{_NAMES[target]}>:".encode()
 
         def prefix() -> bytes:
             return time.asctime().encode() + label if self._timestamps else label
 
         copy = None
-        if self._directory is not None:
-            folder = Path(self._directory) / f"rank.{rank:0{len(str(self._size - 1))}}"
-            folder.mkdir(parents=True, exist_ok=True)
-            copy = os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        if folder is not None:
+            copy = os.open(folder / _NAMES[target], os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         reader, writer = os.pipe()
         stream = Stream(self._screens[target], prefix)
+        if isinstance(author, str):
+            self._tools.add(stream)
         self._selector.register(reader, selectors.EVENT_READ, (stream, target, copy))
         return writer
 
@@ -141,7 +163,8 @@ class Output:
             for key, _ in events:
                 stream, target, copy = key.data
                 data = os.read(key.fd, 1 << 16)
-                write(target, stream.feed(data) if data else stream.end())
+                if stream not in self._muted:
+                    write(target, stream.feed(data) if data else stream.end())
                 if copy is not None:
                     write(copy, data)
                 if stream.screen.is_terminal and stream.has_unfinished_line():

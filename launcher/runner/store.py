@@ -1,8 +1,8 @@
 """The rendezvous store, through which ranks find one another in `init()`.
 
 It listens on a Unix socket with an abstract name, which no network reaches, and serves only its
-own user's processes that show the job's key. A frame is a 32-bit little-endian length and then
-fields, each a length and bytes. Requests:
+own user's processes that show the job's key; on other hosts, an agent's socket stands for it. A
+frame is a 32-bit little-endian length and then fields, each a length and bytes. Requests:
 
     hello KEY VERSION RANK         first on each connection
     gather RANKS SECONDS CARD      answered with each listed rank's card, once all have asked
@@ -11,22 +11,23 @@ fields, each a length and bytes. Requests:
 An answer is "ok" and any cards, or one of "refused", "lost" and "timeout" and the reason.
 """
 
-import contextlib
 import hmac
-import os
 import secrets
+import select
 import socket
 import struct
 import threading
 from dataclasses import dataclass, field
 
 import horovod
+from horovod.runner.sockets import SECONDS_TO_SAY_HELLO, Server, read_exactly
 
 _LENGTH = struct.Struct("<I")
 _LARGEST_REQUEST = 1 << 20
 _LARGEST_HELLO = 1 << 10
-# A rank says hello as soon as it has connected. A silent stranger would hold a thread for ever.
-_SECONDS_TO_SAY_HELLO = 10
+# What a rank sent before it exited is already on its way. But a child that it forked may keep its
+# connection open, and then nothing shows that no more will come.
+_SECONDS_FOR_LAST_WORDS = 1.0
 
 
 def encode_frame(fields: list[bytes]) -> bytes:
@@ -34,20 +35,11 @@ def encode_frame(fields: list[bytes]) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-def _read(connection: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        if not (part := connection.recv(size - len(data))):
-            raise EOFError
-        data += part
-    return data
-
-
 def read_frame(connection: socket.socket, limit: int = _LARGEST_REQUEST) -> list[bytes]:
-    (size,) = _LENGTH.unpack(_read(connection, _LENGTH.size))
+    (size,) = _LENGTH.unpack(read_exactly(connection, _LENGTH.size))
     if size > limit:
         raise ValueError("the frame is too large")
-    body, fields = _read(connection, size), []
+    body, fields = read_exactly(connection, size), []
     while body:
         end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
         if end > len(body):
@@ -57,7 +49,7 @@ def read_frame(connection: socket.socket, limit: int = _LARGEST_REQUEST) -> list
     return fields
 
 
-def _list_ranks(ranks: list[int]) -> str:
+def list_ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
@@ -71,8 +63,6 @@ class Store:
     """Serves from threads of its own until it is closed. Any thread may call its methods."""
 
     def __init__(self, size: int) -> None:
-        name = f"horovod-store-{secrets.token_hex(8)}"
-        self.address = f"@{name}"
         self.key = secrets.token_hex(32)
         self._size = size
         self._changed = threading.Condition()
@@ -80,14 +70,11 @@ class Store:
         self._connections: dict[int, socket.socket] = {}
         self._exited: set[int] = set()
         self._blamed: dict[int, int] = {}
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"\0{name}")
-        self._listener.listen(socket.SOMAXCONN)
-        threading.Thread(target=self._accept, daemon=True).start()
+        self._server = Server("store", self._serve)
+        self.address = self._server.address
 
     def close(self) -> None:
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        self._server.close()
 
     def rank_exited(self, rank: int) -> None:
         with self._changed:
@@ -95,19 +82,16 @@ class Store:
             self._changed.notify_all()
 
     def blamed_by(self, rank: int) -> int | None:
-        """The rank whose end made `rank` fail, if it has said so."""
+        """The rank whose end made `rank` fail, if it has said so. `rank` must have exited."""
         with self._changed:
+            self._changed.wait_for(
+                lambda: rank in self._blamed or rank not in self._connections,
+                _SECONDS_FOR_LAST_WORDS,
+            )
             return self._blamed.get(rank)
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                connection, _ = self._listener.accept()
-                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
-
     def _serve(self, connection: socket.socket) -> None:
-        # Whatever is not the protocol costs its sender the connection, and the job nothing.
-        with connection, contextlib.suppress(OSError, EOFError, ValueError, struct.error):
+        try:
             rank = self._admit(connection)
             while rank is not None:
                 kind, *arguments = read_frame(connection)
@@ -121,14 +105,20 @@ class Store:
                     (culprit,) = arguments
                     with self._changed:
                         self._blamed[rank] = int(culprit)
+                        self._changed.notify_all()
                 else:
                     return
+        finally:
+            with self._changed:
+                self._connections = {
+                    rank: other
+                    for rank, other in self._connections.items()
+                    if other is not connection
+                }
+                self._changed.notify_all()
 
     def _admit(self, connection: socket.socket) -> int | None:
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        if struct.unpack("iII", credentials)[1] != os.geteuid():
-            return None
-        connection.settimeout(_SECONDS_TO_SAY_HELLO)
+        connection.settimeout(SECONDS_TO_SAY_HELLO)
         kind, key, version, rank_text = read_frame(connection, _LARGEST_HELLO)
         connection.settimeout(None)
         rank = int(rank_text)
@@ -156,11 +146,12 @@ class Store:
         return None if refusal else rank
 
     def _is_connected(self, rank: int) -> bool:
-        # Asks the socket, since its own thread may not yet have seen that it has closed.
-        try:
-            return self._connections[rank].send(b"", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT) == 0
-        except (KeyError, OSError):
+        if rank not in self._connections:
             return False
+        # Asks the socket, since its own thread may not yet have seen that it has closed.
+        poller = select.poll()
+        poller.register(self._connections[rank], select.POLLRDHUP)
+        return not poller.poll(0)
 
     def _gather(
         self, rank: int, members: tuple[int, ...], seconds: float, card: bytes
@@ -180,11 +171,11 @@ class Store:
                 if not missing():
                     gathering.answer = [b"ok", *(gathering.cards[member] for member in members)]
                 elif lost():
-                    reason = f"{_list_ranks(lost())} exited without joining the job"
+                    reason = f"{list_ranks(lost())} exited without joining the job"
                     gathering.answer = [b"lost", reason.encode()]
                 else:
                     reason = (
-                        f"{_list_ranks(missing())} did not call init() within {seconds:g} s; if "
+                        f"{list_ranks(missing())} did not call init() within {seconds:g} s; if "
                         "starting takes longer, raise --start-timeout"
                     )
                     gathering.answer = [b"timeout", reason.encode()]

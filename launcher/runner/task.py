@@ -1,30 +1,43 @@
-"""What each rank of `horovod.run` runs. The call and its outcome pass through a private folder."""
+"""What each rank of `horovod.run` runs. It gets the call from the launcher, and sends the outcome.
+
+An outcome is {"rank", "traceback"} and then the pickled result or exception. The launcher answers
+with an empty message, so it knows the outcome before it sees the rank exit.
+"""
 
 import contextlib
 import os
 import pickle
 import sys
 import traceback
-from pathlib import Path
 
 import cloudpickle
 
+from horovod.runner import sockets
+
+SERVICE_VARIABLE = "HOROVOD_RUN_ADDRESS"
+
+
+def _report(launcher: int, rank: int, failure: str | None, pickled: bytes) -> None:
+    sockets.send_json(launcher, {"rank": rank, "traceback": failure})
+    sockets.send_bytes(launcher, pickled)
+    sockets.read_bytes(launcher)
+
 
 def main() -> None:
-    folder, rank = Path(sys.argv[1]), os.environ["HOROVOD_RANK"]
-    callers_path, call = pickle.loads((folder / "call").read_bytes())
-    # The function may come from a module that only the caller's path finds.
-    sys.path += [entry for entry in callers_path if entry not in sys.path]
-    try:
-        func, args, kwargs = pickle.loads(call)
-        (folder / f"result.{rank}").write_bytes(cloudpickle.dumps(func(*args, **kwargs)))
-    except Exception as error:
-        pickled = b""
-        with contextlib.suppress(Exception):
-            pickled = cloudpickle.dumps(error)
-        (folder / f"error.{rank}").write_bytes(pickle.dumps((traceback.format_exc(), pickled)))
-        raise
-
-
-if __name__ == "__main__":
-    main()
+    rank = int(os.environ["HOROVOD_RANK"])
+    with sockets.dial(SERVICE_VARIABLE) as connection:
+        launcher = connection.fileno()
+        # The function may come from a module that only the caller's path finds.
+        sys.path += [entry for entry in sockets.read_json(launcher) if entry not in sys.path]
+        call = sockets.read_bytes(launcher)
+        try:
+            func, args, kwargs = pickle.loads(call)
+            del call
+            result = cloudpickle.dumps(func(*args, **kwargs))
+        except Exception as error:
+            pickled = b""
+            with contextlib.suppress(Exception):
+                pickled = cloudpickle.dumps(error)
+            _report(launcher, rank, traceback.format_exc(), pickled)
+            raise
+        _report(launcher, rank, None, result)

@@ -175,10 +175,10 @@ def test_a_closed_output_ends_the_job():
         (["-np", "2", __file__], 126, "put `python` before a script's name"),
         (["-np", "2", "--log-level", "loud", "true"], 2, "it must be one of: trace, debug"),
         (["-np", "2", "--fusion-threshold-mb", "big", "true"], 2, "'big' is not a number of MiB"),
-        (["-np", "2", "--mpi", "true"], 2, "HOROVOD_CONTROLLER is 'mpi'"),
+        (["-np", "2", "--jsrun", "true"], 2, "--jsrun is not supported; leave it out"),
+        (["-np", "2", "--tcp", "true"], 2, "--tcp would do nothing"),
         (["-np", "3", "-H", "localhost:2", "true"], 2, "only 2 slots"),
         (["-np", "2", "-H", "localhost:x", "true"], 2, "NAME:SLOTS"),
-        (["-np", "2", "-H", "other.invalid:2", "true"], 2, "one host only"),
         (["-np", "1", "--output-filename", __file__, "true"], 1, "Not a directory"),
     ],
 )

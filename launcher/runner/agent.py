@@ -1,0 +1,100 @@
+"""The launcher's other half, on the far side of a tunnel: it starts a keeper and carries its files.
+
+    from the launcher   {"slots", "services": [the variable for each service's address]}
+    to the launcher     its `Facts`
+
+After that the connection is a tunnel, and when it closes everything here ends. Stream 0 is the
+keeper's socket, and the next are standard input, output and error for each slot.
+"""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import sys
+from dataclasses import dataclass
+
+from horovod.runner import keeper, network, sockets
+from horovod.runner.environment import usable_cores
+from horovod.runner.tunnel import Tunnel
+
+KEEPER_STREAM = 0
+
+
+@dataclass
+class Facts:
+    """What the launcher needs to know of a place where processes run."""
+
+    environment: dict[str, str]
+    services: dict[str, str]  # Their addresses there, by variable.
+    cores: int
+    interfaces: dict[str, str | None]
+
+    @classmethod
+    def here(cls, services: dict[str, str]) -> "Facts":
+        return cls(dict(os.environ), services, usable_cores(), network.interfaces())
+
+
+def streams_of(slot: int) -> range:
+    return range(1 + 3 * slot, 4 + 3 * slot)
+
+
+def python_command(source: str) -> list[str]:
+    """Runs one line with this Python, where files in the working directory hide no module."""
+    return [sys.executable, "-c", f"import sys; sys.path = list(filter(None, sys.path)); {source}"]
+
+
+def _open_slot(tunnel: Tunnel, slot: int) -> list[int]:
+    stdin, *outputs = streams_of(slot)
+    reader, writer = os.pipe()
+    tunnel.receive(stdin, writer)
+    files = [reader]
+    for stream in outputs:
+        reader, writer = os.pipe()
+        tunnel.send(stream, reader)
+        files.append(writer)
+    return files
+
+
+def _inherited_descriptors() -> list[int]:
+    found = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                found.append(descriptor)
+    return found
+
+
+def serve(reader: int, writer: int, pass_on_descriptors: bool = False) -> None:
+    keeper.adopt_orphans()
+    keeper.survive_signals()
+    try:
+        plan = sockets.read_json(reader)
+    except (EOFError, ConnectionError):  # The job has ended before it began.
+        return
+    tunnel = Tunnel(reader, writer)
+    services = {}
+    for variable in plan["services"]:
+        listener, services[variable] = sockets.listen("agent")
+        tunnel.offer(listener)
+    inherited = _inherited_descriptors() if pass_on_descriptors else []
+    files = [_open_slot(tunnel, slot) for slot in range(plan["slots"])]
+    process, connection = keeper.start(files, inherited)
+    tunnel.join(KEEPER_STREAM, connection)
+    sockets.send_json(writer, dataclasses.asdict(Facts.here(services)))
+    carrier = sockets.start_thread(lambda: tunnel.run(beats=True))
+    if process.wait() != 0:  # Its ranks are now our children.
+        keeper.end_descendants()
+    carrier.join()
+
+
+def serve_over_ssh(greeting: str) -> None:
+    # Nothing else may take the tunnel's input, or print into its output.
+    reader, writer = os.dup(0), os.dup(1)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    # Some ssh servers leave this ignored, and the ranks would inherit that.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    os.write(writer, greeting.encode())
+    serve(reader, writer)

@@ -1,0 +1,142 @@
+"""Reaches the hosts of a job, all at once: this one directly, and the others through ssh."""
+
+import contextlib
+import functools
+import os
+import pwd
+import shlex
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from horovod.runner import network
+from horovod.runner.agent import Facts
+from horovod.runner.hosts import Host
+from horovod.runner.sockets import start_thread
+from horovod.runner.spec import Ending, JobSpec, NotStarted
+from horovod.runner.ssh import HostError, Ssh
+from horovod.runner.supervisor import Supervisor
+
+Result = TypeVar("Result")
+
+# When one host has failed, others with the same fault are about to, and are worth naming with it.
+_SECONDS_FOR_MORE_FAILURES = 0.5
+
+
+@dataclass(eq=False)
+class Machine:
+    """Where one keeper runs. Several of a job's hosts may be names for this machine."""
+
+    name: str  # For messages.
+    hosts: list[Host]
+    is_local: bool
+    ssh: Ssh | None = None
+    facts: Facts | None = None  # From its agent.
+
+    @property
+    def slots(self) -> int:
+        return sum(host.slots for host in self.hosts)
+
+
+def host_names(hosts: Sequence[Host]) -> dict[Host, str]:
+    """A distinct HOROVOD_HOSTNAME for each. One name may lead to several hosts, by their ports."""
+    counts = Counter(host.name for host in hosts)
+    return {
+        host: f"{host.name}:{host.port}" if counts[host.name] > 1 and host.port else host.name
+        for host in hosts
+    }
+
+
+def _is_another_login(host: Host) -> bool:
+    if host.port is not None:  # It may lead to a container, or through a tunnel.
+        return True
+    with contextlib.suppress(KeyError):
+        return host.user not in (None, pwd.getpwuid(os.geteuid()).pw_name)
+    return host.user is not None
+
+
+def _in_parallel(
+    supervisor: Supervisor,
+    deadline: float,
+    tasks: dict[str, Callable[[], Result]],
+    explain_delay: Callable[[str], str],
+) -> dict[str, Result]:
+    """Runs a task for each host. Raises NotStarted if one raises HostError, or is late."""
+    results: dict[str, Result] = {}
+    failures: dict[str, str] = {}
+
+    def work(name: str) -> None:
+        try:
+            report = functools.partial(results.__setitem__, name, tasks[name]())
+        except HostError as error:
+            supervisor.post(functools.partial(failures.__setitem__, name, str(error)))
+        else:
+            supervisor.post(report)
+
+    def all_have_ended() -> bool:
+        return len(results) + len(failures) == len(tasks)
+
+    for name in tasks:
+        start_thread(functools.partial(work, name))
+    if not supervisor.wait_while_starting(deadline, lambda: failures or all_have_ended()):
+        failures = {name: explain_delay(name) for name in tasks if name not in results}
+    elif failures:
+        soon = min(deadline, time.monotonic() + _SECONDS_FOR_MORE_FAILURES)
+        supervisor.wait_while_starting(soon, all_have_ended)
+    if not failures:
+        return results
+    by_cause: dict[str, list[str]] = {}
+    for name in filter(failures.__contains__, tasks):
+        by_cause.setdefault(failures[name], []).append(name)
+    lines = [f"cannot start on {', '.join(names)}: {cause}" for cause, names in by_cause.items()]
+    raise NotStarted(Ending(1, "\n".join(lines)))
+
+
+def _too_slow(spec: JobSpec, what: str) -> str:
+    return f"{what} within {spec.number('HOROVOD_START_TIMEOUT'):g} s, which is --start-timeout"
+
+
+def locate(spec: JobSpec, supervisor: Supervisor, deadline: float) -> list[Machine]:
+    """The job's machines, in the order of their first ranks."""
+    names = host_names(spec.hosts)
+    candidates = [host for host in spec.hosts if not _is_another_login(host)]
+    lookups: dict[str, Callable[[], bool]] = {
+        host.name: functools.partial(network.is_this_host, host.name)
+        for host in candidates
+        if not network.is_plainly_this_host(host.name)
+    }
+    delay = _too_slow(spec, "the name server did not answer")
+    found = _in_parallel(supervisor, deadline, lookups, lambda _: delay)
+    own = {host for host in candidates if found.get(host.name, True)}
+    here = Machine(socket.gethostname(), [host for host in spec.hosts if host in own], True)
+    machines = (here if host in own else Machine(names[host], [host], False) for host in spec.hosts)
+    return list(dict.fromkeys(machines))
+
+
+def connect(
+    machines: Sequence[Machine],
+    slots: Callable[[Machine], int],
+    services: dict[str, str],
+    spec: JobSpec,
+    supervisor: Supervisor,
+    deadline: float,
+) -> None:
+    """Gives each remote machine its `ssh`, which the caller must close, and then its `facts`."""
+    remote = {machine.name: machine for machine in machines if not machine.is_local}
+    connections: dict[str, Ssh] = {}
+    meetings: dict[str, Callable[[], Facts]] = {}
+    for name, machine in remote.items():
+        ssh = Ssh(machine.hosts[0], spec.ssh_port, spec.ssh_identity_file)
+        machine.ssh = connections[name] = ssh
+        meetings[name] = functools.partial(ssh.meet, slots(machine), services)
+        supervisor.say(f"reaching {name} with {shlex.join(ssh.command)}")
+
+    def explain_delay(name: str) -> str:
+        complaint = connections[name].complaint()
+        return _too_slow(spec, "it did not answer over ssh") + (complaint and f" ({complaint})")
+
+    for name, facts in _in_parallel(supervisor, deadline, meetings, explain_delay).items():
+        remote[name].facts = facts

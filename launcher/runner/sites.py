@@ -1,0 +1,145 @@
+"""The launcher's hold on a keeper, whether that is its own child or beyond a tunnel."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from horovod.runner import agent, keeper, sockets
+from horovod.runner.agent import Facts
+from horovod.runner.tunnel import Tunnel
+
+Event = dict[str, Any]
+# Standard input, output and error for each process. A site closes those that it is given.
+Files = Sequence[Sequence[int]]
+
+# A keeper needs 1.5 s to end a process that resists. The rest is for a slow network.
+_SECONDS_TO_END = 10.0
+
+
+class Site:
+    """Only the thread that runs the job calls its methods."""
+
+    def __init__(self, connection: socket.socket, facts: Facts) -> None:
+        self.facts = facts
+        self._keeper = connection
+        self._watcher: threading.Thread | None = None
+
+    def watch(self, tell: Callable[[Event | None], None]) -> None:
+        """From another thread, tells each of the keeper's events, and None when it has gone."""
+
+        def listen() -> None:
+            with contextlib.suppress(OSError, ValueError), self._keeper.makefile("rb") as lines:
+                for line in lines:
+                    tell(json.loads(line))
+            tell(None)
+
+        self._watcher = sockets.start_thread(listen)
+
+    def order(self, **order: object) -> None:
+        with contextlib.suppress(OSError):
+            self._keeper.sendall(sockets.encode_json(order) + b"\n", socket.MSG_NOSIGNAL)
+
+    def dismiss(self) -> None:
+        """Has the keeper end all that it keeps, and then itself."""
+        sockets.hang_up(self._keeper, socket.SHUT_WR)
+
+    def wait(self, deadline: float) -> None:
+        """Returns when a keeper that was dismissed has gone."""
+        if self._watcher is not None:
+            self._watcher.join(max(0.0, deadline - time.monotonic()))
+
+    def has_ended_well(self) -> bool:
+        """Whether, after `wait`, no process can be left to hold the site's files open."""
+        return self._watcher is None or not self._watcher.is_alive()
+
+    def close(self) -> None:
+        sockets.hang_up(self._keeper)
+        self._keeper.close()
+
+
+def end_all(sites: Sequence[Site]) -> None:
+    """Returns when no process is left at any of them that can still be reached."""
+    for site in sites:
+        site.dismiss()
+    deadline = time.monotonic() + _SECONDS_TO_END
+    for site in sites:
+        site.wait(deadline)
+
+
+class LocalSite(Site):
+    def __init__(self, files: Files, services: dict[str, str]) -> None:
+        self._process, connection = keeper.start(files)
+        super().__init__(connection, Facts.here(services))
+
+    def watch(self, tell: Callable[[Event | None], None]) -> None:
+        running: dict[int, int] = {}
+
+        def note(event: Event | None) -> None:
+            if event is None and self._process.wait() != 0:  # It cannot end the ranks any more.
+                for pid in running.values():
+                    with contextlib.suppress(OSError):
+                        os.killpg(pid, signal.SIGKILL)
+            elif event and "pid" in event:
+                running[event["rank"]] = event["pid"]
+            elif event and "status" in event:
+                running.pop(event["rank"], None)
+            tell(event)
+
+        super().watch(note)
+
+    def wait(self, deadline: float) -> None:
+        self._process.wait()
+
+    def has_ended_well(self) -> bool:
+        return self._process.returncode == 0
+
+
+def greet(connection: socket.socket, slots: int, services: dict[str, str]) -> Facts:
+    """The launcher's side of an agent's first exchange. Any thread may call it."""
+    sockets.send_json(connection.fileno(), {"slots": slots, "services": list(services)})
+    return Facts(**sockets.read_json(connection.fileno()))
+
+
+class RemoteSite(Site):
+    """Takes over a connection to an agent that has been greeted."""
+
+    def __init__(
+        self,
+        connection: socket.socket,
+        facts: Facts,
+        files: Files,
+        services: dict[str, str],
+        patience: float | None = None,
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        ours.setblocking(True)
+        super().__init__(ours, facts)
+        self._connection = connection
+        own = os.dup(connection.fileno())  # The tunnel's thread may outlast `close`.
+        self.tunnel = Tunnel(own, own, list(services.values()))
+        self.tunnel.join(agent.KEEPER_STREAM, theirs)
+        self._outputs: list[threading.Event] = []
+        for slot, (stdin, *outputs) in enumerate(files):
+            first, *others = agent.streams_of(slot)
+            self.tunnel.send(first, stdin)
+            self._outputs += map(self.tunnel.receive, others, outputs)
+
+        def carry() -> None:
+            self.tunnel.run(patience=patience)
+            os.close(own)
+
+        sockets.start_thread(carry)
+
+    def has_sent_all_output(self) -> bool:
+        return all(output.is_set() for output in self._outputs)
+
+    def close(self) -> None:
+        sockets.hang_up(self._connection)
+        self._connection.close()
+        super().close()

@@ -1,0 +1,145 @@
+"""Unix sockets with abstract names, which no network reaches, and messages on them."""
+
+import contextlib
+import hmac
+import json
+import os
+import secrets
+import signal
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any
+
+KEY_VARIABLE = "HOROVOD_SECRET_KEY"
+# A client speaks as soon as it has connected. A silent stranger would hold a thread for ever.
+SECONDS_TO_SAY_HELLO = 10
+
+_LENGTH = struct.Struct("<Q")
+
+
+def start_thread(target: Callable[[], object]) -> threading.Thread:
+    def run() -> None:
+        # The caller of `horovod.run` may have asked to die of this signal.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        target()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return thread
+
+
+def listen(purpose: str) -> tuple[socket.socket, str]:
+    """A new listening socket, and its address."""
+    name = f"horovod-{purpose}-{secrets.token_hex(8)}"
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"\0{name}")
+    listener.listen(socket.SOMAXCONN)
+    return listener, f"@{name}"
+
+
+def is_own_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+
+
+def connect(address: str) -> socket.socket:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(f"\0{address.removeprefix('@')}")
+        if not is_own_user(connection):
+            raise PermissionError(f"the socket {address} is another user's")
+        return connection.dup()
+
+
+def hang_up(connection: socket.socket, how: int = socket.SHUT_RDWR) -> None:
+    """Unlike closing, this wakes the threads that wait on it."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(how)
+
+
+class Server:
+    """Serves each connection from this user in a thread of its own, until it is closed."""
+
+    def __init__(self, purpose: str, serve: Callable[[socket.socket], None]) -> None:
+        self._listener, self.address = listen(purpose)
+        self._serve = serve
+        start_thread(self._accept)
+
+    def close(self) -> None:
+        hang_up(self._listener)
+        self._listener.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                self._start(self._listener.accept()[0])
+
+    def _start(self, connection: socket.socket) -> None:
+        def serve() -> None:
+            # Whatever is not the protocol costs its sender the connection, and the job nothing.
+            with connection, contextlib.suppress(OSError, EOFError, ValueError, struct.error):
+                connection.setblocking(True)
+                if is_own_user(connection):
+                    self._serve(connection)
+
+        start_thread(serve)
+
+
+def read_exactly(connection: socket.socket, size: int) -> bytes:
+    return _read(connection.recv, size)
+
+
+def _read(receive: Callable[[int], bytes], size: int) -> bytes:
+    parts = []
+    while size:
+        if not (part := receive(min(size, 1 << 20))):
+            raise EOFError
+        parts.append(part)
+        size -= len(part)
+    return b"".join(parts)
+
+
+def dial(variable: str) -> socket.socket:
+    """Connects to the launcher's service whose address is in a variable, and shows the key."""
+    connection = connect(os.environ[variable])
+    connection.setblocking(True)
+    connection.sendall(os.environ[KEY_VARIABLE].encode())
+    return connection
+
+
+def admit(connection: socket.socket, key: str) -> None:
+    """The server's side of `dial`."""
+    connection.settimeout(SECONDS_TO_SAY_HELLO)
+    if not hmac.compare_digest(read_exactly(connection, len(key)), key.encode()):
+        raise PermissionError("not this job's key")
+    connection.settimeout(None)
+
+
+def send_bytes(descriptor: int, data: bytes) -> None:
+    for part in (_LENGTH.pack(len(data)), data):
+        rest = memoryview(part)
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+
+
+def read_bytes(descriptor: int) -> bytes:
+    """Takes one message and not a byte more."""
+
+    def receive(size: int) -> bytes:
+        return os.read(descriptor, size)
+
+    return _read(receive, _LENGTH.unpack(_read(receive, _LENGTH.size))[0])
+
+
+def encode_json(value: object) -> bytes:
+    """Variables and arguments keep their bytes, even between hosts whose locales differ."""
+    return os.fsencode(json.dumps(value, ensure_ascii=False))
+
+
+def send_json(descriptor: int, value: object) -> None:
+    send_bytes(descriptor, encode_json(value))
+
+
+def read_json(descriptor: int) -> Any:
+    return json.loads(os.fsdecode(read_bytes(descriptor)))

@@ -1,0 +1,48 @@
+"""What a job is asked to be, and how it ended."""
+
+import os
+from dataclasses import dataclass, field
+
+from horovod.common import _core
+from horovod.runner.hosts import Host
+
+
+@dataclass
+class JobSpec:
+    command: list[str]
+    hosts: list[Host]
+    settings: dict[str, str] = field(default_factory=dict)
+    output_directory: str | None = None
+    timestamps: bool = False
+    verbose: bool = False
+    ssh_port: int | None = None
+    ssh_identity_file: str | None = None
+    mpi_args: str | None = None
+    binding_args: str | None = None
+    tcp: bool = False
+
+    @property
+    def size(self) -> int:
+        return sum(host.slots for host in self.hosts)
+
+    def text(self, variable: str) -> str:
+        """A setting as the ranks will see it; empty if it is not set."""
+        return self.settings.get(variable, os.environ.get(variable, "")).strip()
+
+    def number(self, variable: str) -> float:
+        return _core.parse_setting(variable, self.settings.get(variable))
+
+
+@dataclass
+class Ending:
+    status: int = 0  # For the launcher to exit with.
+    message: str = ""
+    rank: int | None = None  # The first to fail.
+
+
+class NotStarted(Exception):
+    """The job has ended before its ranks could start."""
+
+    def __init__(self, ending: Ending) -> None:
+        super().__init__(ending.message)
+        self.ending = ending
