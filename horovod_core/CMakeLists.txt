@@ -4,36 +4,55 @@ find_package(Threads REQUIRED)
 add_library(horovod_objects OBJECT
   api/api.cc
   api/session.cc
+  backends/choice.cc
+  backends/hierarchy/hierarchy.cc
+  backends/mpi/library.cc
+  backends/network/network.cc
+  backends/network/network_backend.cc
+  backends/plugins.cc
   backends/shm/pipeline.cc
   backends/shm/shm_backend.cc
+  base/hmac.cc
   base/recycler.cc
   base/resources.cc
   base/settings.cc
   base/text.cc
   base/waiting.cc
+  control/addresses.cc
   control/channel.cc
   control/controller.cc
   control/host.cc
   control/introduction.cc
+  control/launch.cc
   control/local_socket.cc
+  control/mpi_controller.cc
+  control/noticeboard.cc
+  control/peer_controller.cc
+  control/socket.cc
   control/store_controller.cc
+  control/tcp.cc
+  control/topology.cc
   engine/adasum.cc
   engine/engine.cc
   engine/executor.cc
   engine/fusion.cc
   engine/ledger.cc
+  engine/merger.cc
+  engine/messages.cc
   engine/mismatch.cc
   engine/negotiator.cc
+  engine/relay.cc
   engine/request.cc
   engine/signature.cc
   engine/staging.cc
   engine/stall.cc
+  engine/uplink.cc
   kernels/reduce.cc
   kernels/reduce_portable.cc
   kernels/strided.cc
   trace/log.cc)
 target_include_directories(horovod_objects PUBLIC . include)
-target_link_libraries(horovod_objects PUBLIC Threads::Threads)
+target_link_libraries(horovod_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 set_source_files_properties(api/api.cc PROPERTIES
   COMPILE_DEFINITIONS HOROVOD_VERSION="${PROJECT_VERSION}")
 # A fused multiply-add rounds differently, and every instruction set must give the same bits.
@@ -56,6 +75,8 @@ if(NOT SKBUILD)  # A wheel cannot hold the links that a versioned name needs.
   set_target_properties(horovod PROPERTIES
     VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 endif()
+
+include(backends/plugins.cmake)
 
 install(TARGETS horovod EXPORT horovod-targets
   LIBRARY DESTINATION ${HOROVOD_LIBDIR}

@@ -18,7 +18,25 @@ hvd_rank_list list_of(const Ranks& ranks) {
   return {ranks.data(), static_cast<int32_t>(ranks.size())};
 }
 
-void init(const Ranks& world, const std::vector<Ranks>& process_sets) {
+// The store that the init() in this thread was given. Its exception, if any, is left set.
+thread_local PyObject* torchrun_store = nullptr;
+
+int ask_torchrun_store(const char* name, const char* text, const char** found) {
+  const nb::gil_scoped_acquire gil;
+  try {
+    thread_local std::optional<std::string> value;
+    value = nb::cast<std::optional<std::string>>(
+        nb::handle(torchrun_store)(name, text == nullptr ? nb::none() : nb::cast(text)));
+    if (value) *found = value->c_str();
+    return 0;
+  } catch (nb::python_error& error) {
+    error.restore();
+    return 1;
+  }
+}
+
+void init(const Ranks& world, const std::vector<Ranks>& process_sets,
+          std::optional<int32_t> mpi_communicator, nb::handle store) {
   std::vector<hvd_rank_list> lists(process_sets.size());
   std::transform(process_sets.begin(), process_sets.end(), lists.begin(), list_of);
   hvd_init_options options = hvd_init_defaults();
@@ -26,11 +44,20 @@ void init(const Ranks& world, const std::vector<Ranks>& process_sets) {
   options.process_sets = lists.data();
   options.process_set_count = static_cast<int32_t>(lists.size());
   options.interrupted = run_signal_handlers;
+  options.has_mpi_communicator = mpi_communicator ? 1 : 0;
+  options.mpi_communicator = mpi_communicator.value_or(0);
+  torchrun_store = store.ptr();
+  if (!store.is_none()) options.torchrun_store = ask_torchrun_store;
   check_without_gil([&] { return hvd_init(&options); });
 }
 
 void bind_job(nb::module_& module) {
-  module.def("init", init);
+  module.def("init", init, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
+  module.def("mpi_use", [] {
+    hvd_mpi_use use{};
+    check(hvd_get_mpi_use(&use));
+    return nb::make_tuple(use.is_controller != 0, use.allows_threads != 0);
+  });
   module.def("shutdown", [] {
     check_without_gil(hvd_shutdown);
     Handle::sweep_dropped();
@@ -74,6 +101,11 @@ void bind_operations(nb::module_& module) {
 
 void bind_information(nb::module_& module) {
   module.def("version", hvd_version);
+  module.def("why_not_built", [](const char* plugin) {
+    const char* reason = nullptr;
+    check(hvd_why_not_built(plugin, &reason));
+    return reason == nullptr ? std::nullopt : std::optional<std::string>(reason);
+  });
   module.def("best_cpu_kernels", hvd_best_cpu_kernels);
   nb::class_<hvd_counters>(module, "Counters")
       .def_ro("operations", &hvd_counters::operations)

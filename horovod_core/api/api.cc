@@ -2,6 +2,7 @@
 #include <horovod/horovod.h>
 
 #include "api/session.h"
+#include "backends/plugins.h"
 #include "engine/request.h"
 
 // The caller's share in an operation is `self`, so a handle costs no allocation of its own.
@@ -81,6 +82,18 @@ int hvd_is_initialized() { return session::is_started() ? 1 : 0; }
 
 hvd_status hvd_get_place(hvd_place* place) {
   return guarded([&] { required(place, "place") = session::place(); });
+}
+
+hvd_status hvd_get_mpi_use(hvd_mpi_use* use) {
+  return guarded([&] { required(use, "use") = session::mpi_use(); });
+}
+
+hvd_status hvd_why_not_built(const char* plugin, const char** reason) {
+  return guarded([&] {
+    thread_local std::optional<std::string> text;
+    text = why_not_built(&required(plugin, "plugin"));
+    required(reason, "reason") = text ? text->c_str() : nullptr;
+  });
 }
 
 hvd_status hvd_add_process_set(hvd_rank_list ranks, int32_t* id) {

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backends/choice.h"
+#include "control/mpi_controller.h"
 #include "engine/request.h"
 
 namespace hvd::session {
@@ -15,6 +17,7 @@ struct State {
   std::mutex access;      // Guards the rest. Held briefly, and across fork().
   std::shared_ptr<Engine> engine;
   hvd_place place{};
+  hvd_mpi_use mpi_use{};
   bool forked = false;
 };
 
@@ -32,6 +35,16 @@ void install_process_hooks() {
                    state().access.unlock();
                  });
   if (std::atexit(stop) != 0) throw Error(Status::system_error, "init: atexit failed");
+}
+
+// Installed after MPI has started, so that it runs before MPI's own hooks. Finalizing waits for the
+// other ranks, so a rank that is failing skips it, which makes mpirun end the job.
+void install_mpi_hook() {
+  const auto hook = [](int status, void* /*unused*/) {
+    stop();
+    if (status == 0) MpiController::finish();
+  };
+  if (on_exit(hook, nullptr) != 0) throw Error(Status::system_error, "init: on_exit failed");
 }
 
 std::vector<Members> read_process_sets(const hvd_init_options& options, int size) {
@@ -53,7 +66,12 @@ Terms terms_of(const Settings& settings, const std::vector<Members>& process_set
   for (size_t id = 1; id < process_sets.size(); ++id) {
     sets += concat(id > 1 ? ", " : "", describe_list(process_sets[id]));
   }
+  const auto on_or_off = [](bool value) { return value ? "on" : "off"; };
   return {
+      {"HOROVOD_CPU_OPERATIONS", std::string(choice_of("HOROVOD_CPU_OPERATIONS"))},
+      {"HOROVOD_HIERARCHICAL_ALLREDUCE", on_or_off(settings.hierarchical_allreduce)},
+      {"HOROVOD_HIERARCHICAL_ALLGATHER", on_or_off(settings.hierarchical_allgather)},
+      {"HOROVOD_NETWORK_CHUNK_BYTES", concat(settings.network_chunk_bytes)},
       {"HOROVOD_FUSION_THRESHOLD", concat(settings.fusion_threshold)},
       {"HOROVOD_SHM_CHUNK_BYTES", concat(settings.shm_chunk_bytes)},
       {"HOROVOD_BUCKET_BYTES", concat(static_cast<size_t>(parse_setting("HOROVOD_BUCKET_BYTES")))},
@@ -78,19 +96,23 @@ void start(const hvd_init_options& options) {
   if (options.interrupted != nullptr) {
     interrupted = [check = options.interrupted] { return check() != 0; };
   }
-  const size_t world_count =
-      options.world.ranks == nullptr ? 0 : static_cast<size_t>(std::max(options.world.count, 0));
-  auto controller =
-      make_controller({options.world.ranks, world_count}, settings.start_timeout, interrupted);
+  auto controller = make_controller(options, settings, interrupted);
+  hvd_mpi_use mpi_use{};
+  if (controller->mpi() != nullptr) {
+    static std::once_flag mpi_hook;
+    std::call_once(mpi_hook, install_mpi_hook);
+    mpi_use = {1, MpiController::allows_threads() ? 1 : 0};
+  }
   const std::vector<Members> process_sets = read_process_sets(options, controller->size());
-  Introduction introduction =
-      introduce(*controller, terms_of(settings, process_sets), settings.start_timeout, interrupted);
-  const hvd_place place = introduction.place;
+  Introduction introduction = introduce(*controller, terms_of(settings, process_sets), settings,
+                                        network_is_gloo(settings, *controller), interrupted);
+  const hvd_place place = introduction.topology.place();
   auto engine = std::make_shared<Engine>(settings, std::move(controller), std::move(introduction),
                                          process_sets, interrupted);
   const std::lock_guard access(state().access);
   state().engine = std::move(engine);
   state().place = place;
+  state().mpi_use = mpi_use;
 }
 
 void stop() {
@@ -112,6 +134,12 @@ hvd_place place() {
   const std::lock_guard access(state().access);
   if (!state().engine) throw_not_started();
   return state().place;
+}
+
+hvd_mpi_use mpi_use() {
+  const std::lock_guard access(state().access);
+  if (!state().engine) throw_not_started();
+  return state().mpi_use;
 }
 
 std::shared_ptr<Engine> engine_if_usable() {

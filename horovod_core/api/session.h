@@ -14,8 +14,9 @@ void stop();
 
 [[nodiscard]] bool is_started();
 
-// Both throw before start(). In a forked child, only engine() does.
+// These throw before start(). In a forked child, only engine() does.
 [[nodiscard]] hvd_place place();
+[[nodiscard]] hvd_mpi_use mpi_use();
 [[nodiscard]] std::shared_ptr<Engine> engine();
 
 // Null where engine() would throw.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -24,12 +25,9 @@ class RankSet {
 
   void insert(const RankSet& other) {
     low_ |= other.low_;
-    size_ = static_cast<size_t>(std::popcount(low_));
     if (high_.size() < other.high_.size()) high_.resize(other.high_.size());
-    for (size_t i = 0; i < high_.size(); ++i) {
-      if (i < other.high_.size()) high_[i] |= other.high_[i];
-      size_ += static_cast<size_t>(std::popcount(high_[i]));
-    }
+    for (size_t i = 0; i < other.high_.size(); ++i) high_[i] |= other.high_[i];
+    recount();
   }
 
   void erase(int rank) {
@@ -38,14 +36,24 @@ class RankSet {
     --size_;
   }
 
+  void erase(const RankSet& other) {
+    low_ &= ~other.low_;
+    for (size_t i = 0; i < std::min(high_.size(), other.high_.size()); ++i)
+      high_[i] &= ~other.high_[i];
+    recount();
+  }
+
   [[nodiscard]] size_t size() const { return size_; }
   [[nodiscard]] bool empty() const { return size_ == 0; }
 
   // In ascending order.
   [[nodiscard]] std::vector<int> to_vector() const {
     std::vector<int> ranks;
-    for (int rank = 0; ranks.size() < size_; ++rank) {
-      if (contains(rank)) ranks.push_back(rank);
+    ranks.reserve(size_);
+    for (size_t index = 0; ranks.size() < size_; ++index) {
+      for (uint64_t bits = index == 0 ? low_ : high_[index - 1]; bits != 0; bits &= bits - 1) {
+        ranks.push_back(static_cast<int>(index) * 64 + std::countr_zero(bits));
+      }
     }
     return ranks;
   }
@@ -55,6 +63,11 @@ class RankSet {
 
  private:
   static uint64_t bit(int rank) { return uint64_t{1} << (rank % 64); }
+
+  void recount() {
+    size_ = static_cast<size_t>(std::popcount(low_));
+    for (const uint64_t bits : high_) size_ += static_cast<size_t>(std::popcount(bits));
+  }
 
   uint64_t& word(int rank) {
     const auto index = static_cast<size_t>(rank / 64);

@@ -89,9 +89,7 @@ size_t parse_choice(const hvd_setting& row, std::string_view choices, const std:
   const auto words = split(choices, ' ');
   const auto found = std::find(words.begin(), words.end(), to_lower(text));
   if (found != words.end()) return static_cast<size_t>(found - words.begin());
-  std::string allowed;
-  for (const auto word : words) allowed += concat(allowed.empty() ? "" : ", ", word);
-  throw_invalid(row.variable, " is '", text, "'; it must be one of: ", allowed);
+  throw_invalid(row.variable, " is '", text, "'; it must be one of: ", join(words));
 }
 
 double parse_quantity(const hvd_setting& row, const std::string& text) {
@@ -124,6 +122,12 @@ std::vector<std::string> parse_list(const hvd_setting& row, const std::string& t
     items.emplace_back(item);
   }
   return items;
+}
+
+std::string own_host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return environment_variable("HOROVOD_HOSTNAME").value_or(name.data());
 }
 
 void warn_of_idle_variables() {
@@ -168,6 +172,10 @@ double parse_setting(std::string_view variable, std::optional<std::string> text)
   return parse_quantity(row, *text);
 }
 
+std::string_view choice_of(std::string_view variable) {
+  return split(row_of(variable).choices, ' ').at(static_cast<size_t>(parse_setting(variable)));
+}
+
 Settings Settings::from_environment() {
   for (const hvd_setting& row : kTable) parse_setting(row.variable);
   const auto whole = [](const char* name) { return static_cast<size_t>(parse_setting(name)); };
@@ -176,14 +184,31 @@ Settings Settings::from_environment() {
     const bool never = seconds == 0 || whole("HOROVOD_STALL_CHECK_DISABLE") != 0;
     return never ? kForever : from_seconds(seconds);
   };
-  const auto kernels = split(row_of("HOROVOD_CPU_KERNELS").choices, ' ');
+  const auto list = [](const char* name) {
+    return parse_list(row_of(name), environment_variable(name).value_or(""));
+  };
+  std::vector<int> cores;
+  for (const std::string& core : list("HOROVOD_THREAD_AFFINITY")) {
+    cores.push_back(static_cast<int>(*parse_number(core)));
+  }
   configure_log(static_cast<LogLevel>(whole("HOROVOD_LOG_LEVEL")),
                 whole("HOROVOD_LOG_HIDE_TIME") != 0);
   warn_of_idle_variables();
   return {
       .fusion_threshold = whole("HOROVOD_FUSION_THRESHOLD"),
       .shm_chunk_bytes = whole("HOROVOD_SHM_CHUNK_BYTES"),
-      .cpu_kernels = std::string(kernels[whole("HOROVOD_CPU_KERNELS")]),
+      .network_chunk_bytes = whole("HOROVOD_NETWORK_CHUNK_BYTES"),
+      .cpu_kernels = std::string(choice_of("HOROVOD_CPU_KERNELS")),
+      .cpu_operations = static_cast<CpuOperations>(whole("HOROVOD_CPU_OPERATIONS")),
+      .controller = static_cast<ControllerChoice>(whole("HOROVOD_CONTROLLER")),
+      .hierarchical_allreduce =
+          whole("HOROVOD_HIERARCHICAL_ALLREDUCE") + whole("HOROVOD_TORUS_ALLREDUCE") > 0,
+      .hierarchical_allgather = whole("HOROVOD_HIERARCHICAL_ALLGATHER") != 0,
+      .mpi_threads = whole("HOROVOD_MPI_THREADS_DISABLE") == 0,
+      .host_name = own_host_name(),
+      .interfaces = list("HOROVOD_GLOO_IFACE"),
+      .thread_cores = cores,
+      .network_timeout = from_seconds(parse_setting("HOROVOD_GLOO_TIMEOUT_SECONDS")),
       .start_timeout = from_seconds(parse_setting("HOROVOD_START_TIMEOUT")),
       .stall_warning = stall_time("HOROVOD_STALL_CHECK_TIME_SECONDS"),
       .stall_shutdown = stall_time("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"),

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/waiting.h"
 
@@ -20,6 +21,13 @@ std::optional<std::string> environment_variable(const char* name);
 // The value that `text` gives `variable`; without text, the environment's or else the default.
 double parse_setting(std::string_view variable, std::optional<std::string> text = std::nullopt);
 
+// The word that the environment, or else the default, gives a variable with choices.
+std::string_view choice_of(std::string_view variable);
+
+// In the order of their variables' choices.
+enum class CpuOperations : uint8_t { automatic, shm, gloo, mpi };
+enum class ControllerChoice : uint8_t { automatic, gloo, mpi };
+
 // The settings that the core itself acts on.
 struct Settings {
   // Also checks the rest of the table, sets up the log, and warns of misspelt variables.
@@ -27,7 +35,17 @@ struct Settings {
 
   size_t fusion_threshold;
   size_t shm_chunk_bytes;
+  size_t network_chunk_bytes;
   std::string cpu_kernels;
+  CpuOperations cpu_operations;
+  ControllerChoice controller;
+  bool hierarchical_allreduce;
+  bool hierarchical_allgather;
+  bool mpi_threads;
+  std::string host_name;
+  std::vector<std::string> interfaces;
+  std::vector<int> thread_cores;  // By local rank, or empty.
+  Duration network_timeout;
   Duration start_timeout;
   Duration stall_warning;   // kForever if there is none.
   Duration stall_shutdown;  // Likewise.

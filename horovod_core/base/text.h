@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace hvd {
@@ -34,6 +35,14 @@ std::string describe_list(const Numbers& numbers) {
   std::string text;
   for (const auto number : numbers) text += concat(text.empty() ? "" : ", ", number);
   return "[" + text + "]";
+}
+
+template <typename Texts>
+std::string join(const Texts& texts, std::string_view separator = ", ") {
+  std::string text;
+  std::string_view before;
+  for (const auto& one : texts) text.append(std::exchange(before, separator)).append(one);
+  return text;
 }
 
 // "rank 2", or "ranks 0-1, 4". The ranks are in ascending order.

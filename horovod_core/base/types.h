@@ -89,6 +89,9 @@ constexpr bool keeps_shape(Collective collective) {
 // Two lines of 64 bytes, which x86 prefetches as a pair; one line on some Arm cores.
 inline constexpr size_t kCacheLine = 128;
 
+// The widest element. Data is only ever cut at multiples of it.
+inline constexpr size_t kElementUnit = 16;
+
 constexpr size_t divide_up(size_t value, size_t unit) { return (value + unit - 1) / unit; }
 constexpr size_t round_up(size_t value, size_t unit) { return divide_up(value, unit) * unit; }
 

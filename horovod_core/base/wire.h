@@ -50,6 +50,8 @@ class WireReader {
 
   [[nodiscard]] bool at_end() const { return rest_.empty(); }
 
+  [[nodiscard]] std::string_view rest() const { return rest_; }
+
   template <typename T>
   T value() {
     T item;

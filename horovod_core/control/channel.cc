@@ -14,8 +14,8 @@ constexpr uint64_t kGone = uint64_t{1} << 62;  // A cursor that holds nobody bac
 // A record that starts near the end of the ring runs on into spare room behind it, so that no
 // record is ever in two parts.
 Channel::Channel(Host& host, size_t capacity)
-    : rank_(host.rank()),
-      size_(host.size()),
+    : rank_(host.local_rank()),
+      size_(host.local_size()),
       capacity_(capacity),
       largest_payload_(capacity / 4 - sizeof(Record)),
       mapping_(host.memory(), host.channel_offset(), Host::kChannelBytes),
@@ -90,8 +90,9 @@ void Channel::flush() {
   }
   backed_up_.store(!backlog_.empty(), std::memory_order_relaxed);
   if (backlog_.empty()) return;
+  const uint64_t end = header_->reserved_until.load(std::memory_order_relaxed);
   for (int rank = 0; rank < size_; ++rank) {
-    if (seats_[rank].cursor.load(std::memory_order_relaxed) < cursor()) wake(rank);
+    if (seats_[rank].cursor.load(std::memory_order_relaxed) < end) wake(rank);
   }
 }
 

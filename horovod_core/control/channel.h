@@ -13,7 +13,8 @@ namespace hvd {
 // A log in shared memory to which every rank appends, and which every rank reads, so that all see
 // the same messages in the same order. Appending never blocks: what finds no room waits here.
 //
-// Only the driving thread may send, flush and receive. Any thread may do the rest.
+// Ranks are local ranks here. Only the driving thread may send, flush and receive. Any thread may
+// do the rest.
 class Channel {
  public:
   struct Message {

@@ -1,100 +1,132 @@
 #include "control/controller.h"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
 #include <numeric>
+#include <set>
 
+#include "backends/plugins.h"
 #include "base/error.h"
-#include "base/settings.h"
+#include "control/launch.h"
+#include "control/mpi_controller.h"
+#include "control/peer_controller.h"
 #include "control/store_controller.h"
+#include "trace/log.h"
 
 namespace hvd {
 namespace {
+
+using By = Launch::By;
 
 class LoneController final : public Controller {
  public:
   [[nodiscard]] int rank() const override { return 0; }
   [[nodiscard]] int size() const override { return 1; }
   std::vector<std::string> allgather(const std::string& card) override { return {card}; }
-  void blame(int /*culprit*/) override {}
 };
 
-int whole_variable(const char* name, int least, int most) {
-  const std::string text = environment_variable(name).value_or("");
-  const double value = parse_number(text).value_or(-1);
-  if (value < least || value > most || value != std::floor(value)) {
-    throw_invalid(name, " is '", text, "'; it must be a whole number from ", least, " to ", most,
-                  ", and horovodrun sets it");
-  }
-  return static_cast<int>(value);
-}
-
-// Several worlds of one would each train alone, and nothing would show it.
-void refuse_other_launchers() {
-  struct Sign {
-    const char* size;
-    const char* rank;
-    const char* launcher;
-  };
-  constexpr auto kSigns = std::to_array<Sign>({
-      {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "mpirun"},
-      {"PMI_SIZE", "PMI_RANK", "mpiexec"},
-      {"WORLD_SIZE", "RANK", "torchrun"},
-      {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "srun"},
-  });
-  for (const Sign& sign : kSigns) {
-    const std::string size = environment_variable(sign.size).value_or("1");
-    if (environment_variable(sign.rank) && parse_number(size).value_or(1) > 1) {
-      throw_invalid(
-          sign.size, " is ", size, ", so ", sign.launcher, " started several ranks, ",
-          "but this release joins only ranks that horovodrun starts; run `horovodrun -np ", size,
-          " ...` instead");
+// Why the ranks are to meet through MPI, if they are.
+std::optional<std::string> reason_for_mpi(const hvd_init_options& options, const Settings& settings,
+                                          const Launch& launch) {
+  std::optional<std::string> need;
+  if (settings.cpu_operations == CpuOperations::mpi) need = "HOROVOD_CPU_OPERATIONS is mpi";
+  if (options.has_mpi_communicator != 0) need = "comm is an MPI communicator";
+  if (settings.controller == ControllerChoice::gloo) {
+    if (need) {
+      throw_invalid("init: ", *need, ", which needs the MPI controller, but HOROVOD_CONTROLLER is ",
+                    "gloo; start the job with `horovodrun --mpi` or with mpirun");
     }
+    return std::nullopt;
   }
+  if (settings.controller == ControllerChoice::mpi) return "HOROVOD_CONTROLLER is mpi";
+  if (need) return need;
+  if (environment_variable("HOROVOD_RENDEZVOUS")) return std::nullopt;
+  const bool has_plugin = !why_not_built(launch.mpi_family.empty() ? "mpi" : launch.mpi_family);
+  const bool by_mpirun = launch.by == By::mpirun || !launch.mpi_family.empty();
+  if (by_mpirun && (launch.size != 1 || has_plugin)) return "mpirun started the job";
+  if (launch.by == By::srun && !launch.one_host && has_plugin && why_not_built("gloo")) {
+    return "the job has several hosts, and this build has no Gloo";
+  }
+  return std::nullopt;
 }
 
-std::vector<int> choose_world(std::span<const int> wanted, int rank, int size) {
-  std::vector<int> world(wanted.begin(), wanted.end());
-  if (world.empty()) {
-    world.resize(static_cast<size_t>(size));
+Rendezvous find_rendezvous(const hvd_init_options& options, const Launch& launch) {
+  Rendezvous rendezvous{.address = environment_variable("HOROVOD_RENDEZVOUS").value_or(""),
+                        .key = environment_variable("HOROVOD_SECRET_KEY").value_or(""),
+                        .board = nullptr,
+                        .job = launch.job,
+                        .one_host = launch.one_host};
+  const auto folder = environment_variable("HOROVOD_RENDEZVOUS_DIR");
+  if (!rendezvous.address.empty()) {
+    if (!rendezvous.key.empty()) return rendezvous;
+    throw_invalid(launch.evidence,
+                  ", but HOROVOD_SECRET_KEY is not set, so the other ranks cannot ",
+                  "be trusted; set it to the same long random text on every rank");
+  }
+  if (folder) {
+    rendezvous.board = board_in_folder(*folder);
+  } else if (launch.job.empty()) {
+    throw_invalid(launch.evidence,
+                  ", but HOROVOD_RENDEZVOUS is not set, so the other ranks cannot ", "be found; ",
+                  kHowToMeet);
+  } else if (launch.by == By::torchrun && options.torchrun_store != nullptr) {
+    rendezvous.board = board_in_torchrun_store(options.torchrun_store);
+  } else {
+    rendezvous.board = board_in_home();
+  }
+  return rendezvous;
+}
+
+}  // namespace
+
+std::vector<int> choose_world(hvd_rank_list wanted, int rank, int size) {
+  if (wanted.ranks == nullptr || wanted.count <= 0) {
+    std::vector<int> world(static_cast<size_t>(size));
     std::iota(world.begin(), world.end(), 0);
     return world;
   }
-  for (const int member : world) {
-    if (member < 0 || member >= size || std::count(world.begin(), world.end(), member) > 1) {
-      throw_invalid("init: comm is ", describe_list(world), "; it must list ranks from 0 to ",
-                    size - 1, ", each at most once");
-    }
+  std::vector<int> world(wanted.ranks, wanted.ranks + wanted.count);
+  const std::set<int> members(world.begin(), world.end());
+  if (members.size() < world.size() || *members.begin() < 0 || *members.rbegin() >= size) {
+    throw_invalid("init: comm is ", describe_list(world), "; it must list ranks from 0 to ",
+                  size - 1, ", each at most once");
   }
-  if (std::find(world.begin(), world.end(), rank) == world.end()) {
+  if (!members.contains(rank)) {
     throw_invalid("init: comm is ", describe_list(world), ", which leaves out this rank, ", rank,
                   "; give each rank a list that has it, or do not call init() on this one");
   }
   return world;
 }
 
-}  // namespace
-
-std::unique_ptr<Controller> make_controller(std::span<const int> world, Duration timeout,
-                                            InterruptCheck interrupted) {
-  constexpr int kMostRanks = 1 << 20;
-  const auto address = environment_variable("HOROVOD_RENDEZVOUS");
-  const bool launched = address || environment_variable("HOROVOD_SIZE");
-  if (!launched) refuse_other_launchers();
-  const int size = launched ? whole_variable("HOROVOD_SIZE", 1, kMostRanks) : 1;
-  const int rank = address || size > 1 ? whole_variable("HOROVOD_RANK", 0, size - 1) : 0;
-  std::vector<int> members = choose_world(world, rank, size);
-  if (size == 1) return std::make_unique<LoneController>();
-
-  const auto key = environment_variable("HOROVOD_SECRET_KEY");
-  if (!address || !key) {
-    throw_invalid("HOROVOD_SIZE is ", size, ", but ",
-                  address ? "HOROVOD_SECRET_KEY" : "HOROVOD_RENDEZVOUS",
-                  " is not set, so the other ranks cannot be found; start the job with horovodrun");
+std::unique_ptr<Controller> make_controller(const hvd_init_options& options,
+                                            const Settings& settings, InterruptCheck interrupted) {
+  const Launch launch = Launch::from_environment();
+  const auto announce = [&](const auto&... parts) {
+    if (launch.rank == 0) log(LogLevel::info, "controller: ", parts...);
+  };
+  if (const auto reason = reason_for_mpi(options, settings, launch)) {
+    auto controller =
+        std::make_unique<MpiController>(options, settings, launch, std::move(interrupted));
+    announce("MPI (", controller->library(), "), since ", *reason);
+    return controller;
   }
-  return std::make_unique<StoreController>(StoreTicket{*address, *key, rank}, std::move(members),
-                                           timeout, std::move(interrupted));
+  if (launch.size == 0) {
+    throw_invalid(
+        launch.evidence, ", and only MPI knows how many ranks there are; unset ",
+        "HOROVOD_CONTROLLER and HOROVOD_RENDEZVOUS, or set HOROVOD_SIZE and HOROVOD_RANK");
+  }
+  std::vector<int> world = choose_world(options.world, launch.rank, launch.size);
+  if (launch.size == 1) return std::make_unique<LoneController>();
+
+  Rendezvous rendezvous = find_rendezvous(options, launch);
+  if (rendezvous.address.starts_with('@')) {
+    announce("horovodrun's store");
+    return std::make_unique<StoreController>(
+        StoreTicket{rendezvous.address, rendezvous.key, launch.rank}, std::move(world),
+        settings.start_timeout, std::move(interrupted));
+  }
+  announce("rank 0, found through ", rendezvous.describe(), ", since ", launch.evidence);
+  return std::make_unique<PeerController>(rendezvous, world, launch.rank, settings,
+                                          std::move(interrupted));
 }
 
 }  // namespace hvd

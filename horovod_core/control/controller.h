@@ -1,17 +1,15 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "base/waiting.h"
+#include "backends/mpi/mpi_plugin.h"
+#include "base/settings.h"
+#include "control/socket.h"
 
 namespace hvd {
-
-// Called now and then by a thread that waits. True ends the wait with Status::interrupted.
-using InterruptCheck = std::function<bool()>;
 
 // Tells a rank who it is, and introduces the ranks to one another. Negotiation and liveness do not
 // go through it. One thread calls allgather(); any may call blame().
@@ -26,12 +24,20 @@ class Controller {
   virtual std::vector<std::string> allgather(const std::string& card) = 0;
 
   // Tells whoever started the job that this rank is failing because of `culprit`. Never throws.
-  virtual void blame(int culprit) = 0;
+  virtual void blame(int /*culprit*/) {}
+
+  // The job's key, if it has one. It is in no card, so overhearing them reveals nothing.
+  [[nodiscard]] virtual std::string key() const { return ""; }
+
+  // The ranks as an MPI communicator, if they met through MPI.
+  [[nodiscard]] virtual MpiGroup* mpi() { return nullptr; }
 };
 
-// The controller for the way in which this process was started. `world` lists the launched ranks
-// that take part, or is empty for all of them.
-std::unique_ptr<Controller> make_controller(std::span<const int> world, Duration timeout,
-                                            InterruptCheck interrupted);
+// The controller for the way in which this process was started.
+std::unique_ptr<Controller> make_controller(const hvd_init_options& options,
+                                            const Settings& settings, InterruptCheck interrupted);
+
+// The launched ranks that form the world: the `wanted` ones, or all if that is empty.
+std::vector<int> choose_world(hvd_rank_list wanted, int rank, int size);
 
 }  // namespace hvd

@@ -27,18 +27,19 @@ size_t Host::board_bytes(int size) {
   return round_up(sizeof(Board) + static_cast<size_t>(size) * sizeof(uint64_t), kMappingUnit);
 }
 
-Host::Host(FileDescriptor memory, int rank, int size, int cores)
+Host::Host(FileDescriptor memory, Topology topology, bool cores_are_shared)
     : memory_(std::move(memory)),
-      rank_(rank),
-      size_(size),
-      cores_are_shared_(size > cores),
-      mapping_(memory_, 0, board_bytes(size)),
+      topology_(std::move(topology)),
+      rank_(topology_.place().local_rank),
+      size_(topology_.place().local_size),
+      cores_are_shared_(cores_are_shared),
+      mapping_(memory_, 0, board_bytes(size_)),
       board_(mapping_.at<Board>(0)),
       processes_(mapping_.at<std::atomic<uint64_t>>(sizeof(Board))) {
-  struct flock lock = lock_of(rank);
+  struct flock lock = lock_of(rank_);
   if (fcntl(memory_.get(), F_SETLK, &lock) != 0) throw_errno("init: cannot lock shared memory");
   // Release: whoever sees this rank here also finds its lock.
-  processes_[rank].store(this_process(), std::memory_order_release);
+  processes_[rank_].store(this_process(), std::memory_order_release);
 }
 
 void Host::patrol() {
@@ -54,10 +55,11 @@ void Host::patrol() {
     struct flock lock = lock_of(rank);
     if (fcntl(memory_.get(), F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK) continue;
     if (processes_[rank].load(std::memory_order_acquire) == 0) continue;  // It has just left.
+    const int culprit = topology_.neighbours()[static_cast<size_t>(rank)];
     fail({Status::peer_lost,
-          concat("rank ", rank, " (process ", process & UINT32_MAX,
+          concat(topology_.describe(culprit), " (process ", process & UINT32_MAX,
                  ") has died: it crashed, was killed, or exited without shutting down"),
-          rank});
+          culprit});
     return;
   }
 }

@@ -7,6 +7,7 @@
 #include "base/resources.h"
 #include "base/types.h"
 #include "base/waiting.h"
+#include "control/topology.h"
 
 namespace hvd {
 
@@ -20,13 +21,14 @@ class Host {
   // The start of the file is this class's and the channel's. Back ends use what follows.
   static constexpr size_t kChannelBytes = size_t{1} << 20;
 
-  Host(FileDescriptor memory, int rank, int size, int cores);
+  Host(FileDescriptor memory, Topology topology, bool cores_are_shared);
   Host(const Host&) = delete;
   Host& operator=(const Host&) = delete;
   ~Host() = default;
 
-  [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] const Topology& topology() const { return topology_; }
+  [[nodiscard]] int local_rank() const { return rank_; }
+  [[nodiscard]] int local_size() const { return size_; }
   [[nodiscard]] bool cores_are_shared() const { return cores_are_shared_; }
 
   [[nodiscard]] const FileDescriptor& memory() const { return memory_; }
@@ -39,7 +41,8 @@ class Host {
   // From now on, this rank's end is no failure.
   void leave();
 
-  // Fails the job on every rank. Only the first cause is kept.
+  // Fails the job on every rank of this host, whose relay tells the others. Only the first cause is
+  // kept.
   void fail(const Outcome& cause);
 
   [[nodiscard]] bool has_failed() const {
@@ -61,12 +64,13 @@ class Host {
   static size_t board_bytes(int size);
 
   FileDescriptor memory_;
+  Topology topology_;
   int rank_;
   int size_;
   bool cores_are_shared_;
   SharedMapping mapping_;
   Board* board_;
-  std::atomic<uint64_t>* processes_;  // By rank: the process that it is, or 0 if it is not here.
+  std::atomic<uint64_t>* processes_;  // By local rank: its process, or 0 if it is not here.
   std::atomic<Clock::time_point> next_patrol_{};
 };
 

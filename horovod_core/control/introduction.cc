@@ -2,28 +2,53 @@
 
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
-#include <map>
+#include <algorithm>
+#include <fstream>
 
 #include "base/error.h"
+#include "base/hmac.h"
 #include "base/wire.h"
 #include "control/local_socket.h"
+#include "control/tcp.h"
+#include "trace/log.h"
 
 namespace hvd {
 namespace {
 
-// What a rank tells the others.
+// What a rank tells the others first. The version stays in front, so that any two can compare it.
 struct Card {
-  std::string socket_name;  // Where rank 0 hands out the memory file,
-  std::string token;        // and what it must be shown first.
+  std::string host_name;
+  std::string machine;
+  std::string network;  // Containers on one machine may each have their own.
   cpu_set_t cores{};
   std::vector<std::string> terms;
+
+  static Card of_this_rank(const Settings& settings, const Terms& terms) {
+    Card card;
+    card.host_name = settings.host_name;
+    if (!std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), card.machine)) {
+      card.machine = card.host_name;
+    }
+    struct stat name_space{};
+    stat("/proc/self/ns/net", &name_space);
+    card.network = concat(card.machine, "/", name_space.st_ino);
+    // This fails only where there are more cores than a cpu_set_t holds, which is plenty.
+    if (sched_getaffinity(0, sizeof(card.cores), &card.cores) != 0) {
+      std::memset(&card.cores, 0xff, sizeof(card.cores));
+    }
+    for (const auto& term : terms) card.terms.push_back(term.second);
+    return card;
+  }
 
   [[nodiscard]] std::string encode() const {
     std::string bytes;
     WireWriter writer(bytes);
-    writer.text(socket_name);
-    writer.text(token);
+    writer.text(hvd_version());
+    writer.text(host_name);
+    writer.text(machine);
+    writer.text(network);
     writer.value(cores);
     for (const std::string& term : terms) writer.text(term);
     return bytes;
@@ -31,12 +56,35 @@ struct Card {
 
   static Card decode(std::string_view bytes) {
     WireReader reader(bytes);
+    const std::string_view version = reader.text();
     Card card;
-    card.socket_name = reader.text();
-    card.token = reader.text();
+    card.host_name = reader.text();
+    if (version != hvd_version()) {
+      throw_invalid("init: ", card.host_name, " has horovod-ng ", version, ", and this host has ",
+                    hvd_version(), "; install the same version on every host");
+    }
+    card.machine = reader.text();
+    card.network = reader.text();
     card.cores = reader.value<cpu_set_t>();
     while (!reader.at_end()) card.terms.emplace_back(reader.text());
     return card;
+  }
+};
+
+// What a leader tells the others next.
+struct Invitation {
+  std::string socket_name;  // Where its neighbours get the memory file.
+  std::string secret;
+  std::string endpoints;  // Where other leaders reach it.
+
+  [[nodiscard]] std::string encode() const {
+    return concat(socket_name, " ", secret, " ", endpoints);
+  }
+
+  static Invitation decode(std::string_view text) {
+    auto words = split(text, ' ');
+    words.resize(3);
+    return {std::string(words[0]), std::string(words[1]), std::string(words[2])};
   }
 };
 
@@ -55,76 +103,178 @@ void compare_terms(const Terms& terms, const std::vector<Card>& cards) {
   }
 }
 
-int count_cores(const std::vector<Card>& cards) {
+bool outnumber_cores(const std::vector<Card>& cards, const std::string& machine) {
   cpu_set_t all{};
-  for (const Card& card : cards) CPU_OR(&all, &all, &card.cores);
-  return CPU_COUNT(&all);
+  int ranks = 0;
+  for (const Card& card : cards) {
+    if (card.machine != machine) continue;
+    CPU_OR(&all, &all, &card.cores);
+    ++ranks;
+  }
+  return ranks > CPU_COUNT(&all);
 }
 
-void hand_out(const LocalSocket& listener, const FileDescriptor& memory, const std::string& token,
-              int guests, const Patience& patience) {
-  // A rank shows its token as soon as it has connected. A stranger may not keep the others waiting.
-  constexpr Duration kTimeToShowToken = std::chrono::seconds(5);
-  while (guests > 0) {
-    const LocalSocket guest = listener.accept(patience);
-    const Patience brief{Clock::now() + kTimeToShowToken, "a token", patience.interrupted};
+// One rank's part in making the connections, once the ranks know where they all are.
+class Meeting {
+ public:
+  Meeting(Controller& controller, const Settings& settings, const InterruptCheck& interrupted,
+          Introduction& result)
+      : controller_(controller),
+        settings_(settings),
+        interrupted_(interrupted),
+        result_(result),
+        topology_(result.topology) {}
+
+  void lead(bool one_network, bool finds_every_path) {
+    Invitation mine{concat("horovod-memory-", random_word()), random_secret(), ""};
+    std::optional<Socket> listener;
+    if (topology_.neighbours().size() > 1) listener = listen_locally(mine.socket_name);
+    // Ranks that share one network stack need not be open to any other.
+    own_ = one_network ? loopback_address() : own_addresses(settings_.interfaces);
+    std::optional<Door> door;
+    if (topology_.host_count() > 1) {
+      mine.endpoints = door.emplace(own_, key_for(mine)).endpoints();
+    }
+    invitations_ = controller_.allgather(mine.encode());
+
+    result_.address_toward.assign(topology_.host_count(), own_.front().address.host());
+    if (door) meet_leaders(*door, finds_every_path);
+    // Unlike a file in /dev/shm, this has no size limit and no name to leave behind.
+    result_.host_memory = FileDescriptor(memfd_create("horovod", MFD_CLOEXEC));
+    if (!result_.host_memory) throw_errno("init: cannot create shared memory with memfd_create");
+    if (listener) serve_neighbours(*listener, mine.secret);
+  }
+
+  void follow() {
+    invitations_ = controller_.allgather("");
+    const int leader = topology_.leader_of(topology_.own_host());
+    const Invitation invitation = invitation_of(leader);
+    const Patience patience =
+        within(settings_.start_timeout, concat("rank ", leader, " to share its memory, in init()"));
+    Socket socket = connect_locally(invitation.socket_name);
+    socket.send({invitation.secret, concat(topology_.rank())}, patience);
+    result_.address_toward = socket.receive(patience);
+    result_.host_memory = receive_file(socket, patience);
+    if (topology_.host_count() > 1) result_.links.emplace(leader, std::move(socket));
+  }
+
+ private:
+  [[nodiscard]] Patience within(Duration timeout, std::string waiting_for) const {
+    return {Clock::now() + timeout, std::move(waiting_for), interrupted_};
+  }
+
+  [[nodiscard]] Invitation invitation_of(int leader) const {
+    return Invitation::decode(invitations_.at(static_cast<size_t>(leader)));
+  }
+
+  [[nodiscard]] std::string key_for(const Invitation& invitation) const {
+    return invitation.secret + controller_.key();
+  }
+
+  // Each calls the leaders before it, and then is called by those after it.
+  void meet_leaders(Door& door, bool finds_every_path) {
+    const size_t me = topology_.own_host();
+    for (size_t host = 0; host < me && (host == 0 || finds_every_path); ++host) {
+      keep(host, call(topology_.leader_of(host)));
+    }
+    std::vector<int> awaited;
+    for (size_t host = me + 1; host < topology_.host_count(); ++host) {
+      if (me == 0 || finds_every_path) awaited.push_back(topology_.leader_of(host));
+    }
+    while (!awaited.empty()) {
+      // A caller that gives up knows more about why, so it is given the time to say so first.
+      Door::Guest guest = door.admit(
+          within(2 * settings_.network_timeout,
+                 concat(topology_.describe(awaited.front()), " to connect to ", door.endpoints())));
+      const auto rank = static_cast<int>(parse_number(guest.greeting).value_or(-1));
+      if (std::erase(awaited, rank) > 0) keep(topology_.host_of(rank), std::move(guest.socket));
+    }
+    // An address that is in use anyway, since each costs Gloo a thread.
+    result_.address_toward[me] = result_.address_toward[me == 0 ? 1 : 0];
+  }
+
+  [[nodiscard]] Socket call(int leader) const {
+    const Invitation invitation = invitation_of(leader);
     try {
-      if (guest.receive(brief) != std::vector{token}) continue;
+      return dial(invitation.endpoints, own_, key_for(invitation), concat(topology_.rank()),
+                  within(settings_.network_timeout, topology_.describe(leader)));
     } catch (const Error& error) {
       if (error.status() == Status::interrupted) throw;
-      continue;
+      throw Error(error.status(),
+                  concat("init: ", topology_.describe(topology_.rank()), " ", error.what(),
+                         "; the hosts must accept TCP connections from one another on any port"));
     }
-    guest.send_file(memory, patience);
-    --guests;
   }
-}
+
+  void keep(size_t host, Socket socket) {
+    const int leader = topology_.leader_of(host);
+    result_.address_toward[host] = IpAddress::of_own_end(socket.descriptor()).host();
+    log(host == 0 ? LogLevel::info : LogLevel::debug, topology_.describe(topology_.rank()),
+        " reaches ", topology_.describe(leader), " from ", result_.address_toward[host]);
+    if (host != 0 && topology_.own_host() != 0) return;
+    limit_silence(socket, settings_.network_timeout);
+    result_.links.emplace(leader, std::move(socket));
+  }
+
+  void serve_neighbours(const Socket& listener, const std::string& secret) {
+    // A rank shows the secret as soon as it has connected. A stranger may not keep the others
+    // waiting.
+    constexpr Duration kTimeToShowSecret = std::chrono::seconds(5);
+    constexpr size_t kLargestRequest = 256;
+    const Patience patience =
+        within(settings_.start_timeout, "the ranks of this host to fetch its memory, in init()");
+    for (size_t left = topology_.neighbours().size() - 1; left > 0;) {
+      Socket guest = accept_locally(listener, patience);
+      Frame request;
+      try {
+        request = guest.receive(within(kTimeToShowSecret, "a secret"), kLargestRequest);
+      } catch (const Error& error) {
+        if (error.status() == Status::interrupted) throw;
+      }
+      if (request.size() != 2 || !same_secret(request[0], secret)) continue;
+      guest.send(result_.address_toward, patience);
+      send_file(guest, result_.host_memory, patience);
+      if (topology_.host_count() > 1)
+        result_.links.emplace(std::stoi(request[1]), std::move(guest));
+      --left;
+    }
+  }
+
+  Controller& controller_;
+  const Settings& settings_;
+  const InterruptCheck& interrupted_;
+  Introduction& result_;
+  const Topology& topology_;
+  std::vector<OwnAddress> own_;
+  std::vector<std::string> invitations_;
+};
 
 }  // namespace
 
-Introduction introduce(Controller& controller, const Terms& terms, Duration timeout,
-                       const InterruptCheck& interrupted) {
-  const int rank = controller.rank();
-  const int size = controller.size();
-  Card mine;
-  for (const auto& term : terms) mine.terms.push_back(term.second);
-  // This fails only where there are more cores than a cpu_set_t holds, which is plenty.
-  if (sched_getaffinity(0, sizeof(mine.cores), &mine.cores) != 0) {
-    std::memset(&mine.cores, 0xff, sizeof(mine.cores));
-  }
-  std::optional<LocalSocket> listener;
-  if (rank == 0 && size > 1) {
-    mine.socket_name = concat("horovod-memory-", random_word());
-    mine.token = concat(random_word(), "-", random_word());
-    listener = LocalSocket::listen(mine.socket_name);
-  }
-
+Introduction introduce(Controller& controller, const Terms& terms, const Settings& settings,
+                       bool finds_every_path, const InterruptCheck& interrupted) {
+  const Card mine = Card::of_this_rank(settings, terms);
   std::vector<Card> cards;
-  for (const std::string& card : controller.allgather(mine.encode())) {
-    cards.push_back(Card::decode(card));
+  std::vector<Topology::Location> locations;
+  for (const std::string& bytes : controller.allgather(mine.encode())) {
+    const Card& card = cards.emplace_back(Card::decode(bytes));
+    locations.push_back({card.host_name, card.network});
   }
   compare_terms(terms, cards);
 
-  const Patience patience{Clock::now() + timeout, "the host's shared memory, in init()",
-                          interrupted};
-  FileDescriptor memory;
-  if (rank == 0) {
-    // Unlike a file in /dev/shm, this has no size limit and no name to leave behind.
-    memory = FileDescriptor(memfd_create("horovod", MFD_CLOEXEC));
-    if (!memory) throw_errno("init: cannot create shared memory with memfd_create");
-    if (listener) hand_out(*listener, memory, mine.token, size - 1, patience);
+  Introduction result{Topology(controller.rank(), locations),
+                      FileDescriptor(),
+                      outnumber_cores(cards, mine.machine),
+                      {},
+                      {}};
+  Meeting meeting(controller, settings, interrupted, result);
+  if (result.topology.leads()) {
+    const auto is_near = [&](const Card& card) { return card.network == mine.network; };
+    meeting.lead(std::ranges::all_of(cards, is_near), finds_every_path);
   } else {
-    const LocalSocket leader = LocalSocket::connect(cards[0].socket_name);
-    leader.send({cards[0].token}, patience);
-    memory = leader.receive_file(patience);
+    meeting.follow();
   }
-  const hvd_place place{.rank = rank,
-                        .size = size,
-                        .local_rank = rank,
-                        .local_size = size,
-                        .cross_rank = 0,
-                        .cross_size = 1,
-                        .is_homogeneous = 1};
-  return {place, std::move(memory), count_cores(cards)};
+  return result;
 }
 
 }  // namespace hvd

@@ -1,28 +1,35 @@
 // The first meeting of the ranks, through whichever controller started them.
 #pragma once
 
-#include <horovod/horovod.h>
-
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "base/resources.h"
+#include "base/settings.h"
 #include "control/controller.h"
+#include "control/topology.h"
 
 namespace hvd {
 
 // Things that must be the same on every rank: each one's name, and its value here.
 using Terms = std::vector<std::pair<std::string, std::string>>;
 
+// Connections for control messages, by the rank at the other end. They form a tree: rank 0 is above
+// the other hosts' leaders, and each leader above its neighbours. A job on one host has none.
+using Links = std::map<int, Socket>;
+
 struct Introduction {
-  hvd_place place;
+  Topology topology;
   FileDescriptor host_memory;  // An empty memory file, shared by the ranks of this host.
-  int host_cores;              // How many cores those ranks may use between them.
+  bool cores_are_shared;       // Whether this machine has more ranks than they may use cores.
+  Links links;
+  // By host: this host's address on a path to it that works, if `finds_every_path` was asked for.
+  std::vector<std::string> address_toward;
 };
 
 // Throws on every rank if their terms differ.
-Introduction introduce(Controller& controller, const Terms& terms, Duration timeout,
-                       const InterruptCheck& interrupted);
+Introduction introduce(Controller& controller, const Terms& terms, const Settings& settings,
+                       bool finds_every_path, const InterruptCheck& interrupted);
 
 }  // namespace hvd

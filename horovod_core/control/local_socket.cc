@@ -5,14 +5,12 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <cstring>
+
 #include "base/error.h"
-#include "base/wire.h"
 
 namespace hvd {
 namespace {
-
-// Room for a card from each of tens of thousands of ranks.
-constexpr size_t kLargestFrame = size_t{16} << 20;
 
 class Address {
  public:
@@ -48,111 +46,46 @@ class FileMessage {
   msghdr header_{};
 };
 
-FileDescriptor open_socket() {
-  FileDescriptor socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  if (!socket) throw_errno("cannot open a Unix socket");
-  return socket;
-}
-
-[[noreturn]] void throw_hung_up(const Patience& patience) {
-  throw Error(Status::peer_lost,
-              concat("the connection closed while this rank waited for ", patience.waiting_for));
-}
-
-// The bytes that a non-blocking transfer moved, which is 0 if it should be tried again.
-size_t transferred(ssize_t result, const Patience& patience) {
-  if (result > 0) return static_cast<size_t>(result);
-  if (result < 0 && (errno == EINTR || errno == EAGAIN)) return 0;
-  if (result == 0 || errno == EPIPE || errno == ECONNRESET) throw_hung_up(patience);
-  throw_errno("a socket failed while this rank waited for ", patience.waiting_for);
+bool peer_is_same_user(const Socket& socket) {
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  return getsockopt(socket.descriptor(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == geteuid();
 }
 
 }  // namespace
 
-LocalSocket LocalSocket::listen(const std::string& name) {
-  FileDescriptor socket = open_socket();
+Socket listen_locally(const std::string& name) {
+  Socket socket = Socket::open(AF_UNIX);
   const Address address(name);
-  if (bind(socket.get(), address.get(), address.size()) != 0 ||
-      ::listen(socket.get(), SOMAXCONN) != 0) {
+  if (bind(socket.descriptor(), address.get(), address.size()) != 0 ||
+      listen(socket.descriptor(), SOMAXCONN) != 0) {
     throw_errno("cannot listen on the Unix socket @", name);
   }
-  return LocalSocket(std::move(socket));
+  return socket;
 }
 
-LocalSocket LocalSocket::connect(const std::string& name) {
-  LocalSocket connection(open_socket());
+Socket connect_locally(const std::string& name) {
+  Socket socket = Socket::open(AF_UNIX);
   const Address address(name);
-  while (::connect(connection.socket_.get(), address.get(), address.size()) != 0) {
+  while (connect(socket.descriptor(), address.get(), address.size()) != 0) {
     if (errno != EINTR) throw_errno("cannot connect to the Unix socket @", name);
   }
-  if (!connection.peer_is_same_user()) {
+  if (!peer_is_same_user(socket)) {
     throw Error(Status::system_error, concat("the Unix socket @", name, " is another user's"));
   }
-  return connection;
+  return socket;
 }
 
-LocalSocket LocalSocket::accept(const Patience& patience) const {
+Socket accept_locally(const Socket& listener, const Patience& patience) {
   while (true) {
-    await(POLLIN, patience);
-    LocalSocket connection(FileDescriptor(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC)));
-    if (!connection.socket_ && errno != EINTR && errno != ECONNABORTED) {
-      throw_errno("cannot accept a connection");
-    }
-    if (connection.socket_ && connection.peer_is_same_user()) return connection;
+    listener.await(POLLIN, patience);
+    std::optional<Socket> socket = listener.try_accept();
+    if (socket && peer_is_same_user(*socket)) return std::move(*socket);
   }
 }
 
-bool LocalSocket::peer_is_same_user() const {
-  ucred peer{};
-  socklen_t size = sizeof(peer);
-  return getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-         peer.uid == geteuid();
-}
-
-void LocalSocket::await(short event, const Patience& patience) const {
-  constexpr int kSliceMs = std::chrono::ceil<std::chrono::milliseconds>(kPatrolInterval).count();
-  pollfd request{socket_.get(), event, 0};
-  while (poll(&request, 1, kSliceMs) <= 0) {
-    if (patience.interrupted && patience.interrupted()) {
-      throw Error(Status::interrupted, concat("interrupted, waiting for ", patience.waiting_for));
-    }
-    if (Clock::now() >= patience.deadline) {
-      throw Error(Status::timed_out, concat("timed out waiting for ", patience.waiting_for));
-    }
-  }
-}
-
-void LocalSocket::send(const std::vector<std::string>& fields, const Patience& patience) const {
-  std::string body;
-  for (const std::string& field : fields) WireWriter(body).text(field);
-  std::string frame;
-  WireWriter(frame).text(body);
-  for (std::string_view rest = frame; !rest.empty();) {
-    await(POLLOUT, patience);
-    rest.remove_prefix(transferred(
-        ::send(socket_.get(), rest.data(), rest.size(), MSG_NOSIGNAL | MSG_DONTWAIT), patience));
-  }
-}
-
-std::string LocalSocket::read(size_t size, const Patience& patience) const {
-  std::string bytes(size, '\0');
-  for (size_t done = 0; done < size;) {
-    await(POLLIN, patience);
-    done += transferred(recv(socket_.get(), &bytes[done], size - done, MSG_DONTWAIT), patience);
-  }
-  return bytes;
-}
-
-std::vector<std::string> LocalSocket::receive(const Patience& patience) const {
-  const auto size = WireReader(read(sizeof(uint32_t), patience)).value<uint32_t>();
-  if (size > kLargestFrame) throw_malformed("it is too large");
-  const std::string body = read(size, patience);
-  std::vector<std::string> fields;
-  for (WireReader reader(body); !reader.at_end();) fields.emplace_back(reader.text());
-  return fields;
-}
-
-void LocalSocket::send_file(const FileDescriptor& file, const Patience& patience) const {
+void send_file(const Socket& socket, const FileDescriptor& file, const Patience& patience) {
   FileMessage message;
   cmsghdr* const control = CMSG_FIRSTHDR(message.get());
   control->cmsg_level = SOL_SOCKET;
@@ -161,17 +94,17 @@ void LocalSocket::send_file(const FileDescriptor& file, const Patience& patience
   const int fd = file.get();
   std::memcpy(CMSG_DATA(control), &fd, sizeof(fd));
   do {
-    await(POLLOUT, patience);
-  } while (transferred(sendmsg(socket_.get(), message.get(), MSG_NOSIGNAL | MSG_DONTWAIT),
-                       patience) == 0);
+    socket.await(POLLOUT, patience);
+  } while (Socket::transferred(
+               sendmsg(socket.descriptor(), message.get(), MSG_NOSIGNAL | MSG_DONTWAIT)) == 0);
 }
 
-FileDescriptor LocalSocket::receive_file(const Patience& patience) const {
+FileDescriptor receive_file(const Socket& socket, const Patience& patience) {
   FileMessage message;
   do {
-    await(POLLIN, patience);
-  } while (transferred(recvmsg(socket_.get(), message.get(), MSG_CMSG_CLOEXEC | MSG_DONTWAIT),
-                       patience) == 0);
+    socket.await(POLLIN, patience);
+  } while (Socket::transferred(
+               recvmsg(socket.descriptor(), message.get(), MSG_CMSG_CLOEXEC | MSG_DONTWAIT)) == 0);
   const cmsghdr* const control = CMSG_FIRSTHDR(message.get());
   if (control == nullptr || control->cmsg_type != SCM_RIGHTS) {
     throw Error(Status::system_error, concat("no file came with ", patience.waiting_for,
@@ -181,7 +114,5 @@ FileDescriptor LocalSocket::receive_file(const Patience& patience) const {
   std::memcpy(&fd, CMSG_DATA(control), sizeof(fd));
   return FileDescriptor(fd);
 }
-
-void LocalSocket::hang_up() const { shutdown(socket_.get(), SHUT_RDWR); }
 
 }  // namespace hvd

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "control/local_socket.h"
 #include "trace/log.h"
 
 namespace hvd {
@@ -12,13 +13,9 @@ namespace {
 // store that has frozen, so it comes a little later.
 constexpr Duration kStoreGrace = std::chrono::seconds(5);
 
-LocalSocket connect_to_store(const std::string& address) {
-  if (!address.starts_with('@')) {
-    throw_invalid("HOROVOD_RENDEZVOUS is '", address,
-                  "'; it must be the '@name' of a socket, and horovodrun sets it");
-  }
+Socket connect_to_store(const std::string& address) {
   try {
-    return LocalSocket::connect(address.substr(1));
+    return connect_locally(address.substr(1));
   } catch (const Error& error) {
     throw Error(error.status(), concat("init: ", error.what(),
                                        "; has the horovodrun that started this process ended?"));
@@ -32,13 +29,12 @@ StoreController::StoreController(const StoreTicket& ticket, std::vector<int> wor
     : world_(std::move(world)),
       rank_(static_cast<int>(std::find(world_.begin(), world_.end(), ticket.launched_rank) -
                              world_.begin())),
+      key_(ticket.key),
       timeout_(timeout),
       interrupted_(std::move(interrupted)),
       store_(connect_to_store(ticket.address)) {
   ask({"hello", ticket.key, hvd_version(), concat(ticket.launched_rank)});
 }
-
-StoreController::~StoreController() { store_.hang_up(); }
 
 std::vector<std::string> StoreController::ask(const std::vector<std::string>& request) {
   const Patience patience{Clock::now() + timeout_ + kStoreGrace,

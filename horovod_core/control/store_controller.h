@@ -3,7 +3,6 @@
 #include <mutex>
 
 #include "control/controller.h"
-#include "control/local_socket.h"
 
 namespace hvd {
 
@@ -20,21 +19,22 @@ class StoreController final : public Controller {
   // `world` lists launched ranks; a rank's position in it is its rank.
   StoreController(const StoreTicket& ticket, std::vector<int> world, Duration timeout,
                   InterruptCheck interrupted);
-  ~StoreController() override;
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return static_cast<int>(world_.size()); }
   std::vector<std::string> allgather(const std::string& card) override;
   void blame(int culprit) override;
+  [[nodiscard]] std::string key() const override { return key_; }
 
  private:
   std::vector<std::string> ask(const std::vector<std::string>& request);
 
   std::vector<int> world_;
   int rank_;
+  std::string key_;
   Duration timeout_;
   InterruptCheck interrupted_;
-  LocalSocket store_;
+  Socket store_;
   std::once_flag blamed_;
 };
 

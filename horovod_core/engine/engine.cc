@@ -2,9 +2,8 @@
 
 #include <pthread.h>
 
-#include <csignal>
-
-#include "backends/shm/shm_backend.h"
+#include "backends/choice.h"
+#include "base/signals.h"
 #include "engine/stall.h"
 #include "trace/log.h"
 
@@ -15,6 +14,9 @@ using namespace std::chrono_literals;
 
 // About what it costs to sleep and be woken, so spinning this long at most doubles the cost.
 constexpr Duration kSpinBudget = 60us;
+
+// Between hosts, an answer takes at least a round trip to rank 0.
+constexpr Duration kNetworkSpinBudget = 300us;
 
 // Ranks end a backward pass within a millisecond or two of one another. An early one that slept
 // would make the late one wait for it to wake, at every step.
@@ -33,26 +35,17 @@ constexpr int kPollsThatMakeAWait = 5;
 // Whether this thread has submitted a yielding request, and so is one that trains.
 thread_local bool this_thread_yields = false;
 
-std::unique_ptr<Backend> make_backend(Host& host, const Settings& settings) {
-  const CpuKernels kernels(settings.cpu_kernels);
-  log(LogLevel::info, "rank ", host.rank(), " of ", host.size(), ": shared memory, with ",
-      kernels.name(), " kernels");
-  return std::make_unique<ShmBackend>(host, kernels, settings.shm_chunk_bytes);
-}
-
-// The thread starts with all signals blocked, so that they reach the script's own threads.
-template <typename Body>
-std::thread start_without_signals(const Body& body) {
-  struct SignalBlock {
-    sigset_t before{};
-    SignalBlock() {
-      sigset_t all;
-      sigfillset(&all);
-      pthread_sigmask(SIG_SETMASK, &all, &before);
-    }
-    ~SignalBlock() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
-  } const block;
-  return std::thread(body);
+// The cores that the engine's thread may use, if the settings name one.
+std::optional<cpu_set_t> choose_core(const Settings& settings, const Host& host) {
+  const std::vector<int>& cores = settings.thread_cores;
+  if (cores.empty()) return std::nullopt;
+  if (std::cmp_less(cores.size(), host.local_size())) {
+    throw_invalid("init: HOROVOD_THREAD_AFFINITY is ", describe_list(cores), ", and this host has ",
+                  host.local_size(), " ranks; give a core for each");
+  }
+  cpu_set_t core{};
+  CPU_SET(static_cast<size_t>(cores[static_cast<size_t>(host.local_rank())]), &core);
+  return core;
 }
 
 }  // namespace
@@ -63,16 +56,25 @@ Engine::Engine(const Settings& settings, std::unique_ptr<Controller> controller,
     : settings_(settings),
       interrupted_(std::move(interrupted)),
       controller_(std::move(controller)),
-      host_(std::move(introduction.host_memory), introduction.place.local_rank,
-            introduction.place.local_size, introduction.host_cores),
+      rank_(controller_->rank()),
+      host_(std::move(introduction.host_memory), std::move(introduction.topology),
+            introduction.cores_are_shared),
       channel_(host_),
       negotiator_(process_sets),
-      executor_(host_.rank(), process_sets, make_backend(host_, settings),
+      executor_(rank_, process_sets,
+                make_backend(settings, *controller_, host_, introduction.address_toward),
                 settings.fusion_threshold),
-      ledger_(host_.rank(), process_sets) {
+      ledger_(rank_, process_sets) {
+  const auto core = choose_core(settings, host_);
   // After this, every rank holds its lock, so a death cannot go unseen.
   controller_->allgather("");
-  thread_ = start_without_signals([this] { run_thread(); });
+  uplink_ = make_uplink(host_, std::move(introduction.links), process_sets);
+  const SignalsBlocked blocked;
+  thread_ = std::thread([this] { run_thread(); });
+  if (core && pthread_setaffinity_np(thread_.native_handle(), sizeof(*core), &*core) != 0) {
+    log(LogLevel::warning, "HOROVOD_THREAD_AFFINITY gives rank ", rank_,
+        " a core that it may not use, so its thread is not pinned");
+  }
 }
 
 Engine::~Engine() {
@@ -83,7 +85,13 @@ Engine::~Engine() {
 // ---- Callers ----
 
 void Engine::check_open() const {
-  if (refusal_) throw Error(*refusal_);
+  if (!refusal_) return;
+  blame(refusal_->culprit);
+  throw Error(*refusal_);
+}
+
+void Engine::blame(int culprit) const {
+  if (culprit != kNobody && culprit != rank_) controller_->blame(culprit);
 }
 
 void Engine::summon() {
@@ -156,7 +164,8 @@ void Engine::wait(Operation& operation) {
   const auto done = [&] { return operation.is_done(); };
   Lock lock(mutex_);
   const bool spins_long = operation.yields && !host_.cores_are_shared();
-  if (!done()) wait_briefly(lock, done, spins_long ? kYieldingSpinBudget : kSpinBudget, {});
+  const Duration spin = uplink_ ? kNetworkSpinBudget : kSpinBudget;
+  if (!done()) wait_briefly(lock, done, spins_long ? kYieldingSpinBudget : spin, {});
   if (!done()) {
     const auto start = Clock::now();
     auto next_check = start + kPatrolInterval;
@@ -210,6 +219,8 @@ void Engine::shut_down() {
   // Operations that were decided before our leaving have peers in them, so they are carried out.
   const auto closed = [&] { return closed_.load(std::memory_order_relaxed); };
   while (!closed()) wait_briefly(lock, closed, {}, kPatrolInterval);
+  lock.unlock();
+  if (uplink_) uplink_->finish();
 }
 
 // ---- Driving ----
@@ -230,8 +241,12 @@ void Engine::drive_until(const Done& done, Duration spin, Duration timeout) {
   if (work()) return;
   if (timeout == Duration::zero()) {
     // Messages that do not concern us must not keep us spinning for ever.
-    for (int round = 0; round < 2 * host_.size(); ++round) {
-      if (!spin_until(ready, spin, host_.cores_are_shared()) || work()) return;
+    const auto ready_with_help = [this] {
+      if (uplink_) uplink_->lend_a_hand();
+      return has_work();
+    };
+    for (int round = 0; round < 2 * host_.local_size(); ++round) {
+      if (!spin_until(ready_with_help, spin, host_.cores_are_shared() || uplink_) || work()) return;
     }
     return;
   }
@@ -255,7 +270,8 @@ bool Engine::step() {
   } catch (const std::exception& error) {
     // The others may be waiting for us in the middle of a transfer, so the whole job fails.
     const Outcome cause{Status::system_error,
-                        concat("rank ", host_.rank(), " has failed: ", error.what()), host_.rank()};
+                        concat(host_.topology().describe(rank_), " has failed: ", error.what()),
+                        rank_};
     host_.fail(cause);
     close(host_.has_failed() ? host_.failure() : cause);
   }
@@ -269,7 +285,7 @@ bool Engine::exchange() {
       must_send_.store(false, std::memory_order_relaxed);
       ledger_.take_outbox(sending_);
     }
-    channel_.send(sending_);
+    uplink_ ? uplink_->send(sending_) : channel_.send(sending_);
   }
   channel_.flush();
 
@@ -285,37 +301,47 @@ bool Engine::exchange() {
     return true;
   }
   decisions_.clear();
-  negotiator_.apply(message->sender, message->bytes, decisions_);
-  if (!decisions_.empty()) carry_out(message->sender);
-  if (negotiator_.has_left(host_.rank())) close({Status::system_error, "this rank has shut down"});
+  // On one host a rank's seat in the channel is its rank. A relay's message names its senders.
+  const int sender = uplink_ ? kNobody : message->sender;
+  negotiator_.apply(sender, message->bytes, decisions_);
+  if (!decisions_.empty()) carry_out(sender);
+  if (negotiator_.has_left(rank_)) close(why_left());
   return true;
 }
 
+Outcome Engine::why_left() {
+  const Lock lock(mutex_);
+  if (refusal_) return *refusal_;
+  const Topology& topology = host_.topology();
+  const int relay = negotiator_.has_left(0) ? 0 : topology.leader_of(topology.own_host());
+  return {
+      Status::peer_lost,
+      concat(describe_leaving(relay), "; no process set goes on without it, since it passes on ",
+             "this rank's messages between hosts"),
+      relay};
+}
+
 void Engine::carry_out(int sender) {
-  const int rank = host_.rank();
   RankSet involved;
   for (const Decision& decision : decisions_) {
     involved.insert(decision.senders);
     if (!decision.joined.empty()) involved.insert(decision.joined);
   }
   // The rank whose message decides something wakes those that it concerns, and nobody else.
-  for (int other = 0; sender == rank && other < host_.size(); ++other) {
-    if (other != rank && involved.contains(other)) channel_.wake(other);
+  for (int other = 0; sender == rank_ && other < host_.local_size(); ++other) {
+    if (other != rank_ && involved.contains(other)) channel_.wake(other);
   }
-  if (!involved.contains(rank)) return;
+  if (!involved.contains(rank_)) return;
 
   operations_.clear();
   Lock lock(mutex_);
   for (const Decision& decision : decisions_) {
-    operations_.push_back(decision.senders.contains(rank) ? &ledger_.find(decision.key) : nullptr);
+    operations_.push_back(decision.senders.contains(rank_) ? &ledger_.find(decision.key) : nullptr);
   }
   lock.unlock();
   executor_.run(decisions_, operations_);
   for (size_t i = 0; i < decisions_.size(); ++i) {
-    const int culprit = decisions_[i].outcome.culprit;
-    if (operations_[i] != nullptr && culprit != kNobody && culprit != rank) {
-      controller_->blame(culprit);
-    }
+    if (operations_[i] != nullptr) blame(decisions_[i].outcome.culprit);
   }
   lock.lock();
   for (size_t i = 0; i < decisions_.size(); ++i) ledger_.settle(decisions_[i], operations_[i]);
@@ -328,16 +354,16 @@ void Engine::patrol() {
   next_patrol_ = now + kPatrolInterval / 2;
   host_.patrol();
   const Lock lock(mutex_);
-  const auto verdict = check_stalls(ledger_, negotiator_, host_.rank(), settings_, now);
+  const auto verdict = check_stalls(ledger_, negotiator_, rank_, settings_, now);
   if (verdict) host_.fail(*verdict);
 }
 
 void Engine::close(const Outcome& cause) {
-  if (cause.culprit != kNobody && cause.culprit != host_.rank()) controller_->blame(cause.culprit);
   channel_.leave();
-  host_.leave();
-  for (int rank = 0; host_.has_failed() && rank < host_.size(); ++rank) channel_.wake(rank);
+  uplink_ ? uplink_->close() : host_.leave();
+  for (int seat = 0; host_.has_failed() && seat < host_.local_size(); ++seat) channel_.wake(seat);
   const Lock lock(mutex_);
+  if (host_.has_failed() || ledger_.pending_count() > 0) blame(cause.culprit);
   if (!refusal_) refusal_ = cause;
   ledger_.fail_all(cause);
   must_send_.store(false, std::memory_order_relaxed);

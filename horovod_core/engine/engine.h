@@ -9,6 +9,7 @@
 #include "control/introduction.h"
 #include "engine/executor.h"
 #include "engine/ledger.h"
+#include "engine/uplink.h"
 
 namespace hvd {
 
@@ -58,17 +59,21 @@ class Engine {
   bool exchange();
   void carry_out(int sender);
   void patrol();
+  Outcome why_left();
   void close(const Outcome& cause);
 
   void run_thread();
+  void blame(int culprit) const;
   [[nodiscard]] bool has_work() const;
 
   const Settings settings_;
   const InterruptCheck interrupted_;
   const std::unique_ptr<Controller> controller_;
   const std::thread::id initial_thread_ = std::this_thread::get_id();
+  const int rank_;
   Host host_;
   Channel channel_;
+  std::unique_ptr<Uplink> uplink_;  // Null on one host.
 
   // The driving thread's.
   Negotiator negotiator_;

@@ -11,6 +11,7 @@ enum class RecordType : uint8_t {
   blocked,    // It will announce nothing more until this operation ends.
   unblocked,  // It has stopped waiting for it.
   leave,      // It is shutting down.
+  senders,    // The records that follow are said by each of these ranks.
 };
 
 struct Announcement {
@@ -32,14 +33,6 @@ inline void write_announcement(std::string& message, std::string_view key,
   writer.value(announcement.layout);
 }
 
-// Reads what follows the type and the key.
-inline void read_announcement(WireReader& reader, Announcement& announcement) {
-  announcement.signature.call = reader.value<Call>();
-  reader.values(announcement.signature.words);
-  reader.values(announcement.rows);
-  announcement.layout = reader.value<uint64_t>();
-}
-
 inline void write_blocked(std::string& message, std::string_view key, bool blocked) {
   WireWriter writer(message);
   writer.value(blocked ? RecordType::blocked : RecordType::unblocked);
@@ -47,5 +40,37 @@ inline void write_blocked(std::string& message, std::string_view key, bool block
 }
 
 inline void write_leave(std::string& message) { WireWriter(message).value(RecordType::leave); }
+
+// `senders` are in ascending order.
+void write_senders(std::string& message, std::span<const int> senders);
+
+// Steps through the records of a message. It is kept from one message to the next for its memory.
+class RecordReader {
+ public:
+  explicit RecordReader(int world_size) : world_size_(world_size) {}
+
+  // `sender` is kNobody if the message names its own.
+  void start(int sender, std::string_view message);
+
+  // False at the end. Throws if the message is malformed.
+  bool next();
+
+  [[nodiscard]] RecordType type() const { return type_; }  // Never `senders`.
+  [[nodiscard]] std::span<const int> senders() const { return senders_; }
+  [[nodiscard]] std::string_view key() const { return key_; }
+  [[nodiscard]] const Announcement& announcement() const { return announcement_; }
+  [[nodiscard]] std::string_view bytes() const { return bytes_; }
+
+ private:
+  void read_senders();
+
+  int world_size_;
+  WireReader reader_{""};
+  RecordType type_ = RecordType::leave;
+  std::vector<int> senders_;
+  std::string_view key_;
+  Announcement announcement_;
+  std::string_view bytes_;
+};
 
 }  // namespace hvd

@@ -31,8 +31,15 @@ void check_sizes(const Announcement& announcement, const Members& members) {
 
 }  // namespace
 
+std::string describe_leaving(int rank) {
+  return concat("rank ", rank, " has shut down: its script has ended, raised an error, or called ",
+                "shutdown(); if ranks have unequal amounts of work, call join() on each when it ",
+                "has finished");
+}
+
 Negotiator::Negotiator(const std::vector<Members>& process_sets)
-    : next_process_set_(static_cast<int>(process_sets.size())) {
+    : next_process_set_(static_cast<int>(process_sets.size())),
+      record_(static_cast<int>(process_sets.at(0).size())) {
   for (const Members& members : process_sets) {
     process_sets_.emplace(static_cast<int>(process_sets_.size()), members);
   }
@@ -41,27 +48,26 @@ Negotiator::Negotiator(const std::vector<Members>& process_sets)
 void Negotiator::apply(int sender, std::string_view message, std::vector<Decision>& decisions) {
   decisions_ = &decisions;
   bool anyone_blocked = false;
-  for (WireReader reader(message); !reader.at_end();) {
-    const auto type = reader.value<RecordType>();
-    if (type == RecordType::leave) {
-      left_.insert(sender);
-      decide_all_possible();
-      continue;
-    }
-    const std::string_view key = reader.text();
-    if (type > RecordType::leave || !is_valid_key(key)) throw_malformed("a record's type or key");
+  for (record_.start(sender, message); record_.next();) {
+    const RecordType type = record_.type();
     if (type == RecordType::announce) {
-      read_announcement(reader, incoming_);
-      announce(sender, key);
+      announce();
+    } else if (type == RecordType::leave) {
+      for (const int rank : record_.senders()) left_.insert(rank);
+      decide_all_possible();
     } else {
-      set_blocked(sender, key, type == RecordType::blocked);
       anyone_blocked |= type == RecordType::blocked;
+      for (const int rank : record_.senders()) {
+        set_blocked(rank, record_.key(), type == RecordType::blocked);
+      }
     }
   }
   if (anyone_blocked) end_deadlock();
 }
 
-void Negotiator::announce(int sender, std::string_view key) {
+void Negotiator::announce() {
+  const std::string_view key = record_.key();
+  const Announcement& incoming = record_.announcement();
   auto found = entries_.find(key);
   if (found == entries_.end()) {
     found = entries_.try_emplace(Key(key)).first;
@@ -69,16 +75,17 @@ void Negotiator::announce(int sender, std::string_view key) {
     entry.order = next_order_++;
     const auto set = process_sets_.find(process_set_of(key));
     if (set != process_sets_.end()) entry.members = &set->second;
-    entry.signature = incoming_.signature;
-    entry.layout = incoming_.layout;
+    entry.signature = incoming.signature;
+    entry.layout = incoming.layout;
   }
-  record(found->second, sender);
-  if (incoming_.signature.call.collective != Collective::join) return decide_if_possible(*found);
-  joined_.insert(sender);
+  for (const int sender : record_.senders()) record(found->second, sender);
+  if (incoming.signature.call.collective != Collective::join) return decide_if_possible(*found);
+  for (const int sender : record_.senders()) joined_.insert(sender);
   decide_all_possible();
 }
 
 void Negotiator::record(Entry& entry, int sender) {
+  const Announcement& incoming = record_.announcement();
   if (entry.senders.contains(sender)) throw_malformed("an operation was announced twice");
   entry.senders.insert(sender);
   entry.last_sender = sender;
@@ -87,14 +94,14 @@ void Negotiator::record(Entry& entry, int sender) {
   const Members& members = *entry.members;
   const auto member = std::lower_bound(members.begin(), members.end(), sender);
   if (member == members.end() || *member != sender) throw_malformed("the sender is not a member");
-  check_sizes(incoming_, members);
-  if (incoming_.signature != entry.signature) {
-    entry.dissenters.emplace_back(sender, incoming_.signature);
+  check_sizes(incoming, members);
+  if (incoming.signature != entry.signature) {
+    entry.dissenters.emplace_back(sender, incoming.signature);
   }
-  entry.same_layout &= incoming_.layout == entry.layout;
-  if (!incoming_.rows.empty()) {
+  entry.same_layout &= incoming.layout == entry.layout;
+  if (!incoming.rows.empty()) {
     entry.rows.resize(members.size());
-    entry.rows[static_cast<size_t>(member - members.begin())] = incoming_.rows;
+    entry.rows[static_cast<size_t>(member - members.begin())] = incoming.rows;
   }
 }
 
@@ -133,11 +140,7 @@ void Negotiator::decide_if_possible(Pending& pending) {
   if (!left_.empty()) {
     for (const int rank : *entry.members) {
       if (!left_.contains(rank)) continue;
-      return fail(pending, Status::peer_lost,
-                  concat("rank ", rank, " has shut down: its script has ended, raised an error, ",
-                         "or called shutdown(); if ranks have unequal amounts of work, call ",
-                         "join() on each when it has finished"),
-                  rank);
+      return fail(pending, Status::peer_lost, describe_leaving(rank), rank);
     }
   }
   if (entry.senders.size() == entry.members->size() ||

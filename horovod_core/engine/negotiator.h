@@ -12,11 +12,13 @@ namespace hvd {
 
 using Members = std::vector<int>;  // Ranks of the world, ascending.
 
+std::string describe_leaving(int rank);
+
 // Decides which operations are ready, and which have failed.
 //
 // It is plain logic: the decisions depend on nothing but the messages and their order. Every rank
-// of a host feeds one the same messages, so all reach the same decisions with no round trip to a
-// coordinator. One thread uses it at a time.
+// feeds one the same messages, so all reach the same decisions, and none need be sent. One thread
+// uses it at a time.
 class Negotiator {
  public:
   // process_sets[0] is the world, and the others get the following ids.
@@ -26,6 +28,9 @@ class Negotiator {
   void apply(int sender, std::string_view message, std::vector<Decision>& decisions);
 
   [[nodiscard]] bool has_left(int rank) const { return left_.contains(rank); }
+  [[nodiscard]] bool all_take_part() const { return left_.empty() && joined_.empty(); }
+  [[nodiscard]] const std::map<int, Members>& process_sets() const { return process_sets_; }
+  [[nodiscard]] int world_size() const { return static_cast<int>(process_sets_.at(0).size()); }
 
   // The ranks that a pending operation still waits for.
   [[nodiscard]] std::vector<int> missing(std::string_view key) const;
@@ -46,15 +51,11 @@ class Negotiator {
     std::vector<std::vector<int64_t>> rows;
     std::vector<std::pair<int, Signature>> dissenters;
   };
-  struct KeyHash {
-    using is_transparent = void;  // NOLINT(readability-identifier-naming): the standard's name.
-    size_t operator()(std::string_view key) const { return std::hash<std::string_view>()(key); }
-  };
   using Entries = std::unordered_map<Key, Entry, KeyHash, std::equal_to<>,
                                      Recycler<std::pair<const Key, Entry>>>;
   using Pending = Entries::value_type;
 
-  void announce(int sender, std::string_view key);
+  void announce();
   void record(Entry& entry, int sender);
   void set_blocked(int sender, std::string_view key, bool blocked);
 
@@ -79,7 +80,7 @@ class Negotiator {
   RankSet left_;
 
   // Valid during apply().
-  Announcement incoming_;
+  RecordReader record_;
   std::vector<Decision>* decisions_ = nullptr;
 };
 

@@ -15,6 +15,12 @@ namespace hvd {
 // Ranks match operations by key: a process set, and a name or a number, as bytes.
 using Key = std::basic_string<char, std::char_traits<char>, Recycler<char>>;
 
+// Lets a map of keys be searched with a view.
+struct KeyHash {
+  using is_transparent = void;  // NOLINT(readability-identifier-naming): the standard's name.
+  size_t operator()(std::string_view key) const { return std::hash<std::string_view>()(key); }
+};
+
 // Unnamed operations are numbered. Each series counts by itself, so that a barrier or a join need
 // not keep its place among the others.
 enum class Series : char { named, unnamed, barrier, join, membership };

@@ -147,8 +147,8 @@ void CpuKernels::reduce(Reduction reduction, Operands operands) const {
     reduction.dtype = DType::uint8;
     if (reduction.op == ReduceOp::sum) reduction.op = ReduceOp::max;  // The sum of bools is "or".
   }
-  const bool scaled = reduction.divisor != 1 || reduction.prescale != 1 || reduction.postscale != 1;
-  if (scaled && is_integral(reduction.dtype)) return reduce_scaled_integers(reduction, operands);
+  if (is_scaled(reduction) && is_integral(reduction.dtype))
+    return reduce_scaled_integers(reduction, operands);
   vector_reduce_(reduction, operands);
 }
 

@@ -22,6 +22,10 @@ struct Reduction {
   double postscale = 1;
 };
 
+constexpr bool is_scaled(const Reduction& reduction) {
+  return reduction.divisor != 1 || reduction.prescale != 1 || reduction.postscale != 1;
+}
+
 // The memory of one call. Either output may be one of the sources.
 struct Operands {
   const std::byte* const* sources;

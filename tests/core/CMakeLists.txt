@@ -13,10 +13,13 @@ add_executable(core_tests
   channel_test.cc
   engine_test.cc
   fusion_test.cc
+  merger_test.cc
   negotiator_test.cc
+  network_test.cc
   reduce_test.cc
   settings_test.cc
-  strided_test.cc)
+  strided_test.cc
+  tcp_test.cc)
 target_link_libraries(core_tests PRIVATE horovod_objects GTest::gmock GTest::gtest_main)
 target_compile_options(core_tests PRIVATE -O1)  # It builds in half the time.
 gtest_discover_tests(core_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300)

@@ -1,13 +1,8 @@
-// Whole engines, one for each thread of this process.
-#include "engine/engine.h"
-
 #include <gmock/gmock.h>
 
 #include <algorithm>
-#include <barrier>
-#include <random>
 
-#include "negotiation.h"
+#include "thread_ranks.h"
 
 namespace hvd {
 namespace {
@@ -15,66 +10,12 @@ namespace {
 using testing::Each;
 using testing::HasSubstr;
 
-struct Table {
-  explicit Table(int size) : cards(static_cast<size_t>(size)), meeting(size) {}
-  std::vector<std::string> cards;
-  std::barrier<> meeting;
-};
-
-class ThreadController final : public Controller {
- public:
-  ThreadController(Table& table, int rank) : table_(table), rank_(rank) {}
-  [[nodiscard]] int rank() const override { return rank_; }
-  [[nodiscard]] int size() const override { return static_cast<int>(table_.cards.size()); }
-  std::vector<std::string> allgather(const std::string& card) override {
-    table_.cards[static_cast<size_t>(rank_)] = card;
-    table_.meeting.arrive_and_wait();
-    auto cards = table_.cards;
-    table_.meeting.arrive_and_wait();
-    return cards;
-  }
-  void blame(int /*culprit*/) override {}
-
- private:
-  Table& table_;
-  int rank_;
-};
-
-Settings tiny_chunks() {
-  Settings settings = Settings::from_environment();
-  settings.shm_chunk_bytes = 48;
-  return settings;
-}
-
-void run_ranks(int size, const std::function<void(Engine&, int rank)>& body,
-               const Settings& settings = tiny_chunks()) {
-  Table table(size);
-  std::vector<std::jthread> threads;
-  threads.reserve(table.cards.size());
-  for (int rank = 0; rank < size; ++rank) {
-    threads.emplace_back([&, rank] {
-      auto controller = std::make_unique<ThreadController>(table, rank);
-      Introduction introduction = introduce(*controller, {}, settings.start_timeout, nullptr);
-      Engine engine(settings, std::move(controller), std::move(introduction), {first_ranks(size)},
-                    nullptr);
-      body(engine, rank);
-    });
-  }
-}
-
 std::shared_ptr<Operation> start_sum(Engine& engine, const std::string& name,
                                      std::vector<int32_t>& values, uint32_t flags = 0) {
-  const auto count = static_cast<int64_t>(values.size());
-  const hvd_tensor tensor{values.data(), &count, nullptr, 1, HVD_INT32, HVD_CPU, 0};
-  hvd_request request = hvd_request_defaults(HVD_ALLREDUCE);
-  request.name = name.c_str();
-  request.inputs = &tensor;
-  request.tensor_count = 1;
-  request.op = HVD_SUM;
-  request.flags = flags;
-  auto operation = std::make_shared<Operation>();
-  engine.submit(request, operation);
-  return operation;
+  return start(engine, HVD_ALLREDUCE, values, [&](hvd_request& request) {
+    request.name = name.c_str();
+    request.flags = flags;
+  });
 }
 
 Outcome sum(Engine& engine, const std::string& name, std::vector<int32_t>& values,
@@ -107,16 +48,21 @@ void sum_in_any_order(Engine& engine, int rank, int size, int thread) {
 }
 
 TEST(Engine, SumsFromSeveralThreadsInAnyOrder) {
-  for (int size = 1; size <= 4; ++size) {
-    run_ranks(size, [size](Engine& engine, int rank) {
+  for (const std::string_view hosts : {"a", "aa", "aaa", "aaaa", "ab", "abab", "abbc"}) {
+    const auto size = static_cast<int>(hosts.size());
+    run_ranks(hosts, [size](Engine& engine, int rank) {
       const std::jthread other([&] { sum_in_any_order(engine, rank, size, 1); });
       sum_in_any_order(engine, rank, size, 0);
     });
   }
 }
 
-TEST(Engine, AYieldingWaitEndsWhenThePeerWaitsForSomethingElse) {
-  run_ranks(2, [](Engine& engine, int rank) {
+class TwoRanks : public testing::TestWithParam<std::string> {};
+INSTANTIATE_TEST_SUITE_P(Engine, TwoRanks, testing::Values("aa", "ab"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(TwoRanks, AYieldingWaitEndsWhenThePeerWaitsForSomethingElse) {
+  run_ranks(GetParam(), [](Engine& engine, int rank) {
     std::vector<int32_t> values = {1};
     if (rank == 0) {
       EXPECT_EQ(sum(engine, "backward", values, HVD_YIELDING).status, Status::withdrawn);
@@ -126,8 +72,8 @@ TEST(Engine, AYieldingWaitEndsWhenThePeerWaitsForSomethingElse) {
   });
 }
 
-TEST(Engine, ShuttingDownFailsWhatIsPendingOnBothSides) {
-  run_ranks(2, [](Engine& engine, int rank) {
+TEST_P(TwoRanks, ShuttingDownFailsWhatIsPendingOnBothSides) {
+  run_ranks(GetParam(), [](Engine& engine, int rank) {
     std::vector<int32_t> values = {1};
     if (rank == 0) {
       EXPECT_THAT(sum(engine, "x", values).message, HasSubstr("'x': rank 1 has shut down"));
@@ -141,14 +87,14 @@ TEST(Engine, ShuttingDownFailsWhatIsPendingOnBothSides) {
   });
 }
 
-TEST(Engine, TheStallShutdownTimeEndsADeadlock) {
+TEST_P(TwoRanks, TheStallShutdownTimeEndsADeadlock) {
   Settings settings = tiny_chunks();
   settings.stall_shutdown = std::chrono::milliseconds(200);
   const auto body = [](Engine& engine, int rank) {
     std::vector<int32_t> values = {1};
     EXPECT_EQ(sum(engine, concat(rank), values).status, Status::timed_out);
   };
-  run_ranks(2, body, settings);
+  run_ranks(GetParam(), body, settings);
 }
 
 }  // namespace

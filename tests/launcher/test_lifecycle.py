@@ -31,8 +31,8 @@ def test_without_a_launcher_a_script_is_a_world_of_one():
 @pytest.mark.parametrize(
     ("environment", "message"),
     [
-        ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0"}, "mpirun started several"),
-        ({"WORLD_SIZE": "2", "RANK": "1"}, "torchrun started several"),
+        ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0"}, "finds only 1 rank"),
+        ({"WORLD_SIZE": "2", "RANK": "1"}, "HOROVOD_RENDEZVOUS is not set"),
         ({"HOROVOD_SIZE": "2", "HOROVOD_RANK": "0"}, "HOROVOD_RENDEZVOUS is not set"),
         ({"HOROVOD_SIZE": "2", "HOROVOD_RANK": "2"}, "HOROVOD_RANK is '2'; it must be a whole"),
         ({"HOROVOD_CPU_OPERATIONS": "CCL"}, "'CCL'; it must be one of: auto, shm, gloo, mpi"),

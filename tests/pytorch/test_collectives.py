@@ -5,7 +5,10 @@ from support import DTYPES, FLOATS, INTEGERS, assert_equal, assert_same_bits, ev
 
 import horovod.torch as hvd
 
-pytestmark = pytest.mark.ranks(1, 2, 3, HOROVOD_SHM_CHUNK_BYTES=256)
+pytestmark = [
+    pytest.mark.ranks(1, 2, 3, HOROVOD_SHM_CHUNK_BYTES=256, HOROVOD_NETWORK_CHUNK_BYTES=1000),
+    pytest.mark.backends,
+]
 
 
 def reduced(stack, op):

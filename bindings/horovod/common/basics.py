@@ -3,20 +3,22 @@
 import atexit
 import os
 from collections.abc import Iterable
+from typing import Any
 
-from horovod.common import _core
+from horovod.common import _core, communicators, torchrun
 from horovod.common import process_sets as sets
 from horovod.common.job import Job, Place, place
 from horovod.common.process_sets import ProcessSet, global_process_set
 
 
 def init(
-    comm: Iterable[int] | None = None,
+    comm: Iterable[int] | Any | None = None,
     process_sets: Iterable[ProcessSet] | str | None = None,
 ) -> None:
-    """Joins the job that `horovodrun` started, or forms a world of one. A second call is harmless.
+    """Joins the job that a launcher started, or forms a world of one. A second call is harmless.
 
-    `comm` lists the launched ranks that form this process's world; the default is all of them.
+    `comm` is this process's world, as a list of the launched ranks or as an mpi4py communicator;
+    the default is all of them.
     `process_sets` must be the same on every rank. "dynamic" is accepted, though sets can always be
     added and removed later.
     """
@@ -33,11 +35,23 @@ def init(
         for one in process_sets or ()
         if one is not global_process_set
     ]
-    _core.init([] if comm is None else sets.read_ranks(comm, "comm"), [s.ranks for s in initial])
+    listed = [one for one in initial if one.mpi_comm is None]
+    mpi_comm = comm if communicators.is_communicator(comm) else None
+    world = [] if comm is None or mpi_comm is not None else sets.read_ranks(comm, "comm")
+    handle = None if mpi_comm is None else communicators.handle_of(mpi_comm)
+    _core.init(world, [one.ranks for one in listed], handle, torchrun.store())
+    communicators.remember_world(mpi_comm, world)
     Job.place = Place(*_core.place())
-    sets.register_initial(initial)
+    sets.register_initial(listed)
     Job.active = True
     Job.epoch += 1
+    try:
+        for one in initial:
+            if one.mpi_comm is not None:
+                sets.add_process_set(one)
+    except BaseException:
+        shutdown()
+        raise
 
 
 # Registered on import, so that the handlers which a script registers run first and can still
@@ -96,15 +110,18 @@ def is_homogeneous() -> bool:
 
 
 def gloo_enabled() -> bool:
-    """Whether the ranks met through the rendezvous store, Horovod's "Gloo controller"."""
-    return is_initialized()
+    """Whether the ranks met without MPI, which Horovod calls the "Gloo controller"."""
+    return is_initialized() and not mpi_enabled()
 
 
 def mpi_enabled() -> bool:
     """Whether the ranks met through MPI."""
-    return False
+    return is_initialized() and _core.mpi_use()[0]
 
 
 def mpi_threads_supported() -> bool:
-    """Whether the MPI in use allows calls from several threads."""
-    raise ValueError("MPI is not in use; check mpi_enabled() before mpi_threads_supported()")
+    """Whether the MPI in use allows calls from several threads, so that a script may use it too."""
+    place()
+    if not mpi_enabled():
+        raise ValueError("MPI is not in use; check mpi_enabled() before mpi_threads_supported()")
+    return _core.mpi_use()[1]

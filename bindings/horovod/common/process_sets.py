@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from horovod.common import _core
+from horovod.common import _core, communicators
 from horovod.common.job import Job, place
 
 
@@ -20,12 +20,16 @@ def read_ranks(ranks: Iterable[int], what: str) -> list[int]:
 
 
 class ProcessSet:
-    """Some of the world's ranks. Pass it to `init()` or `add_process_set()` before using it."""
+    """Some of the world's ranks. Pass it to `init()` or `add_process_set()` before using it.
 
-    mpi_comm = None
+    With an mpi4py communicator, each rank passes its own part of a split; `ranks` is known once the
+    set is registered.
+    """
 
-    def __init__(self, ranks_or_comm: Iterable[int]) -> None:
-        self.ranks = sorted(read_ranks(ranks_or_comm, "a ProcessSet's argument"))
+    def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
+        is_comm = communicators.is_communicator(ranks_or_comm)
+        self.mpi_comm: Any = ranks_or_comm if is_comm else None
+        self.ranks = [] if is_comm else sorted(read_ranks(ranks_or_comm, "a ProcessSet's argument"))
         self.process_set_id: int | None = None
 
     def size(self) -> int | None:
@@ -62,6 +66,8 @@ global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
 
 _registered: dict[int, ProcessSet] = {}
+# Sets made from communicators whose ranks a registered set already had. They share its id.
+_aliases: list[ProcessSet] = []
 
 
 def find(ranks: list[int]) -> ProcessSet:
@@ -77,23 +83,51 @@ def by_id(process_set_id: int) -> ProcessSet:
 
 def register_initial(process_sets: Sequence[ProcessSet]) -> None:
     """Records the sets that `init()` has created, or none after `shutdown()`."""
-    for process_set in _registered.values():
+    for process_set in (*_registered.values(), *_aliases):
         process_set.process_set_id = None
     _registered.clear()
+    _aliases.clear()
     global_process_set.ranks = list(range(Job.place.size)) if Job.place else []
     for process_set_id, process_set in enumerate([global_process_set, *process_sets]):
         process_set.process_set_id = process_set_id
         _registered[process_set_id] = process_set
 
 
-def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+def _register(process_set: ProcessSet) -> None:
+    process_set.process_set_id = _core.add_process_set(process_set.ranks)
+    _registered[process_set.process_set_id] = process_set
+
+
+def _of_all_ranks(value: Any) -> list[Any]:
+    """The different values that the ranks have, but for empty ones, in ascending order."""
+    # Here, since that module is built on this one.
+    from horovod.common.collectives import allgather_object
+
+    return sorted(filter(None, set(allgather_object(value, "horovod.process_set"))))
+
+
+def _register_parts(own: ProcessSet) -> None:
+    """Every rank must know every part of a split communicator, though it is in only one."""
+    own.ranks = communicators.ranks_of(own.mpi_comm)
+    for ranks in map(list, _of_all_ranks(tuple(own.ranks))):
+        part = find(ranks)
+        if part.process_set_id is None:
+            _register(own if ranks == own.ranks else part)
+        elif ranks == own.ranks:
+            own.process_set_id = part.process_set_id
+            _aliases.append(own)
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int] | Any) -> ProcessSet:
     """Registers a set. Every rank of the world calls this, with the same sets in the same order."""
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
     if process_set.process_set_id is not None:
         raise ValueError(f"{process_set} is already registered")
-    process_set.process_set_id = _core.add_process_set(process_set.ranks)
-    _registered[process_set.process_set_id] = process_set
+    if process_set.mpi_comm is None:
+        _register(process_set)
+    else:
+        _register_parts(process_set)
     return process_set
 
 
@@ -101,9 +135,13 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     """Removes a set, on every rank of the world. False for the global set or an unknown one."""
     if not isinstance(process_set, ProcessSet):
         raise TypeError(f"process_set must be a ProcessSet, not {type(process_set).__name__}")
-    if not process_set.process_set_id:
-        return False
-    _core.remove_process_set(process_set.process_set_id)
-    del _registered[process_set.process_set_id]
-    process_set.process_set_id = None
-    return True
+    own = process_set.process_set_id
+    ids = [own] if own else []
+    if process_set.mpi_comm is not None and Job.active:
+        ids = _of_all_ranks(own)
+    for process_set_id in ids:
+        _core.remove_process_set(process_set_id)
+        for one in (_registered.pop(process_set_id), *_aliases):
+            if one.process_set_id == process_set_id:
+                one.process_set_id = None
+    return bool(ids)

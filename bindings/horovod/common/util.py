@@ -2,10 +2,10 @@
 
 import importlib.util
 
-# Horovod's optional parts that this build lacks, and why.
+from horovod.common import _core
+
+# Horovod's optional parts that every build lacks, and why.
 _NOT_BUILT = {
-    "mpi": "this release runs on one host and needs no MPI",
-    "gloo": "this release runs on one host, through shared memory",
     "nccl": "this release has no GPU back end",
     "cuda": "this release has no GPU back end",
     "rocm": "AMD GPUs are not supported",
@@ -16,7 +16,7 @@ _NOT_BUILT = {
 
 def why_not_built(part: str) -> str | None:
     """The reason that an optional part is absent, or None if it is present."""
-    return _NOT_BUILT.get(part)
+    return _NOT_BUILT.get(part) or _core.why_not_built(part)
 
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:

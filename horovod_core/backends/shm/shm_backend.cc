@@ -7,9 +7,6 @@
 namespace hvd {
 namespace {
 
-// The widest element. No cell ends inside one.
-constexpr size_t kElementUnit = 16;
-
 class ShmCommunicator final : public Communicator {
  public:
   ShmCommunicator(Host& host, CpuKernels kernels, size_t offset, int position, int size,
@@ -178,14 +175,15 @@ size_t cell_bytes_for(int ranks, size_t chunk_bytes) {
 }  // namespace
 
 ShmBackend::ShmBackend(Host& host, CpuKernels kernels, size_t chunk_bytes)
-    : host_(host), kernels_(kernels), cell_bytes_(cell_bytes_for(host.size(), chunk_bytes)) {}
+    : host_(host), kernels_(kernels), cell_bytes_(cell_bytes_for(host.local_size(), chunk_bytes)) {}
 
 std::unique_ptr<Communicator> ShmBackend::connect(int process_set, std::span<const int> members) {
   // Ids are never reused and the file is sparse, so each set's place follows from its id alone.
   const size_t offset =
       host_.reserved_bytes() +
-      static_cast<size_t>(process_set) * Pipeline::region_bytes(host_.size(), cell_bytes_);
-  const auto position = std::find(members.begin(), members.end(), host_.rank()) - members.begin();
+      static_cast<size_t>(process_set) * Pipeline::region_bytes(host_.local_size(), cell_bytes_);
+  const auto position =
+      std::find(members.begin(), members.end(), host_.topology().rank()) - members.begin();
   return std::make_unique<ShmCommunicator>(host_, kernels_, offset, static_cast<int>(position),
                                            static_cast<int>(members.size()), cell_bytes_);
 }

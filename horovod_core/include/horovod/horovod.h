@@ -41,6 +41,11 @@ typedef struct hvd_rank_list {
   int32_t count;
 } hvd_rank_list;
 
+/* A store of texts that all ranks reach. With `text`, sets `name` to it. Without, points `*found`
+ * at its value, valid until the next call, or leaves it NULL. Never waits for a value. A non-zero
+ * result ends hvd_init() with HVD_INTERRUPTED. */
+typedef int (*hvd_store)(const char* name, const char* text, const char** found);
+
 typedef struct hvd_init_options {
   size_t struct_size;
   /* The launched ranks that form the world, in their new order. Empty means all of them. */
@@ -51,10 +56,16 @@ typedef struct hvd_init_options {
   /* If set, a thread that waits calls this about ten times a second, holding no lock of ours.
    * A non-zero result ends the wait with HVD_INTERRUPTED; the operation stays pending. */
   int (*interrupted)(void);
+  /* If the first is non-zero, the launched ranks are those of this communicator, which is given as
+   * MPI_Comm_c2f(comm). The library works on a copy of it. */
+  int32_t has_mpi_communicator;
+  int32_t mpi_communicator;
+  /* torchrun's store, for the ranks to meet through under torchrun. Without it they use a file. */
+  hvd_store torchrun_store;
 } hvd_init_options;
 
 static inline hvd_init_options hvd_init_defaults(void) {
-  hvd_init_options options = {sizeof(hvd_init_options), {NULL, 0}, NULL, 0, NULL};
+  hvd_init_options options = {sizeof(hvd_init_options), {NULL, 0}, NULL, 0, NULL, 0, 0, NULL};
   return options;
 }
 
@@ -63,7 +74,8 @@ static inline hvd_init_options hvd_init_defaults(void) {
 HVD_API hvd_status hvd_init(const hvd_init_options* options);
 
 /* Leaves the job, without waiting for the other ranks. Operations that are still pending fail, here
- * and on the ranks that need this one. Runs by itself at exit. hvd_init() may follow. */
+ * and on the ranks that need this one. Runs by itself at exit. hvd_init() may follow. If hvd_init()
+ * has started MPI, that is finalized when the process exits with status 0. */
 HVD_API hvd_status hvd_shutdown(void);
 
 HVD_API int hvd_is_initialized(void);
@@ -77,6 +89,18 @@ typedef struct hvd_place {
 
 /* Also works in a forked child, which cannot take part in collectives. */
 HVD_API hvd_status hvd_get_place(hvd_place* place);
+
+typedef struct hvd_mpi_use {
+  int32_t is_controller;  /* Whether the ranks met through MPI. */
+  int32_t allows_threads; /* If so, whether it has MPI_THREAD_MULTIPLE. */
+} hvd_mpi_use;
+
+HVD_API hvd_status hvd_get_mpi_use(hvd_mpi_use* use);
+
+/* For "gloo", "openmpi", "mpich", or "mpi" for either: sets `*reason` to NULL if that plugin has
+ * been built, and else to a text that says how to add it, valid until this thread's next such call.
+ */
+HVD_API hvd_status hvd_why_not_built(const char* plugin, const char** reason);
 
 /* ---- Process sets ---- */
 

@@ -1,0 +1,17 @@
+// Which back end a job gets.
+#pragma once
+
+#include "backends/backend.h"
+#include "control/host.h"
+#include "control/introduction.h"
+
+namespace hvd {
+
+// Whether Gloo, rather than MPI, carries whatever goes through the network.
+bool network_is_gloo(const Settings& settings, Controller& controller);
+
+// Every rank calls this together. The back end must not outlive the host or the controller.
+std::unique_ptr<Backend> make_backend(const Settings& settings, Controller& controller, Host& host,
+                                      const std::vector<std::string>& address_toward);
+
+}  // namespace hvd

@@ -1,0 +1,207 @@
+// Gloo's TCP transport. Its collectives are not used: they have no bfloat16, add 16-bit floats in
+// 16 bits, and cannot be stopped when a peer dies.
+#include <gloo/transport/context.h>
+#include <gloo/transport/tcp/device.h>
+
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "backends/gloo/gloo.h"
+#include "base/signals.h"
+#include "base/wire.h"
+
+namespace hvd {
+namespace {
+
+namespace transport = gloo::transport;
+
+// A slow peer is no error, and the control connections find a lost one.
+constexpr std::chrono::milliseconds kNoTimeout = std::chrono::hours(24 * 365);
+
+// Gloo writes to its sockets from the calling thread, which a closed one would kill by SIGPIPE.
+class PipeSignalDropped {
+ public:
+  PipeSignalDropped() {
+    sigemptyset(&pipe_);
+    sigaddset(&pipe_, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &pipe_, &before_);
+  }
+  PipeSignalDropped(const PipeSignalDropped&) = delete;
+  PipeSignalDropped& operator=(const PipeSignalDropped&) = delete;
+  ~PipeSignalDropped() {
+    const timespec now{};
+    if (std::uncaught_exceptions() > 0) sigtimedwait(&pipe_, nullptr, &now);
+    pthread_sigmask(SIG_SETMASK, &before_, nullptr);
+  }
+
+ private:
+  sigset_t pipe_{};
+  sigset_t before_{};
+};
+
+// Most of an address is zeros, and every rank gets the addresses of every pair.
+void write_address(WireWriter& writer, const std::vector<char>& address) {
+  std::vector<uint8_t> runs;
+  for (const char byte : address) {
+    if (runs.empty() || runs.back() == UINT8_MAX || runs.end()[-2] != static_cast<uint8_t>(byte)) {
+      runs.insert(runs.end(), {static_cast<uint8_t>(byte), 0});
+    }
+    ++runs.back();
+  }
+  writer.values(runs);
+}
+
+std::vector<char> read_address(std::string_view card, int index) {
+  WireReader reader(card);
+  for (int i = 0; i < index; ++i) reader.text();
+  const std::string_view runs = reader.text();
+  std::vector<char> address;
+  for (size_t at = 0; at + 1 < runs.size(); at += 2) {
+    address.insert(address.end(), static_cast<uint8_t>(runs[at + 1]), runs[at]);
+  }
+  return address;
+}
+
+class GlooTransport final : public Transport {
+ public:
+  explicit GlooTransport(const GlooOptions& options) : give_up_(options.give_up) {
+    const int size = static_cast<int>(options.address_toward.size());
+    std::string card;
+    WireWriter writer(card);
+    for (int peer = 0; peer < size; ++peer) {
+      transport::Context& context = *by_peer_.emplace_back(&context_for(options, peer));
+      write_address(writer, peer == options.rank ? std::vector<char>()
+                                                 : context.createPair(peer)->address().bytes());
+    }
+    const std::vector<std::string> cards = options.allgather(card);
+    for (int peer = 0; peer < size; ++peer) {
+      if (peer == options.rank) continue;
+      const auto index = static_cast<size_t>(peer);
+      naming(peer, [&] {
+        by_peer_[index]->getPair(peer)->connect(read_address(cards.at(index), options.rank));
+      });
+    }
+    const SignalsBlocked blocked;
+    watcher_ = std::thread([this] { watch(); });
+  }
+
+  ~GlooTransport() override {
+    {
+      const std::lock_guard lock(mutex_);
+      ending_ = true;
+    }
+    changed_.notify_all();
+    watcher_.join();
+  }
+
+  void post(size_t batch, const Transfer& transfer) override {
+    if (batches_.size() <= batch) batches_.resize(batch + 1);
+    transport::Context& context = *by_peer_.at(static_cast<size_t>(transfer.peer));
+    batches_[batch].push_back(
+        {transfer, context.createUnboundBuffer(transfer.data, transfer.size)});
+    transport::UnboundBuffer& buffer = *batches_[batch].back().buffer;
+    const auto slot = static_cast<uint64_t>(transfer.tag);
+    naming(transfer.peer, [&] {
+      const PipeSignalDropped dropped;
+      is_send(transfer) ? buffer.send(transfer.peer, slot) : buffer.recv(transfer.peer, slot);
+    });
+  }
+
+  void finish(size_t batch) override {
+    if (batches_.size() <= batch) return;
+    for (const Posted& posted : batches_[batch]) {
+      set_awaited(&posted);
+      naming(posted.transfer.peer, [&] {
+        transport::UnboundBuffer& buffer = *posted.buffer;
+        if (is_send(posted.transfer) ? buffer.waitSend(kNoTimeout) : buffer.waitRecv(kNoTimeout)) {
+          return;
+        }
+        throw std::runtime_error("the job has failed");
+      });
+    }
+    set_awaited(nullptr);
+    batches_[batch].clear();
+  }
+
+ private:
+  struct Posted {
+    Transfer transfer;
+    std::unique_ptr<transport::UnboundBuffer> buffer;
+  };
+
+  static bool is_send(const Transfer& transfer) {
+    return transfer.direction == Transfer::Direction::send;
+  }
+
+  template <typename Call>
+  static void naming(int peer, const Call& call) {
+    try {
+      call();
+    } catch (const std::exception& error) {
+      throw std::runtime_error(concat("Gloo's connection to rank ", peer, ": ", error.what()));
+    }
+  }
+
+  // A Gloo device has one address, and different peers may need different ones.
+  transport::Context& context_for(const GlooOptions& options, int peer) {
+    const std::string& address = options.address_toward[static_cast<size_t>(peer)];
+    std::shared_ptr<transport::Context>& context = contexts_[address];
+    if (context) return *context;
+    transport::tcp::attr attributes;
+    attributes.hostname = address;
+    const SignalsBlocked blocked;
+    context = transport::tcp::CreateDevice(attributes)
+                  ->createContext(options.rank, static_cast<int>(options.address_toward.size()));
+    context->setTimeout(std::chrono::ceil<std::chrono::milliseconds>(options.timeout));
+    return *context;
+  }
+
+  void set_awaited(const Posted* posted) {
+    const std::lock_guard lock(mutex_);
+    awaited_ = posted;
+    has_waited_ = true;
+    if (watcher_rests_) changed_.notify_all();
+  }
+
+  // A wait that times out breaks every connection, so another thread must end it. While transfers
+  // keep coming this thread needs no waking, and once they stop it rests.
+  void watch() {
+    pthread_setname_np(pthread_self(), "horovod-gloo");
+    std::unique_lock lock(mutex_);
+    while (!ending_) {
+      watcher_rests_ = awaited_ == nullptr && !std::exchange(has_waited_, false);
+      if (watcher_rests_) {
+        changed_.wait(lock);
+        continue;
+      }
+      changed_.wait_for(lock, kPatrolInterval);
+      if (awaited_ == nullptr || ending_ || !give_up_()) continue;
+      awaited_->buffer->abortWaitSend();
+      awaited_->buffer->abortWaitRecv();
+    }
+  }
+
+  GiveUp give_up_;
+  std::map<std::string, std::shared_ptr<transport::Context>> contexts_;  // By address.
+  std::vector<transport::Context*> by_peer_;
+  std::vector<std::vector<Posted>> batches_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  const Posted* awaited_ = nullptr;
+  bool has_waited_ = false;
+  bool watcher_rests_ = false;
+  bool ending_ = false;
+  std::thread watcher_;
+};
+
+constexpr GlooPlugin kPlugin{[](const GlooOptions& options) -> std::unique_ptr<Transport> {
+  return std::make_unique<GlooTransport>(options);
+}};
+
+}  // namespace
+}  // namespace hvd
+
+extern "C" HVD_API const void* hvd_plugin() { return &hvd::kPlugin; }

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "backends/network/network_backend.h"
+
+namespace hvd {
+
+// One back end within each host, and the network between hosts, which each byte need then cross
+// only once. Hosts may have any numbers of a set's ranks.
+class HierarchicalBackend final : public Backend {
+ public:
+  // Where one of these is false, that collective goes through the network alone.
+  struct Uses {
+    bool allreduce;
+    bool allgather;
+  };
+
+  HierarchicalBackend(std::unique_ptr<Backend> local, std::unique_ptr<NetworkBackend> network,
+                      const Topology& topology, Uses uses);
+
+  std::unique_ptr<Communicator> connect(int process_set, std::span<const int> members) override;
+
+ private:
+  std::unique_ptr<Backend> local_;
+  std::unique_ptr<NetworkBackend> network_;
+  const Topology& topology_;
+  Uses uses_;
+};
+
+}  // namespace hvd

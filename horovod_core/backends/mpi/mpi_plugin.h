@@ -1,0 +1,51 @@
+// Between the core and an MPI plugin, of which there is one for each ABI. Errors are exceptions.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backends/transport.h"
+
+namespace hvd {
+
+// Called now and then during a wait, which it may end by throwing.
+using WhileWaiting = std::function<void()>;
+
+// A communicator of our own, so that no message of ours meets one of the script's.
+class MpiGroup {
+ public:
+  virtual ~MpiGroup() = default;
+
+  virtual std::vector<std::string> allgather(const std::string& card,
+                                             const WhileWaiting& while_waiting) = 0;
+
+  // It must not outlive the group.
+  virtual std::unique_ptr<Transport> make_transport(GiveUp give_up) = 0;
+};
+
+// A communicator's Fortran handle, which is an int in every ABI. Empty for MPI_COMM_WORLD.
+using MpiHandle = std::optional<int>;
+
+struct MpiPlugin {
+  enum class Threads : uint8_t { one, one_at_a_time, any };
+  struct Place {
+    int rank;
+    int size;
+  };
+
+  // Returns false if MPI had already been started.
+  bool (*start)(Threads wanted);
+  Threads (*threads)();
+  void (*finish)();
+
+  Place (*place_in)(MpiHandle communicator);
+
+  // The `members` of `communicator` call it together, and get their positions as ranks.
+  std::unique_ptr<MpiGroup> (*join)(MpiHandle communicator, std::span<const int> members,
+                                    const WhileWaiting& while_waiting);
+};
+
+}  // namespace hvd

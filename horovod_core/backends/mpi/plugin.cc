@@ -1,0 +1,230 @@
+// Built once for each ABI, from its headers alone. The core loads the library before it loads this.
+//
+// Only sends and receives carry tensors. MPI's own allreduce does not promise every rank the same
+// bits, has no 16-bit floats, and cannot be left when a peer dies.
+#define OMPI_SKIP_MPICXX 1
+#define MPICH_SKIP_MPICXX 1
+#include <horovod/horovod.h>
+#include <mpi.h>
+
+#include <algorithm>
+#include <climits>
+#include <numeric>
+#include <stdexcept>
+#include <thread>
+
+#include "backends/mpi/mpi_plugin.h"
+#include "base/text.h"
+#include "base/waiting.h"
+
+namespace hvd {
+namespace {
+
+using namespace std::chrono_literals;
+
+// MPI moves data only while it is being called, and its own waits spin for as long as they last.
+// We spin for as long as a fast network needs for a chunk, and then sleep between calls: at first
+// for less than it takes to drain a socket's buffer, and later for longer.
+constexpr Duration kSpinBudget = 1ms;
+constexpr Duration kShortestNap = 50us;
+constexpr Duration kLongestNap = 2ms;
+
+void check(int code, const char* call) {
+  if (code == MPI_SUCCESS) return;
+  char text[MPI_MAX_ERROR_STRING] = {};
+  int size = 0;
+  MPI_Error_string(code, text, &size);
+  throw std::runtime_error(concat(call, " failed: ", text));
+}
+
+bool has_finished() {
+  int finished = 0;
+  MPI_Finalized(&finished);
+  return finished != 0;
+}
+
+void check_running() {
+  if (has_finished()) {
+    throw std::runtime_error("MPI has been finalized; call hvd.shutdown() before MPI_Finalize");
+  }
+}
+
+void wait_for(std::span<MPI_Request> requests, const WhileWaiting& while_waiting) {
+  const auto start = Clock::now();
+  auto next_check = start + kPatrolInterval;
+  while (true) {
+    int done = 0;
+    check(
+        MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
+        "MPI_Testall");
+    if (done != 0) return;
+    const auto now = Clock::now();
+    if (now - start < kSpinBudget) {
+      sched_yield();
+      continue;
+    }
+    std::this_thread::sleep_for(std::clamp((now - start) / 64, kShortestNap, kLongestNap));
+    if (now < next_check) continue;
+    next_check = now + kPatrolInterval;
+    while_waiting();
+  }
+}
+
+class MpiTransport final : public Transport {
+ public:
+  MpiTransport(MPI_Comm communicator, GiveUp give_up)
+      : communicator_(communicator), give_up_(std::move(give_up)) {}
+
+  void post(size_t batch, const Transfer& transfer) override {
+    check_running();
+    if (batches_.size() <= batch) batches_.resize(batch + 1);
+    MPI_Request* const request = &batches_[batch].emplace_back();
+    const auto [direction, peer, tag, data, size] = transfer;
+    const int count = static_cast<int>(size);
+    if (direction == Transfer::Direction::send) {
+      check(MPI_Isend(data, count, MPI_BYTE, peer, tag, communicator_, request), "MPI_Isend");
+    } else {
+      check(MPI_Irecv(data, count, MPI_BYTE, peer, tag, communicator_, request), "MPI_Irecv");
+    }
+  }
+
+  void finish(size_t batch) override {
+    if (batches_.size() <= batch || batches_[batch].empty()) return;
+    wait_for(batches_[batch], [this] {
+      if (give_up_()) throw std::runtime_error("the job has failed");
+    });
+    batches_[batch].clear();
+  }
+
+ private:
+  MPI_Comm communicator_;
+  GiveUp give_up_;
+  std::vector<std::vector<MPI_Request>> batches_;
+};
+
+MPI_Comm communicator_of(MpiHandle handle) {
+  return handle ? MPI_Comm_f2c(*handle) : MPI_COMM_WORLD;
+}
+
+MpiPlugin::Place place_in(MpiHandle handle) {
+  MpiPlugin::Place place{};
+  if (communicator_of(handle) == MPI_COMM_NULL) throw std::runtime_error("comm is MPI_COMM_NULL");
+  check(MPI_Comm_rank(communicator_of(handle), &place.rank), "MPI_Comm_rank");
+  check(MPI_Comm_size(communicator_of(handle), &place.size), "MPI_Comm_size");
+  return place;
+}
+
+// Runs `body`, which starts a collective on the memory and waits for it. A collective cannot be
+// cancelled, so if the wait is given up the memory is left to it.
+template <typename Memory, typename Body>
+Memory with_abandonable(Memory memory, const Body& body) {
+  auto* const kept = std::make_unique<Memory>(std::move(memory)).release();
+  body(*kept);
+  return std::move(*std::unique_ptr<Memory>(kept));
+}
+
+class Group final : public MpiGroup {
+ public:
+  Group(MpiHandle handle, std::span<const int> members, const WhileWaiting& while_waiting)
+      : size_(members.size()) {
+    MPI_Comm parent = communicator_of(handle);
+    if (std::cmp_equal(size_, place_in(handle).size) && std::ranges::is_sorted(members)) {
+      communicator_ = with_abandonable<MPI_Comm>(MPI_COMM_NULL, [&](MPI_Comm& copy) {
+        MPI_Request request{};
+        check(MPI_Comm_idup(parent, &copy, &request), "MPI_Comm_idup");
+        wait_for({&request, 1}, while_waiting);
+      });
+    } else {
+      MPI_Group all{};
+      MPI_Group some{};
+      check(MPI_Comm_group(parent, &all), "MPI_Comm_group");
+      check(MPI_Group_incl(all, static_cast<int>(size_), members.data(), &some), "MPI_Group_incl");
+      check(MPI_Comm_create_group(parent, some, 0, &communicator_), "MPI_Comm_create_group");
+      MPI_Group_free(&some);
+      MPI_Group_free(&all);
+    }
+    check(MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+  }
+
+  ~Group() override {
+    if (!has_finished()) MPI_Comm_free(&communicator_);
+  }
+
+  std::vector<std::string> allgather(const std::string& card,
+                                     const WhileWaiting& while_waiting) override {
+    struct Gathering {
+      std::string card;
+      int size = 0;
+      std::vector<int> sizes;
+      std::vector<int> starts;
+      std::string all;
+    };
+    const std::vector<int> zeros(size_);
+    const Gathering done = with_abandonable<Gathering>(
+        {card, static_cast<int>(card.size()), zeros, zeros, ""}, [&](Gathering& memory) {
+          MPI_Request request{};
+          check(MPI_Iallgather(&memory.size, 1, MPI_INT, memory.sizes.data(), 1, MPI_INT,
+                               communicator_, &request),
+                "MPI_Iallgather");
+          wait_for({&request, 1}, while_waiting);
+          const auto total = std::accumulate(memory.sizes.begin(), memory.sizes.end(), int64_t{0});
+          if (total > INT_MAX) throw std::runtime_error("the ranks' introductions exceed 2 GiB");
+          std::exclusive_scan(memory.sizes.begin(), memory.sizes.end(), memory.starts.begin(), 0);
+          memory.all.resize(static_cast<size_t>(total));
+          check(MPI_Iallgatherv(memory.card.data(), memory.size, MPI_BYTE, memory.all.data(),
+                                memory.sizes.data(), memory.starts.data(), MPI_BYTE, communicator_,
+                                &request),
+                "MPI_Iallgatherv");
+          wait_for({&request, 1}, while_waiting);
+        });
+    std::vector<std::string> cards(size_);
+    for (size_t rank = 0; rank < size_; ++rank) {
+      cards[rank] = done.all.substr(static_cast<size_t>(done.starts[rank]),
+                                    static_cast<size_t>(done.sizes[rank]));
+    }
+    return cards;
+  }
+
+  std::unique_ptr<Transport> make_transport(GiveUp give_up) override {
+    return std::make_unique<MpiTransport>(communicator_, std::move(give_up));
+  }
+
+ private:
+  size_t size_;
+  MPI_Comm communicator_ = MPI_COMM_NULL;
+};
+
+bool start(MpiPlugin::Threads wanted) {
+  check_running();
+  int started = 0;
+  MPI_Initialized(&started);
+  if (started != 0) return false;
+  const int level = wanted == MpiPlugin::Threads::any ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED;
+  int provided = 0;
+  check(MPI_Init_thread(nullptr, nullptr, level, &provided), "MPI_Init_thread");
+  return true;
+}
+
+MpiPlugin::Threads threads() {
+  int level = 0;
+  check(MPI_Query_thread(&level), "MPI_Query_thread");
+  if (level == MPI_THREAD_MULTIPLE) return MpiPlugin::Threads::any;
+  return level == MPI_THREAD_SERIALIZED ? MpiPlugin::Threads::one_at_a_time
+                                        : MpiPlugin::Threads::one;
+}
+
+void finish() {
+  if (!has_finished()) MPI_Finalize();
+}
+
+std::unique_ptr<MpiGroup> join_group(MpiHandle handle, std::span<const int> members,
+                                     const WhileWaiting& while_waiting) {
+  return std::make_unique<Group>(handle, members, while_waiting);
+}
+
+constexpr MpiPlugin kPlugin{start, threads, finish, place_in, join_group};
+
+}  // namespace
+}  // namespace hvd
+
+extern "C" HVD_API const void* hvd_plugin() { return &hvd::kPlugin; }

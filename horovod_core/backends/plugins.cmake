@@ -1,0 +1,58 @@
+# Builds each plugin whose headers are found. None is required, and nothing else needs their libraries.
+function(horovod_plugin name source include_dir)
+  add_library(horovod_${name} MODULE ${source})
+  target_include_directories(horovod_${name} PRIVATE . include)
+  target_include_directories(horovod_${name} SYSTEM PRIVATE ${include_dir})
+  target_link_libraries(horovod_${name} PRIVATE Threads::Threads ${ARGN})
+  set_target_properties(horovod_${name} PROPERTIES PREFIX "" OUTPUT_NAME ${name}
+    LIBRARY_OUTPUT_DIRECTORY horovod-plugins INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS horovod_${name} LIBRARY DESTINATION ${HOROVOD_LIBDIR}/horovod-plugins)
+  message(STATUS "horovod-ng: building the ${name} plugin, from ${include_dir}")
+endfunction()
+
+# The environment that the package is being installed into may have them, from pip or conda.
+set(prefixes)
+if(Python_EXECUTABLE)
+  cmake_path(GET Python_EXECUTABLE PARENT_PATH python_bin)
+  list(APPEND prefixes ${python_bin}/..)
+endif()
+
+# Another Gloo, such as PyTorch's headers with no library of their own, must not be taken for one.
+find_library(HOROVOD_GLOO_LIBRARY gloo HINTS ${prefixes} PATH_SUFFIXES lib)
+cmake_path(GET HOROVOD_GLOO_LIBRARY PARENT_PATH gloo_lib)
+find_path(HOROVOD_GLOO_INCLUDE_DIR gloo/transport/tcp/device.h
+  HINTS ${gloo_lib}/../include ${gloo_lib}/../../include NO_CMAKE_PATH)
+if(HOROVOD_GLOO_LIBRARY AND HOROVOD_GLOO_INCLUDE_DIR)
+  horovod_plugin(gloo backends/gloo/plugin.cc ${HOROVOD_GLOO_INCLUDE_DIR} ${HOROVOD_GLOO_LIBRARY})
+else()
+  message(STATUS "horovod-ng: no gloo plugin, since Gloo was not found (Debian: libgloo-dev)")
+endif()
+
+# Both families call their header mpi.h, and a machine may have both.
+find_program(HOROVOD_MPICC mpicc)
+if(HOROVOD_MPICC)
+  cmake_path(GET HOROVOD_MPICC PARENT_PATH mpi_bin)
+  list(APPEND prefixes ${mpi_bin}/..)
+endif()
+list(APPEND prefixes $ENV{MPI_HOME} $ENV{I_MPI_ROOT} ${CMAKE_PREFIX_PATH})
+foreach(family IN ITEMS openmpi mpich)
+  string(TOUPPER HOROVOD_${family}_INCLUDE_DIR variable)
+  set(marker_openmpi "define +OPEN_MPI ")
+  set(marker_mpich "define +MPICH_VERSION ")
+  list(TRANSFORM prefixes APPEND /include OUTPUT_VARIABLE folders)
+  list(APPEND folders /usr/local/include /usr/include/${CMAKE_LIBRARY_ARCHITECTURE}/${family}
+    /usr/include/${family}-${CMAKE_SYSTEM_PROCESSOR} /usr/include)
+  foreach(folder IN LISTS folders)
+    if(NOT ${variable} AND EXISTS ${folder}/mpi.h)
+      file(STRINGS ${folder}/mpi.h marked REGEX ${marker_${family}})
+      if(marked)
+        set(${variable} ${folder})
+      endif()
+    endif()
+  endforeach()
+  if(${variable})
+    horovod_plugin(${family} backends/mpi/plugin.cc ${${variable}})
+  else()
+    message(STATUS "horovod-ng: no ${family} plugin, since its mpi.h was not found (set ${variable})")
+  endif()
+endforeach()

@@ -1,0 +1,21 @@
+// Plugins are libraries in a folder beside the core's. Each is opened only when it is wanted, so
+// that a library which it needs and the system lacks costs nothing else.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace hvd {
+
+// The folder of the core's library.
+std::filesystem::path library_folder();
+
+// For "gloo", "openmpi", "mpich", or "mpi" for either: why it is absent, and how to add it.
+std::optional<std::string> why_not_built(std::string_view plugin);
+
+// The object that a plugin exports. With `prefers_own_symbols`, it binds to its own libraries even
+// where the process already has others with the same symbols.
+const void* open_plugin(std::string_view plugin, bool prefers_own_symbols = false);
+
+}  // namespace hvd

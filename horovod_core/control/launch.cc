@@ -1,0 +1,93 @@
+#include "control/launch.h"
+
+#include <cmath>
+
+#include "base/error.h"
+#include "base/settings.h"
+
+namespace hvd {
+namespace {
+
+using By = Launch::By;
+
+bool is_set(const char* name) { return environment_variable(name).has_value(); }
+
+std::string value_of(const char* name) { return environment_variable(name).value_or(""); }
+
+int whole_variable(const char* name, int least, int most) {
+  const double value = parse_number(value_of(name)).value_or(-1);
+  if (value < least || value > most || value != std::floor(value)) {
+    throw_invalid(name, " is '", value_of(name), "'; it must be a whole number from ", least,
+                  " to ", most, ", and the launcher sets it");
+  }
+  return static_cast<int>(value);
+}
+
+// The job is named by all of `job`, provided that the first is set.
+Launch read(By by, const char* size, const char* rank, const char* local_size,
+            std::initializer_list<const char*> job = {}) {
+  constexpr int kMostRanks = 1 << 20;
+  Launch launch;
+  launch.by = by;
+  launch.size = whole_variable(size, 1, kMostRanks);
+  launch.rank = launch.size > 1 || is_set(rank) ? whole_variable(rank, 0, launch.size - 1) : 0;
+  launch.evidence = concat(size, " is ", launch.size);
+  launch.one_host = value_of(local_size) == value_of(size);
+  for (const char* name : job) {
+    if (is_set(*job.begin())) launch.job += concat(name, "=", value_of(name), " ");
+  }
+  return launch;
+}
+
+Launch by_mpirun_or_srun() {
+  // A batch script has SLURM_PROCID and SLURM_NTASKS too, but is in no step.
+  const bool in_step = is_set("SLURM_STEP_NUM_TASKS") && is_set("SLURM_PROCID");
+  Launch launch;
+  if (is_set("OMPI_COMM_WORLD_SIZE")) {
+    launch = read(By::mpirun, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
+                  "OMPI_COMM_WORLD_LOCAL_SIZE", {"PMIX_NAMESPACE"});
+    launch.mpi_family = "openmpi";
+  } else if (is_set("PMI_SIZE") && (!in_step || is_set("MPI_LOCALNRANKS"))) {
+    // srun sets PMI's variables too, but only Hydra sets the last.
+    launch = read(By::mpirun, "PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS");
+    launch.mpi_family = "mpich";
+  } else if (is_set("MV2_COMM_WORLD_SIZE")) {
+    launch =
+        read(By::mpirun, "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_SIZE");
+    launch.mpi_family = "mpich";
+  } else if (in_step) {
+    launch = read(By::srun, "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_TASKS_PER_NODE",
+                  {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "SLURM_CLUSTER_NAME"});
+  } else {
+    for (const char* name : {"PMIX_RANK", "PMI_RANK", "PMI_ID"}) {
+      if (!is_set(name)) continue;
+      launch.by = By::mpirun;
+      launch.size = 0;
+      launch.rank = whole_variable(name, 0, INT32_MAX);
+      launch.evidence = concat(name, " is ", launch.rank);
+    }
+  }
+  return launch;
+}
+
+}  // namespace
+
+Launch Launch::from_environment() {
+  const bool has_store = value_of("HOROVOD_RENDEZVOUS").starts_with('@');
+  if (has_store || is_set("HOROVOD_SIZE")) {
+    Launch launch = read(By::horovodrun, "HOROVOD_SIZE", "HOROVOD_RANK", "HOROVOD_LOCAL_SIZE");
+    if (!has_store) launch.mpi_family = by_mpirun_or_srun().mpi_family;
+    return launch;
+  }
+  Launch outer = by_mpirun_or_srun();
+  if (!is_set("WORLD_SIZE") || !is_set("RANK")) return outer;
+  Launch torch =
+      read(By::torchrun, "WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE",
+           {"MASTER_PORT", "MASTER_ADDR", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"});
+  // Scripts also copy the outer launcher's numbers into these two, for torch.distributed.
+  const bool is_copy =
+      !is_set("TORCHELASTIC_RUN_ID") && outer.by != By::nobody && torch.size <= outer.size;
+  return is_copy ? outer : torch;
+}
+
+}  // namespace hvd

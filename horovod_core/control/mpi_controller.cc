@@ -1,0 +1,72 @@
+#include "control/mpi_controller.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "trace/log.h"
+
+namespace hvd {
+namespace {
+
+using Threads = MpiPlugin::Threads;
+
+// The process in which we started MPI, if we did. Its forked children must leave MPI alone.
+pid_t starter = 0;
+
+// MPI that cannot talk to the launcher makes each process a world of its own, and says nothing.
+void check_against_launcher(const MpiLibrary& library, const Launch& launch) {
+  const int size = library.plugin->place_in(std::nullopt).size;
+  if (size >= launch.size && size > launch.rank) return;
+  const char* const remedy =
+      launch.by == Launch::By::srun ? "give srun the --mpi option for it, such as --mpi=pmix"
+      : launch.mpi_family.empty()   ? "start the job with `horovodrun --mpi` or with mpirun"
+                                    : "use the mpirun that belongs to it";
+  throw_invalid("init: ", launch.evidence, ", but MPI (", library.path, ") finds only ", size,
+                size == 1 ? " rank; " : " ranks; ", remedy);
+}
+
+}  // namespace
+
+MpiController::MpiController(const hvd_init_options& options, const Settings& settings,
+                             const Launch& launch, InterruptCheck interrupted)
+    : library_(load_mpi(launch.mpi_family)),
+      timeout_(settings.start_timeout),
+      interrupted_(std::move(interrupted)) {
+  const MpiPlugin& plugin = *library_.plugin;
+  if (plugin.start(settings.mpi_threads ? Threads::any : Threads::one_at_a_time))
+    starter = getpid();
+  check_against_launcher(library_, launch);
+  if (plugin.threads() == Threads::one ||
+      (plugin.threads() != Threads::any && settings.mpi_threads)) {
+    log(LogLevel::warning, "MPI was started without MPI_THREAD_MULTIPLE, and any thread may call ",
+        "it for a collective; make no MPI call of your own while one is pending");
+  }
+  const MpiHandle handle =
+      options.has_mpi_communicator != 0 ? MpiHandle(options.mpi_communicator) : std::nullopt;
+  const MpiPlugin::Place place = plugin.place_in(handle);
+  const std::vector<int> world = choose_world(options.world, place.rank, place.size);
+  rank_ = static_cast<int>(std::ranges::find(world, place.rank) - world.begin());
+  size_ = static_cast<int>(world.size());
+  group_ = plugin.join(handle, world, patience());
+}
+
+WhileWaiting MpiController::patience() const {
+  return [patience = Patience{Clock::now() + timeout_,
+                              "the other ranks to call init(); if starting takes longer, raise "
+                              "--start-timeout (HOROVOD_START_TIMEOUT)",
+                              interrupted_}] { patience.check(); };
+}
+
+std::vector<std::string> MpiController::allgather(const std::string& card) {
+  return group_->allgather(card, patience());
+}
+
+bool MpiController::allows_threads() { return load_mpi("").plugin->threads() == Threads::any; }
+
+void MpiController::finish() {
+  if (starter == getpid()) load_mpi("").plugin->finish();
+}
+
+}  // namespace hvd

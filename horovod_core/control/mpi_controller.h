@@ -1,0 +1,39 @@
+#pragma once
+
+#include "backends/mpi/library.h"
+#include "control/controller.h"
+#include "control/launch.h"
+
+namespace hvd {
+
+// The ranks meet through MPI, which this starts unless the program already has.
+class MpiController final : public Controller {
+ public:
+  MpiController(const hvd_init_options& options, const Settings& settings, const Launch& launch,
+                InterruptCheck interrupted);
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return size_; }
+  std::vector<std::string> allgather(const std::string& card) override;
+  [[nodiscard]] MpiGroup* mpi() override { return group_.get(); }
+
+  [[nodiscard]] const std::string& library() const { return library_.path; }
+
+  // Whether any thread may call MPI at any time. Only once an MpiController has been made.
+  static bool allows_threads();
+
+  // Finalizes MPI if we started it. This waits for the other ranks, and nothing may follow it.
+  static void finish();
+
+ private:
+  [[nodiscard]] WhileWaiting patience() const;
+
+  const MpiLibrary& library_;
+  Duration timeout_;
+  InterruptCheck interrupted_;
+  int rank_ = 0;
+  int size_ = 0;
+  std::unique_ptr<MpiGroup> group_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,115 @@
+#include "control/noticeboard.h"
+
+#include <fcntl.h>
+#include <pwd.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <filesystem>
+
+#include "base/error.h"
+#include "base/resources.h"
+#include "base/settings.h"
+
+namespace hvd {
+namespace {
+
+class FolderBoard final : public Noticeboard {
+ public:
+  explicit FolderBoard(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  ~FolderBoard() override {
+    if (!posted_.empty()) unlink(posted_.c_str());
+  }
+
+  // Under another name first, so that nobody reads half of it.
+  void post(const std::string& name, const std::string& text) override {
+    std::error_code ignored;  // Opening the file says why.
+    std::filesystem::create_directories(folder_, ignored);
+    const std::filesystem::path path = folder_ / name;
+    posted_ = folder_ / concat(name, ".", random_word());
+    const FileDescriptor file(open(posted_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+    if (!file || std::cmp_not_equal(write(file.get(), text.data(), text.size()), text.size()) ||
+        fsync(file.get()) != 0 || rename(posted_.c_str(), path.c_str()) != 0) {
+      throw_errno(
+          "init: set HOROVOD_RENDEZVOUS_DIR to a folder that all hosts share; cannot write ",
+          path.native());
+    }
+    posted_ = path;
+  }
+
+  std::optional<std::string> read(const std::string& name) override {
+    // Opening the folder makes NFS forget that the file was not there a moment ago.
+    const FileDescriptor folder(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    if (!folder) return std::nullopt;
+    const FileDescriptor file(
+        openat(folder.get(), name.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+    struct stat status{};
+    if (!file || fstat(file.get(), &status) != 0) return std::nullopt;
+    // NFS may show root's files as nobody's, so root goes by the folder's owner too.
+    struct stat around{};
+    fstat(folder.get(), &around);
+    if (status.st_uid != geteuid() && (geteuid() != 0 || status.st_uid != around.st_uid)) {
+      throw_invalid("init: ", (folder_ / name).native(), " is another user's; set ",
+                    "HOROVOD_RENDEZVOUS_DIR to a folder of your own");
+    }
+    std::array<char, 16 << 10> text{};
+    const ssize_t size = ::read(file.get(), text.data(), text.size());
+    return size > 0 ? std::optional(std::string(text.data(), static_cast<size_t>(size)))
+                    : std::nullopt;
+  }
+
+  [[nodiscard]] std::string describe() const override { return "a file in " + folder_.native(); }
+
+ private:
+  std::filesystem::path folder_;
+  std::filesystem::path posted_;
+};
+
+class StoreBoard final : public Noticeboard {
+ public:
+  explicit StoreBoard(hvd_store store) : store_(store) {}
+
+  void post(const std::string& name, const std::string& text) override { ask(name, text.c_str()); }
+
+  std::optional<std::string> read(const std::string& name) override { return ask(name, nullptr); }
+
+  [[nodiscard]] std::string describe() const override { return "torchrun's store"; }
+
+ private:
+  std::optional<std::string> ask(const std::string& name, const char* text) const {
+    const char* found = nullptr;
+    if (store_(name.c_str(), text, &found) != 0) {
+      throw Error(Status::interrupted, "init: torchrun's store has failed");
+    }
+    return found == nullptr ? std::nullopt : std::optional<std::string>(found);
+  }
+
+  hvd_store store_;
+};
+
+}  // namespace
+
+std::unique_ptr<Noticeboard> board_in_folder(const std::string& folder) {
+  return std::make_unique<FolderBoard>(folder);
+}
+
+std::unique_ptr<Noticeboard> board_in_home() {
+  if (const auto home = environment_variable("HOME")) return board_in_folder(*home + "/.horovod");
+  passwd entry{};
+  passwd* found = nullptr;
+  std::array<char, 16 << 10> room{};
+  getpwuid_r(geteuid(), &entry, room.data(), room.size(), &found);
+  if (found == nullptr) {
+    throw_invalid("init: this user has no home in which the ranks could meet; set ",
+                  "HOROVOD_RENDEZVOUS_DIR to a folder that all hosts share");
+  }
+  return board_in_folder(concat(found->pw_dir, "/.horovod"));
+}
+
+std::unique_ptr<Noticeboard> board_in_torchrun_store(hvd_store store) {
+  return std::make_unique<StoreBoard>(store);
+}
+
+}  // namespace hvd

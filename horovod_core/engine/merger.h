@@ -1,0 +1,60 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "engine/negotiator.h"
+
+namespace hvd {
+
+// Turns what many ranks say about an operation into one record, so that the work of those further
+// on does not grow with the number of ranks behind this point.
+//
+// An operation is held until all of its ranks in the merger's scope have announced it. Holding
+// changes when a Negotiator learns things, and never what it decides: whatever could make the order
+// matter (a join, a leaving, a change of process sets, a rank that is blocked) is passed on only
+// behind all that was held. It is plain logic, which one thread uses at a time.
+class Merger {
+ public:
+  // `agreed` has seen all that has come back so far. The first merger on a record's way also holds
+  // back that a rank is blocked, which mostly ends before anyone needs to know.
+  Merger(const Negotiator& agreed, Members scope, bool is_first);
+
+  void add(int sender, std::string_view message);
+
+  // Call after `agreed` has applied a message.
+  void settle(std::span<const Decision> decisions);
+
+  // Call now and then. What has been held since the last call is passed on, so that stalls and
+  // deadlocks come to light.
+  void age();
+
+  // What is ready to be passed on. It is a message with no sender of its own.
+  std::string take();
+
+ private:
+  struct Entry {
+    RankSet announced;  // Whether held or passed on, until the operation is decided.
+    RankSet blocked;    // Held.
+    std::vector<std::pair<std::string, RankSet>> held;  // Announcements, and who made each.
+    bool is_old = false;
+  };
+
+  void announce();
+  void set_blocked();
+  size_t members_in_scope(int process_set);
+  void release(Entry& entry);
+  void release_all();
+  void say(std::span<const int> senders, std::string_view record);
+
+  const Negotiator& agreed_;
+  Members scope_;
+  bool is_first_;
+  RecordReader record_;
+  std::unordered_map<Key, Entry, KeyHash, std::equal_to<>> entries_;
+  std::map<int, size_t> counts_;  // By process set.
+  bool may_hold_ = false;         // Whether release_all() could find anything.
+  std::string ready_;
+  std::vector<int> speakers_;  // The senders of the last record in `ready_`.
+};
+
+}  // namespace hvd

@@ -1,0 +1,56 @@
+#include "engine/messages.h"
+
+namespace hvd {
+
+// As runs of consecutive ranks, since it is usually all of a host or all of the world.
+void write_senders(std::string& message, std::span<const int> senders) {
+  std::vector<int32_t> runs;
+  for (const int rank : senders) {
+    if (runs.empty() || runs.back() != rank) runs.insert(runs.end(), {rank, rank});
+    ++runs.back();
+  }
+  WireWriter writer(message);
+  writer.value(RecordType::senders);
+  writer.values(runs);
+}
+
+void RecordReader::start(int sender, std::string_view message) {
+  reader_ = WireReader(message);
+  senders_.assign(sender == kNobody ? 0 : 1, sender);
+}
+
+void RecordReader::read_senders() {
+  std::vector<int32_t> runs;
+  reader_.values(runs);
+  senders_.clear();
+  for (size_t i = 0; i + 1 < runs.size(); i += 2) {
+    const int least = senders_.empty() ? 0 : senders_.back() + 1;
+    if (runs[i] < least || runs[i + 1] > world_size_) throw_malformed("a record's senders");
+    for (int rank = runs[i]; rank < runs[i + 1]; ++rank) senders_.push_back(rank);
+  }
+}
+
+bool RecordReader::next() {
+  std::string_view from;
+  do {
+    if (reader_.at_end()) return false;
+    from = reader_.rest();
+    type_ = reader_.value<RecordType>();
+    if (type_ == RecordType::senders) read_senders();
+  } while (type_ == RecordType::senders);
+
+  if (type_ > RecordType::senders || senders_.empty()) throw_malformed("a record's type or sender");
+  if (type_ != RecordType::leave && !is_valid_key(key_ = reader_.text())) {
+    throw_malformed("a record's key");
+  }
+  if (type_ == RecordType::announce) {
+    announcement_.signature.call = reader_.value<Call>();
+    reader_.values(announcement_.signature.words);
+    reader_.values(announcement_.rows);
+    announcement_.layout = reader_.value<uint64_t>();
+  }
+  bytes_ = from.substr(0, from.size() - reader_.rest().size());
+  return true;
+}
+
+}  // namespace hvd

@@ -1,0 +1,295 @@
+#include "engine/relay.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/signals.h"
+
+namespace hvd {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How often held records age and the neighbours are checked.
+constexpr Duration kTick = kPatrolInterval / 2;
+
+// A rank that reads the channel frees room in it without a word, so a full one is tried this often.
+constexpr Duration kRetry = 1ms;
+
+// A rank that shuts down stays for the process sets that can go on without it, while they are this
+// lively. It cannot stay for good: it may be leaving because its script has failed.
+constexpr Duration kLinger = 5s;
+
+// For its last messages to be taken, which needs one round trip unless a peer is frozen.
+constexpr Duration kFarewell = 5s;
+
+}  // namespace
+
+Relay::Relay(Host& host, Links links, const std::vector<Members>& process_sets)
+    : host_(host),
+      topology_(host.topology()),
+      is_root_(topology_.rank() == 0),
+      dependants_(is_root_ ? process_sets[0] : topology_.neighbours()),
+      events_(epoll_create1(EPOLL_CLOEXEC)),
+      links_(std::move(links)),
+      channel_(host),
+      agreed_(process_sets),
+      host_merger_(agreed_, topology_.neighbours(), true),
+      nudge_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  if (!events_ || !nudge_) throw_errno("init: cannot wait for the other hosts");
+  if (is_root_) job_merger_.emplace(agreed_, process_sets[0], false);
+  watch(EPOLL_CTL_ADD, nudge_.get(), kNobody, EPOLLIN);
+  for (const auto& [peer, socket] : links_)
+    watch(EPOLL_CTL_ADD, socket.descriptor(), peer, EPOLLIN);
+  const SignalsBlocked blocked;
+  thread_ = std::thread([this] { run_thread(); });
+}
+
+Relay::~Relay() {
+  {
+    const Lock lock(mutex_);
+    ending_ = true;
+  }
+  eventfd_write(nudge_.get(), 1);
+  thread_.join();
+}
+
+void Relay::watch(int operation, int descriptor, int peer, uint32_t events) const {
+  epoll_event event{events, {.fd = peer}};
+  if (epoll_ctl(events_.get(), operation, descriptor, &event) != 0) throw_errno("epoll_ctl");
+}
+
+bool Relay::is_neighbour(int rank) const { return topology_.host_of(rank) == topology_.own_host(); }
+
+std::vector<int> Relay::remote_peers() const {
+  std::vector<int> peers;
+  for (const auto& [peer, socket] : links_) {
+    if (!is_neighbour(peer)) peers.push_back(peer);
+  }
+  return peers;
+}
+
+// ---- Moving messages, under the mutex ----
+
+// Runs `step`, and then does all that follows from it.
+template <typename Step>
+void Relay::advance(const Step& step) {
+  try {
+    step();
+    pass_on();
+  } catch (const std::exception& error) {
+    host_.fail({Status::system_error,
+                concat(topology_.describe(topology_.rank()), " has failed: ", error.what()),
+                topology_.rank()});
+  }
+  if (host_.has_failed() && !std::exchange(told_of_failure_, true)) {
+    const Outcome cause = host_.failure();
+    for (const int peer : remote_peers()) {
+      post(peer, {std::string(kFailure), concat(static_cast<int>(cause.status)),
+                  concat(cause.culprit), cause.message});
+    }
+    for (int seat = 0; seat < host_.local_size(); ++seat) channel_.wake(seat);
+  }
+}
+
+void Relay::read_links() {
+  std::array<epoll_event, 64> events;
+  const int count = epoll_wait(events_.get(), events.data(), events.size(), 0);
+  for (const epoll_event& event :
+       std::span(events).first(static_cast<size_t>(std::max(count, 0)))) {
+    const int peer = event.data.fd;
+    if ((event.events & EPOLLOUT) != 0) flush(peer);
+    // Handling a frame may drop any link.
+    for (auto link = links_.find(peer); link != links_.end(); link = links_.find(peer)) {
+      std::optional<Frame> frame;
+      try {
+        frame = link->second.try_receive();
+      } catch (const Error& error) {
+        drop(peer, error);
+      }
+      if (!frame) break;
+      handle(peer, *frame);
+    }
+  }
+}
+
+void Relay::handle(int peer, const Frame& frame) {
+  if (frame.at(0) == kFailure) {
+    const int culprit = std::stoi(frame.at(2));
+    host_.fail({static_cast<Status>(std::stoi(frame.at(1))), frame.at(3),
+                culprit >= 0 && culprit < topology_.size() ? culprit : kNobody});
+  } else if (frame.at(0) != kRecords) {
+    throw_malformed("a frame's type");
+  } else if (is_neighbour(peer)) {
+    host_merger_.add(peer, frame.at(1));
+  } else if (is_root_) {
+    job_merger_->add(kNobody, frame.at(1));
+  } else {
+    deliver(frame.at(1));
+  }
+}
+
+// A delivery may free more of what the mergers hold.
+void Relay::pass_on() {
+  while (true) {
+    std::string message = host_merger_.take();
+    if (is_root_) {
+      job_merger_->add(kNobody, message);
+      message = job_merger_->take();
+    }
+    if (message.empty()) break;
+    is_root_ ? deliver(message) : post(0, {std::string(kRecords), std::move(message)});
+  }
+  channel_.flush();
+  if (to_wake_.empty()) return;
+  for (const int seat : to_wake_.to_vector()) channel_.wake(seat);
+  if (!channel_.is_backed_up()) to_wake_ = {};
+}
+
+void Relay::deliver(std::string_view message) {
+  if (is_root_) {
+    const Frame frame = {std::string(kRecords), std::string(message)};
+    for (const int peer : remote_peers()) post(peer, frame);
+  }
+  const bool was_backed_up = channel_.is_backed_up();
+  channel_.send(message);
+  if (channel_.is_backed_up() && !was_backed_up) eventfd_write(nudge_.get(), 1);
+  last_delivery_ = Clock::now();
+
+  decisions_.clear();
+  agreed_.apply(kNobody, message, decisions_);
+  host_merger_.settle(decisions_);
+  if (is_root_) job_merger_->settle(decisions_);
+  for (int seat = 0; seat < host_.local_size(); ++seat) {
+    const int rank = topology_.neighbours()[static_cast<size_t>(seat)];
+    const auto involves = [rank](const Decision& decision) { return decision.involves(rank); };
+    if (agreed_.has_left(rank) || std::ranges::any_of(decisions_, involves)) to_wake_.insert(seat);
+  }
+}
+
+void Relay::post(int peer, const Frame& frame) {
+  const auto link = links_.find(peer);
+  if (link == links_.end()) return;
+  link->second.post(frame);
+  flush(peer);
+}
+
+void Relay::flush(int peer) {
+  const auto link = links_.find(peer);
+  if (link == links_.end()) return;
+  bool done = true;
+  try {
+    done = link->second.flush();
+  } catch (const Error&) {
+    // Reading finds the end of the connection too, but behind the last words that came over it.
+    done = true;
+  }
+  if (done != backed_up_.contains(peer)) return;
+  done ? backed_up_.erase(peer) : backed_up_.insert(peer);
+  watch(EPOLL_CTL_MOD, link->second.descriptor(), peer, done ? EPOLLIN : EPOLLIN | EPOLLOUT);
+}
+
+void Relay::drop(int peer, const Error& cause) {
+  watch(EPOLL_CTL_DEL, links_.at(peer).descriptor(), peer, 0);
+  links_.erase(peer);
+  backed_up_.erase(peer);
+  if (is_neighbour(peer)) return host_.patrol();  // Its lock tells whether it has died.
+  // Whichever end closes a link between hosts in good order, the one that is not rank 0 has left.
+  if (agreed_.has_left(std::max(peer, topology_.rank()))) return;
+  host_.fail({Status::peer_lost,
+              concat(topology_.describe(peer), " has died or cannot be reached: ", cause.what(),
+                     " at ", topology_.describe(topology_.rank())),
+              peer});
+}
+
+// ---- The threads that do it ----
+
+void Relay::run_thread() {
+  pthread_setname_np(pthread_self(), "horovod-relay");
+  auto next_tick = Clock::now() + kTick;
+  Lock lock(mutex_);
+  while (!ending_) {
+    const Duration timeout = channel_.is_backed_up() ? kRetry : next_tick - Clock::now();
+    lock.unlock();
+    epoll_event event{};
+    epoll_wait(events_.get(), &event, 1, static_cast<int>(std::max<int64_t>(timeout / 1ms + 1, 0)));
+    eventfd_t ignored = 0;
+    if (event.data.fd == kNobody) eventfd_read(nudge_.get(), &ignored);
+    lock.lock();
+    advance([&] {
+      read_links();
+      if (Clock::now() < next_tick) return;
+      next_tick = Clock::now() + kTick;
+      host_.patrol();
+      host_merger_.age();
+      if (is_root_) job_merger_->age();
+    });
+    advanced_.notify_all();
+  }
+}
+
+void Relay::send(std::string_view message) {
+  const Lock lock(mutex_);
+  advance([&] { host_merger_.add(topology_.rank(), message); });
+}
+
+void Relay::lend_a_hand() {
+  const Lock lock(mutex_, std::try_to_lock);
+  if (lock) advance([this] { read_links(); });
+}
+
+// This rank keeps its lock on the host until finish(), since its death would still matter.
+void Relay::close() {
+  const Lock lock(mutex_);
+  advance([] {});
+}
+
+bool Relay::others_can_go_on() const {
+  const auto has_left = [this](int rank) { return agreed_.has_left(rank); };
+  const auto depends = [this](int rank) { return std::ranges::binary_search(dependants_, rank); };
+  return std::ranges::any_of(agreed_.process_sets(), [&](const auto& set) {
+    return std::ranges::none_of(set.second, has_left) && std::ranges::any_of(set.second, depends);
+  });
+}
+
+bool Relay::has_delivered_all() const {
+  const auto has_left = [this](int rank) { return agreed_.has_left(rank); };
+  return backed_up_.empty() && (host_.has_failed() || (!channel_.is_backed_up() &&
+                                                       std::ranges::all_of(dependants_, has_left)));
+}
+
+// Makes the ranks that depend on it leave too. Whatever was decided before that is still carried
+// out.
+void Relay::finish() {
+  std::call_once(finished_, [this] {
+    Lock lock(mutex_);
+    last_delivery_ = Clock::now();
+    advanced_.wait(lock, [this] {
+      return host_.has_failed() || !others_can_go_on() || Clock::now() - last_delivery_ > kLinger;
+    });
+    advance([this] {
+      std::string message;
+      write_senders(message, dependants_);
+      write_leave(message);
+      if (!host_.has_failed()) host_merger_.add(kNobody, message);
+    });
+    const auto deadline = Clock::now() + kFarewell;
+    if (!advanced_.wait_until(lock, deadline, [this] { return has_delivered_all(); })) {
+      const int rank = topology_.rank();
+      advance([&] {
+        host_.fail({Status::peer_lost, topology_.describe(rank) + " has shut down", rank});
+      });
+    }
+    // Closing a connection that has unread bytes would discard those that are still on their way.
+    for (const int peer : remote_peers()) shutdown(links_.at(peer).descriptor(), SHUT_WR);
+    advanced_.wait_until(lock, host_.has_failed() ? Clock::now() + kTick : deadline,
+                         [this] { return remote_peers().empty(); });
+    host_.leave();
+  });
+}
+
+}  // namespace hvd

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "control/channel.h"
+#include "engine/merger.h"
+#include "engine/uplink.h"
+
+namespace hvd {
+
+// The uplink of a host's leader, which carries the control messages of all its neighbours. It
+// merges them and sends them to rank 0; whose relay merges those of the hosts, and sends the result
+// to every relay, to be appended to its host's channel. A failure goes the same way, in no order.
+//
+// It has a thread of its own, so that it works whatever its rank is doing. One mutex guards it all.
+class Relay final : public Uplink {
+ public:
+  // The first field of a frame. Records follow; or a failure's status, culprit and message.
+  static constexpr std::string_view kRecords = "r";
+  static constexpr std::string_view kFailure = "f";
+
+  Relay(Host& host, Links links, const std::vector<Members>& process_sets);
+  ~Relay() override;
+
+  void send(std::string_view message) override;
+  void lend_a_hand() override;
+  void close() override;
+  void finish() override;
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  void run_thread();
+  template <typename Step>
+  void advance(const Step& step);
+  void read_links();
+  void handle(int peer, const Frame& frame);
+  void pass_on();
+  void deliver(std::string_view message);
+  void post(int peer, const Frame& frame);
+  void flush(int peer);
+  void drop(int peer, const Error& cause);
+  void watch(int operation, int descriptor, int peer, uint32_t events) const;
+
+  [[nodiscard]] bool is_neighbour(int rank) const;
+  [[nodiscard]] std::vector<int> remote_peers() const;
+  [[nodiscard]] bool others_can_go_on() const;
+  [[nodiscard]] bool has_delivered_all() const;
+
+  Host& host_;
+  const Topology& topology_;
+  const bool is_root_;
+  const Members dependants_;  // The ranks that cannot go on without this relay.
+  FileDescriptor events_;
+
+  std::mutex mutex_;
+  std::condition_variable advanced_;
+  Links links_;
+  RankSet backed_up_;  // The peers with posted bytes that have not gone.
+  Channel channel_;
+  Negotiator agreed_;
+  Merger host_merger_;
+  std::optional<Merger> job_merger_;
+  std::vector<Decision> decisions_;
+  RankSet to_wake_;
+  Clock::time_point last_delivery_;
+  bool told_of_failure_ = false;
+  bool ending_ = false;
+  FileDescriptor nudge_;  // An eventfd that wakes the thread.
+  std::once_flag finished_;
+  std::thread thread_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,39 @@
+#include "engine/uplink.h"
+
+#include "engine/relay.h"
+
+namespace hvd {
+namespace {
+
+// That of a rank which does not lead its host.
+class LeaderLink final : public Uplink {
+ public:
+  LeaderLink(Host& host, Socket socket) : host_(host), socket_(std::move(socket)) {}
+
+  void send(std::string_view message) override {
+    try {
+      socket_.send({std::string(Relay::kRecords), std::string(message)}, patience_);
+    } catch (const Error& error) {
+      // If the leader has left, the channel says so; and if it has died, the patrol does.
+      if (error.status() != Status::peer_lost && error.status() != Status::interrupted) throw;
+    }
+  }
+
+  void close() override { host_.leave(); }
+
+ private:
+  Host& host_;
+  Socket socket_;
+  Patience patience_{Clock::time_point::max(), "its leader", [this] { return host_.has_failed(); }};
+};
+
+}  // namespace
+
+std::unique_ptr<Uplink> make_uplink(Host& host, Links links,
+                                    const std::vector<Members>& process_sets) {
+  if (links.empty()) return nullptr;
+  if (host.topology().leads()) return std::make_unique<Relay>(host, std::move(links), process_sets);
+  return std::make_unique<LeaderLink>(host, std::move(links.begin()->second));
+}
+
+}  // namespace hvd

@@ -1,0 +1,152 @@
+// Whole engines, one for each thread of this process, on any arrangement of pretended hosts.
+#pragma once
+
+#include <barrier>
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <random>
+
+#include "engine/engine.h"
+#include "negotiation.h"
+
+namespace hvd {
+
+// What the ranks have in common: their cards, and the transfers that await their other halves.
+struct Table {
+  struct Half {
+    Transfer transfer;
+    bool done = false;
+  };
+
+  explicit Table(int size) : cards(static_cast<size_t>(size)), meeting(size) {}
+
+  std::vector<std::string> cards;
+  std::barrier<> meeting;
+  std::mutex mutex;
+  std::condition_variable matched;
+  // By sender, receiver and tag. All that are in one queue go in the same direction.
+  std::map<std::tuple<int, int, int>, std::deque<std::shared_ptr<Half>>> unmatched;
+  std::map<std::pair<int, int>, size_t> bytes;  // By sender and receiver.
+};
+
+// A stand-in for Gloo or MPI, as strict as either may be: a send finishes only once its receive has
+// been posted, and is read only then.
+class StandInTransport final : public Transport {
+ public:
+  StandInTransport(Table& table, int rank, GiveUp give_up)
+      : table_(table), rank_(rank), give_up_(std::move(give_up)) {}
+
+  void post(size_t batch, const Transfer& transfer) override {
+    const std::lock_guard lock(table_.mutex);
+    const bool sends = transfer.direction == Transfer::Direction::send;
+    const auto ends = sends ? std::pair(rank_, transfer.peer) : std::pair(transfer.peer, rank_);
+    auto& queue = table_.unmatched[{ends.first, ends.second, transfer.tag}];
+    const auto half =
+        batches_[batch].emplace_back(std::make_shared<Table::Half>(Table::Half{transfer}));
+    if (queue.empty() || queue.front()->transfer.direction == transfer.direction) {
+      return queue.push_back(half);
+    }
+    const Transfer& other = queue.front()->transfer;
+    if (other.size != transfer.size) throw std::logic_error("the sizes of a transfer differ");
+    std::memcpy(sends ? other.data : transfer.data, sends ? transfer.data : other.data, other.size);
+    table_.bytes[ends] += other.size;
+    half->done = queue.front()->done = true;
+    queue.pop_front();
+    table_.matched.notify_all();
+  }
+
+  void finish(size_t batch) override {
+    std::unique_lock lock(table_.mutex);
+    for (const auto& half : std::exchange(batches_[batch], {})) {
+      while (!table_.matched.wait_for(lock, kPatrolInterval, [&] { return half->done; })) {
+        if (give_up_()) throw std::runtime_error("the job has failed");
+      }
+    }
+  }
+
+ private:
+  Table& table_;
+  int rank_;
+  GiveUp give_up_;
+  std::map<size_t, std::vector<std::shared_ptr<Table::Half>>> batches_;
+};
+
+class ThreadController final : public Controller, public MpiGroup {
+ public:
+  ThreadController(Table& table, int rank) : table_(table), rank_(rank) {}
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return static_cast<int>(table_.cards.size()); }
+  [[nodiscard]] MpiGroup* mpi() override { return this; }
+
+  std::vector<std::string> allgather(const std::string& card) override {
+    table_.cards[static_cast<size_t>(rank_)] = card;
+    table_.meeting.arrive_and_wait();
+    auto cards = table_.cards;
+    table_.meeting.arrive_and_wait();
+    return cards;
+  }
+  std::vector<std::string> allgather(const std::string& card,
+                                     const WhileWaiting& /*check*/) override {
+    return allgather(card);
+  }
+  std::unique_ptr<Transport> make_transport(GiveUp give_up) override {
+    return std::make_unique<StandInTransport>(table_, rank_, std::move(give_up));
+  }
+
+ private:
+  Table& table_;
+  int rank_;
+};
+
+inline Settings tiny_chunks() {
+  Settings settings = Settings::from_environment();
+  settings.shm_chunk_bytes = 48;
+  settings.network_chunk_bytes = 80;
+  return settings;
+}
+
+// `hosts` has a letter for each rank's host. Returns the bytes that crossed between hosts.
+inline size_t run_ranks(std::string_view hosts, const std::function<void(Engine&, int rank)>& body,
+                        const Settings& shared = tiny_chunks(), std::vector<Members> sets = {}) {
+  const auto size = static_cast<int>(hosts.size());
+  sets.insert(sets.begin(), first_ranks(size));
+  Table table(size);
+  std::vector<std::thread> threads;
+  threads.reserve(hosts.size());
+  for (int rank = 0; rank < size; ++rank) {
+    threads.emplace_back([&, rank] {
+      Settings settings = shared;
+      settings.host_name = hosts.substr(static_cast<size_t>(rank), 1);
+      auto controller = std::make_unique<ThreadController>(table, rank);
+      Introduction introduction = introduce(*controller, {}, settings, true, nullptr);
+      Engine engine(settings, std::move(controller), std::move(introduction), sets, nullptr);
+      body(engine, rank);
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  size_t crossed = 0;
+  for (const auto& [ends, bytes] : table.bytes) {
+    if (hosts[static_cast<size_t>(ends.first)] != hosts[static_cast<size_t>(ends.second)])
+      crossed += bytes;
+  }
+  return crossed;
+}
+
+// Starts a collective on the `values`, which must outlive it. `adjust` may change the request.
+template <typename Adjust>
+std::shared_ptr<Operation> start(Engine& engine, hvd_collective collective,
+                                 std::vector<int32_t>& values, const Adjust& adjust) {
+  const auto count = static_cast<int64_t>(values.size());
+  const hvd_tensor tensor{values.data(), &count, nullptr, 1, HVD_INT32, HVD_CPU, 0};
+  hvd_request request = hvd_request_defaults(collective);
+  request.inputs = &tensor;
+  request.tensor_count = collective < HVD_BARRIER ? 1 : 0;
+  request.op = HVD_SUM;
+  adjust(request);
+  auto operation = std::make_shared<Operation>();
+  engine.submit(request, operation);
+  return operation;
+}
+
+}  // namespace hvd
