@@ -11,6 +11,7 @@ import numpy as np
 
 class Contender:
     rank: int
+    size: int
     exchanges = True
 
     def barrier(self) -> None:
@@ -32,7 +33,7 @@ class Horovod(Contender):
 
         hvd.init()
         self._hvd = hvd
-        self.rank = hvd.rank()
+        self.rank, self.size = hvd.rank(), hvd.size()
 
     def barrier(self) -> None:
         self._hvd.barrier()
@@ -75,7 +76,7 @@ class OpenMpi(Contender):
         if "Open MPI" not in MPI.Get_library_version():
             raise RuntimeError(f"mpi4py has loaded {MPI.Get_library_version()}, not Open MPI")
         self._mpi = MPI
-        self.rank = MPI.COMM_WORLD.Get_rank()
+        self.rank, self.size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
 
     def barrier(self) -> None:
         self._mpi.COMM_WORLD.Barrier()
@@ -101,10 +102,11 @@ class TorchGloo(Contender):
         import torch.distributed as dist
 
         self._dist = dist
-        self.rank = int(os.environ["HOROVOD_RANK"])
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        self.rank, self.size = int(os.environ["HOROVOD_RANK"]), int(os.environ["HOROVOD_SIZE"])
+        if int(os.environ["HOROVOD_LOCAL_SIZE"]) == self.size:
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         store = f"file://{os.environ['BENCHMARK_FOLDER']}/gloo-store"
-        dist.init_process_group("gloo", init_method=store, rank=self.rank, world_size=2)
+        dist.init_process_group("gloo", init_method=store, rank=self.rank, world_size=self.size)
 
     def barrier(self) -> None:
         self._dist.barrier()
@@ -128,3 +130,11 @@ class TorchGloo(Contender):
         from torch.nn.parallel import DistributedDataParallel
 
         return DistributedDataParallel(model), optimizer
+
+
+class PackedTorchGloo(TorchGloo):
+    """Its tensors lie in one buffer from the start, so it makes one call and no copy."""
+
+    def prepare_sum(self, name: str, sizes: list[int]) -> tuple[list[Any], Callable[[], object]]:
+        (packed,), call = super().prepare_sum(name, [sum(sizes)])
+        return np.split(packed, np.cumsum(sizes)[:-1]), call

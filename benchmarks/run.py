@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,17 @@ SECONDS_TO_ANSWER = 300
 
 
 class Team:
-    """The two ranks of one contender."""
+    """The ranks of one contender. `enter` makes a command line run on another host."""
 
-    def __init__(self, command: list[str], folder: Path) -> None:
+    def __init__(
+        self,
+        command: list[str],
+        folder: Path,
+        size: int = 2,
+        enter: Callable[[list[str]], list[str]] = list,
+    ) -> None:
         folder.mkdir()
+        self._size = size
         environment = os.environ | {
             "BENCHMARK_FOLDER": str(folder),
             "OMP_NUM_THREADS": "1",
@@ -57,7 +65,7 @@ class Team:
         self._listener.listen()
         with self._log.open("w") as log:
             self._launcher = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                enter(command), env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
 
     def connect(self) -> None:
@@ -67,7 +75,7 @@ class Team:
                 connection.settimeout(SECONDS_TO_ANSWER)
                 self._ranks.append(connection.makefile("rw"))
                 self._pids.append(self._read(self._ranks[-1])["pid"])
-            if len(self._ranks) == 2:
+            if len(self._ranks) == self._size:
                 return self._signal(signal.SIGSTOP)
             if self._launcher.poll() is not None:
                 break
@@ -84,15 +92,15 @@ class Team:
                 os.kill(pid, number)
 
     def measure(self, workload: str, samples: int) -> float:
-        """The median time of a call, on the slower rank."""
+        """The median time of a call, on the slowest rank."""
         self._signal(signal.SIGCONT)
         for rank in self._ranks:
             print(json.dumps([workload, samples]), file=rank, flush=True)
-        first, second = (self._read(rank) for rank in self._ranks)
+        answers = [self._read(rank) for rank in self._ranks]
         self._signal(signal.SIGSTOP)
-        if first["fingerprint"] != second["fingerprint"]:
+        if any(answer["fingerprint"] != answers[0]["fingerprint"] for answer in answers):
             sys.exit(f"{workload}: a contender's replicas have drifted apart")
-        return float(statistics.median(map(max, first["samples"], second["samples"])))
+        return float(statistics.median(map(max, *(answer["samples"] for answer in answers))))
 
     def close(self) -> None:
         self._signal(signal.SIGCONT)
@@ -158,18 +166,32 @@ def describe(times: list[float]) -> str:
     return f"{digits} {unit} ±{(high - low) / 2 / median:.0%}"
 
 
+def median_ratio(ours: list[float], theirs: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+def print_rows(heading: list[str], rows: list[list[str]]) -> None:
+    for row in (heading, ["---"] * len(heading), *rows):
+        print(f"| {' | '.join(row)} |")
+
+
+def progress_bar() -> Progress:
+    # Drawn only between turns, so that it takes no time from them.
+    return Progress(auto_refresh=False, transient=True, disable=not sys.stdout.isatty())
+
+
 def print_table(names: list[str], results: dict[str, dict[str, list[float]]]) -> None:
-    rows = [["workload", *names, "ratio", "target"], ["---"] * (len(names) + 3)]
+    rows = []
     for workload, times in results.items():
         peer, target = TARGETS[workload]
-        ratio = statistics.median(a / b for a, b in zip(times[OURS], times[peer], strict=True))
+        ratio = median_ratio(times[OURS], times[peer])
         rows.append([
             workload,
             *(describe(times[name]) if name in times else "" for name in names),
             f"{ratio:.2f} of {'DDP' if peer == GLOO else peer}",
             f"{target:g}{'' if ratio <= target else ', missed'}",
         ])  # fmt: skip
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    print_rows(["workload", *names, "ratio", "target"], rows)
 
 
 def main() -> None:
@@ -193,8 +215,7 @@ def main() -> None:
             teams[name] = Team(command, folder / str(number))
             stack.callback(teams[name].close)
             teams[name].connect()
-        # Drawn only between turns, so that it takes no time from them.
-        with Progress(auto_refresh=False, transient=True, disable=not sys.stdout.isatty()) as bar:
+        with progress_bar() as bar:
             workloads = arguments.workload or everything
             results = {w: compete(teams, w, arguments.rounds, bar) for w in workloads}
     print_table(list(teams), results)

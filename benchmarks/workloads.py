@@ -39,7 +39,7 @@ TRAININGS = ("train-mlp", "train-transformer")
 
 
 class Sum:
-    """float32 sums in place. Each call doubles the last result, so one check covers them all."""
+    """float32 sums in place. Each call sums the last result, so one check covers them all."""
 
     def __init__(self, contender: Contender, name: str) -> None:
         sizes, self._calls = SUMS[name]
@@ -56,7 +56,8 @@ class Sum:
         for _ in range(self._calls):
             call()
         elapsed = time.perf_counter() - start
-        factor = np.float32((1 + 2) * 2.0 ** (self._calls - 1))
+        size = self._contender.size
+        factor = np.float32(sum(range(size + 1)) * float(size) ** (self._calls - 1))
         for index, pattern in enumerate(self._patterns):
             if not np.array_equal(self._arrays[index], pattern * factor):
                 raise AssertionError(f"tensor {index} has a wrong sum")

@@ -1,0 +1,128 @@
+"""Times sums between two hosts, and prints a table in Markdown. It needs root.
+
+The hosts are network namespaces of this machine, each with an sshd. As in run.py, the contenders
+take turns, round after round, and every sum is checked.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib
+import statistics
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rich.progress import Progress
+from run import Team, compete, describe, median_ratio, print_rows, progress_bar
+from workloads import SUMS
+
+# Not as cluster.testbed, since this file's own name hides that folder.
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "cluster"))
+testbed = importlib.import_module("testbed")
+
+BACKENDS = {"gloo": "Gloo", "mpi": "MPI"}
+TORCH = "torch Gloo"
+LINK_BITS_PER_SECOND = 10**9
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    workload: str
+    ranks_per_host: int
+    is_limited: bool
+    # The most that our time may be as a ratio of torch's, or else the least share of the link.
+    target: float
+    is_against_torch: bool
+
+
+LINES = {
+    "rate": Line("resnet50", 1, is_limited=True, target=0.9, is_against_torch=False),
+    "hierarchy": Line("resnet50", 2, is_limited=True, target=0.75, is_against_torch=True),
+    "latency": Line("4 B", 1, is_limited=False, target=1.0, is_against_torch=True),
+}
+
+
+def commands(line: Line, hosts: list[str], backends: list[str]) -> dict[str, list[str]]:
+    horovodrun = [
+        str(Path(sys.executable).with_name("horovodrun")),
+        *("-np", str(len(hosts) * line.ranks_per_host)),
+        *("-H", ",".join(f"{host}:{line.ranks_per_host}" for host in hosts)),
+    ]
+    worker = [sys.executable, str(Path(__file__).resolve().with_name("worker.py"))]
+    ours = {BACKENDS[name]: [*horovodrun, f"--{name}", *worker, "Horovod"] for name in backends}
+    return ours | {TORCH: [*horovodrun, *worker, "PackedTorchGloo"]}
+
+
+def measure(
+    line: Line, hosts: Any, backends: list[str], rounds: int, progress: Progress
+) -> dict[str, list[float]]:
+    """Each contender's time in each round."""
+    hosts.limit_rate(f"{LINK_BITS_PER_SECOND}bit" if line.is_limited else None)
+    size = len(hosts.names) * line.ranks_per_host
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        teams = {}
+        for number, (name, command) in enumerate(commands(line, hosts.names, backends).items()):
+            teams[name] = Team(command, folder / str(number), size, partial(hosts.command, 0))
+            stack.callback(teams[name].close)
+            teams[name].connect()
+        return compete(teams, line.workload, rounds, progress)
+
+
+def judge(line: Line, ours: list[float], torchs: list[float]) -> list[str]:
+    """The result, the target and whether it is met."""
+    if line.is_against_torch:
+        ratio = median_ratio(ours, torchs)
+        result, target = f"{ratio:.2f} of torch's time", f"at most {line.target:g}"
+        is_met = ratio <= line.target
+    else:
+        # Between two hosts, a sum cannot do with less than the tensors' bytes each way.
+        bits = 32 * sum(SUMS[line.workload][0])
+        share = bits / statistics.median(ours) / LINK_BITS_PER_SECOND
+        result, target = f"{share:.1%} of the link's rate", f"at least {line.target:.0%}"
+        is_met = share >= line.target
+    return [result, target, "met" if is_met else "missed"]
+
+
+def rows_of(line: Line, times: dict[str, list[float]]) -> list[list[str]]:
+    link = f"{LINK_BITS_PER_SECOND / 1e9:g} Gbit/s" if line.is_limited else "unlimited"
+    setup = [line.workload, str(line.ranks_per_host), link]
+    torchs = times[TORCH]
+    return [
+        [*setup, name, describe(ours), describe(torchs), *judge(line, ours, torchs)]
+        for name, ours in times.items()
+        if name != TORCH
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--line", action="append", choices=LINES, help="Default: all.")
+    parser.add_argument("--backend", action="append", choices=BACKENDS, help="Default: both.")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--rounds", type=int, default=7)
+    length.add_argument(
+        "--quick", dest="rounds", action="store_const", const=2,
+        help="Two rounds: enough to see that it runs, and too few for figures.",
+    )  # fmt: skip
+    arguments = parser.parse_args()
+    if arguments.rounds < 2:
+        parser.error("--rounds must be at least 2, for there to be a spread")
+    if reason := testbed.why_unavailable():
+        sys.exit(f"cannot make the hosts: {reason}")
+
+    backends = arguments.backend or list(BACKENDS)
+    rows = []
+    with testbed.Testbed(2) as hosts, progress_bar() as bar:
+        for name in arguments.line or LINES:
+            times = measure(LINES[name], hosts, backends, arguments.rounds, bar)
+            rows += rows_of(LINES[name], times)
+    setup = ["workload", "ranks per host", "link", "back end"]
+    print_rows([*setup, "horovod-ng", TORCH, "result", "target", "verdict"], rows)
+
+
+if __name__ == "__main__":
+    main()
