@@ -14,8 +14,9 @@ import signal
 import sys
 from dataclasses import dataclass
 
-from horovod.runner import keeper, network, sockets
+from horovod.runner import keeper, sockets
 from horovod.runner.environment import usable_cores
+from horovod.runner.network import Links
 from horovod.runner.tunnel import Tunnel
 
 KEEPER_STREAM = 0
@@ -28,11 +29,11 @@ class Facts:
     environment: dict[str, str]
     services: dict[str, str]  # Their addresses there, by variable.
     cores: int
-    interfaces: dict[str, str | None]
+    links: Links
 
     @classmethod
     def here(cls, services: dict[str, str]) -> "Facts":
-        return cls(dict(os.environ), services, usable_cores(), network.interfaces())
+        return cls(dict(os.environ), services, usable_cores(), Links.here())
 
 
 def streams_of(slot: int) -> range:

@@ -1,6 +1,7 @@
 """The `horovodrun` command."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -11,6 +12,8 @@ from horovod.runner.check_build import build_report
 from horovod.runner.controller import choose_controller
 from horovod.runner.hosts import choose_hosts
 from horovod.runner.job import Job, run_job, run_ranks
+from horovod.runner.mpi_dialects import find_mpirun
+from horovod.runner.mpirun import run_through_mpirun
 from horovod.runner.spec import Ending, JobSpec
 
 
@@ -19,13 +22,14 @@ def launch(spec: JobSpec, prepare: Callable[[Job], None] | None = None) -> Endin
     for setting in _core.settings():
         _core.parse_setting(setting.variable, spec.settings.get(setting.variable))
     controller, why = choose_controller(spec)
+    run: Callable[[Job], Ending] = run_ranks
     if controller == "mpi":
-        raise ValueError("HOROVOD_CONTROLLER is 'mpi', and this release cannot start mpirun")
+        run = functools.partial(run_through_mpirun, find_mpirun(spec))
     if spec.verbose:
         print(f"horovodrun: the controller is {controller}, because {why}", file=sys.stderr)
         if not os.environ.get("HOROVOD_LOG_LEVEL"):
             spec.settings.setdefault("HOROVOD_LOG_LEVEL", "info")
-    return run_job(spec, run_ranks, prepare)
+    return run_job(spec, run, prepare)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

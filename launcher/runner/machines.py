@@ -50,7 +50,7 @@ def host_names(hosts: Sequence[Host]) -> dict[Host, str]:
     }
 
 
-def _is_another_login(host: Host) -> bool:
+def is_another_login(host: Host) -> bool:
     if host.port is not None:  # It may lead to a container, or through a tunnel.
         return True
     with contextlib.suppress(KeyError):
@@ -95,20 +95,20 @@ def _in_parallel(
     raise NotStarted(Ending(1, "\n".join(lines)))
 
 
-def _too_slow(spec: JobSpec, what: str) -> str:
+def too_slow(spec: JobSpec, what: str) -> str:
     return f"{what} within {spec.number('HOROVOD_START_TIMEOUT'):g} s, which is --start-timeout"
 
 
 def locate(spec: JobSpec, supervisor: Supervisor, deadline: float) -> list[Machine]:
     """The job's machines, in the order of their first ranks."""
     names = host_names(spec.hosts)
-    candidates = [host for host in spec.hosts if not _is_another_login(host)]
+    candidates = [host for host in spec.hosts if not is_another_login(host)]
     lookups: dict[str, Callable[[], bool]] = {
         host.name: functools.partial(network.is_this_host, host.name)
         for host in candidates
         if not network.is_plainly_this_host(host.name)
     }
-    delay = _too_slow(spec, "the name server did not answer")
+    delay = too_slow(spec, "the name server did not answer")
     found = _in_parallel(supervisor, deadline, lookups, lambda _: delay)
     own = {host for host in candidates if found.get(host.name, True)}
     here = Machine(socket.gethostname(), [host for host in spec.hosts if host in own], True)
@@ -136,7 +136,7 @@ def connect(
 
     def explain_delay(name: str) -> str:
         complaint = connections[name].complaint()
-        return _too_slow(spec, "it did not answer over ssh") + (complaint and f" ({complaint})")
+        return too_slow(spec, "it did not answer over ssh") + (complaint and f" ({complaint})")
 
     for name, facts in _in_parallel(supervisor, deadline, meetings, explain_delay).items():
         remote[name].facts = facts

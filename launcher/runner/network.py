@@ -3,10 +3,15 @@
 import contextlib
 import fcntl
 import ipaddress
+import os
 import socket
 import struct
+from dataclasses import dataclass
+from pathlib import Path
 
+_SIOCGIFFLAGS = 0x8913
 _SIOCGIFADDR = 0x8915
+_IFF_RUNNING = 0x40
 
 
 def is_plainly_this_host(name: str) -> bool:
@@ -33,14 +38,27 @@ def is_this_host(name: str) -> bool:
     return False
 
 
-def interfaces() -> dict[str, str | None]:
-    """Each interface's IPv4 address, if it has one."""
-    found: dict[str, str | None] = {}
-    # A sandbox may allow no network at all.
-    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            found[name] = None
+@dataclass
+class Links:
+    running: list[str]  # The interfaces that are up and plugged in.
+    addresses: dict[str, str]  # IPv4, by interface.
+    rdma_ports: list[str]  # The active ones, as in "mlx5_0:1".
+
+    @classmethod
+    def here(cls) -> "Links":
+        links = cls([], {}, [])
+        # A sandbox may allow no network at all.
+        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            for _, name in socket.if_nameindex():
+                request = struct.pack("40s", os.fsencode(name))
+                with contextlib.suppress(OSError):
+                    answer = fcntl.ioctl(probe, _SIOCGIFFLAGS, request)
+                    if struct.unpack_from("H", answer, 16)[0] & _IFF_RUNNING:
+                        links.running.append(name)
+                    answer = fcntl.ioctl(probe, _SIOCGIFADDR, request)
+                    links.addresses[name] = socket.inet_ntoa(answer[20:24])
+        for state in sorted(Path("/sys/class/infiniband").glob("*/ports/*/state")):
             with contextlib.suppress(OSError):
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
-                found[name] = socket.inet_ntoa(answer[20:24])
-    return found
+                if "ACTIVE" in state.read_text():
+                    links.rdma_ports.append(f"{state.parts[-4]}:{state.parts[-2]}")
+        return links

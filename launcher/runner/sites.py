@@ -12,6 +12,7 @@ from typing import Any
 
 from horovod.runner import agent, keeper, sockets
 from horovod.runner.agent import Facts
+from horovod.runner.network import Links
 from horovod.runner.tunnel import Tunnel
 
 Event = dict[str, Any]
@@ -103,7 +104,8 @@ class LocalSite(Site):
 def greet(connection: socket.socket, slots: int, services: dict[str, str]) -> Facts:
     """The launcher's side of an agent's first exchange. Any thread may call it."""
     sockets.send_json(connection.fileno(), {"slots": slots, "services": list(services)})
-    return Facts(**sockets.read_json(connection.fileno()))
+    answer = sockets.read_json(connection.fileno())
+    return Facts(**answer | {"links": Links(**answer["links"])})
 
 
 class RemoteSite(Site):
@@ -136,8 +138,21 @@ class RemoteSite(Site):
 
         sockets.start_thread(carry)
 
-    def has_sent_all_output(self) -> bool:
-        return all(output.is_set() for output in self._outputs)
+    def wait_for_output(self, deadline: float | None) -> None:
+        """Returns when all of it has crossed the tunnel."""
+        for output in self._outputs:
+            output.wait(None if deadline is None else deadline - time.monotonic())
+
+    def release(self) -> None:
+        """Lets the agent exit as soon as its keeper has, and its output has crossed."""
+
+        def hang_up() -> None:
+            self.wait(time.monotonic() + _SECONDS_TO_END)
+            self.wait_for_output(None)
+            sockets.hang_up(self._connection)
+
+        self.dismiss()
+        sockets.start_thread(hang_up)
 
     def close(self) -> None:
         sockets.hang_up(self._connection)

@@ -64,6 +64,9 @@ class Supervisor:
     def post(self, call: Callable[[], None]) -> None:
         self._calls.put(call)
 
+    def posting(self, handle: Callable[[Event | None], None]) -> Callable[[Event | None], None]:
+        return lambda event: self.post(functools.partial(handle, event))
+
     def say(self, text: str) -> None:
         if self._spec.verbose:
             print(f"horovodrun: {text}", file=sys.stderr)
@@ -110,7 +113,7 @@ class Supervisor:
 
         self._sites.append(site)
         self._hosts |= dict.fromkeys(places, host)
-        site.watch(lambda event: self.post(functools.partial(handle, event)))
+        site.watch(self.posting(handle))
         ranks = [{"rank": rank, "environment": place} for rank, place in places.items()]
         site.order(command=self._spec.command, environment=environment, ranks=ranks)
 
@@ -182,10 +185,6 @@ class Supervisor:
         finally:
             for number, earlier in before.items():
                 signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
-
-    @property
-    def is_stopping(self) -> bool:
-        return self._stop is not None
 
     def _wait_for_ranks(self, seconds: float | None, until: Callable[[], object] = bool) -> None:
         self.wait(seconds, lambda: until() or len(self._statuses) == self._spec.size)

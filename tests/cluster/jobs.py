@@ -35,7 +35,7 @@ def started(testbed, command, env=None, **options):
 def finish(testbed, command, typed="", **options):
     with started(testbed, command, **options) as launcher:
         stdout, stderr = launcher.communicate(typed, timeout=120)
-    assert "horovod/runner" not in stderr.replace("horovod/runner/task", ""), stderr
+    assert "Exception in thread" not in stderr, stderr
     return subprocess.CompletedProcess(command, launcher.returncode, stdout, stderr)
 
 

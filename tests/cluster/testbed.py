@@ -56,6 +56,10 @@ until [ -s /run/sshd.pid ]; do kill -0 $!; sleep 0.01; done
 echo ready
 read -r _ || kill $!
 """
+# The kernel may take a second to mark a link as running, and libraries skip it until then.
+_AWAIT_LINKS = """
+for link; do until grep -q up /sys/class/net/$link/operstate; do sleep 0.02; done; done
+"""
 
 
 def _program(name: str) -> str:
@@ -115,6 +119,8 @@ class Testbed:
             switch = self._hold(["--net"], _SWITCH)
             for index in range(len(self.names)):
                 self._add_host(index, switch)
+            for index, interface in enumerate(self.interfaces):
+                _run(*self.command(index, ["sh", "-c", _AWAIT_LINKS, "sh", interface, "docker0"]))
             self._cleanup = cleanup.pop_all()
         return self
 

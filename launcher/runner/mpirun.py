@@ -1,0 +1,304 @@
+"""Starts a job's ranks through mpirun, and keeps them as it does any others.
+
+The hosts are reached as without MPI. mpirun runs under this host's keeper, with a stand-in for ssh
+that has each other host's keeper start MPI's daemon. For each rank mpirun starts an agent, which
+calls the launcher and starts the real rank. So the ranks descend from MPI's processes, and yet
+their output, signals and statuses do not pass through MPI.
+"""
+
+import contextlib
+import functools
+import os
+import pwd
+import queue
+import shlex
+import socket
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from horovod.runner import machines, mpi_children, network, sites, sockets
+from horovod.runner.agent import Facts, python_command
+from horovod.runner.environment import rank_environments
+from horovod.runner.job import Job
+from horovod.runner.machines import Machine
+from horovod.runner.mpi_dialects import (
+    Devices,
+    Dialect,
+    Layout,
+    choose_devices,
+    with_users_paths,
+    without_outer_job,
+)
+from horovod.runner.sites import Event, RemoteSite
+from horovod.runner.spec import Ending, NotStarted
+from horovod.runner.stdin import no_input
+from horovod.runner.supervisor import SECONDS_TO_NOTICE, describe_status, exit_status
+
+# The store's address. Ranks do not meet there, but a rank that fails says there whom it blames.
+BLAME_VARIABLE = "HOROVOD_BLAME_ADDRESS"
+# Once its last rank has gone, mpirun removes its files and stops its daemons.
+_SECONDS_FOR_MPIRUN = 10.0
+# An mpirun that has killed some ranks exits when it has killed the rest; but Hydra may never.
+_SECONDS_FOR_CAUSE = 4.0
+
+
+@dataclass
+class _Arrival:
+    """An agent that mpirun has started, and that waits for its rank."""
+
+    machine: Machine
+    connection: socket.socket
+    facts: Facts
+
+
+def _child_command(function: str) -> list[str]:
+    return python_command(f"from horovod.runner.mpi_children import {function}; {function}()")
+
+
+def _daemons_shell() -> str:
+    """Open MPI writes its daemon's command in the language of the user's login shell."""
+    with contextlib.suppress(KeyError):
+        if (shell := pwd.getpwuid(os.geteuid()).pw_shell).endswith("csh"):
+            return shell
+    return "/bin/sh"
+
+
+class _Mpirun:
+    """Other threads run `_serve`, and it posts the rest to the thread that runs the job."""
+
+    def __init__(self, job: Job, dialect: Dialect) -> None:
+        self._job = job
+        self._supervisor = job.supervisor
+        self._dialect = dialect
+        self._machines = job.locate_machines()
+        if not any(machine.is_local for machine in self._machines):
+            self._machines.append(Machine(socket.gethostname(), [], is_local=True))
+        self._here = next(machine for machine in self._machines if machine.is_local)
+        self._arrivals: dict[int, _Arrival] = {}
+        self._ranks: dict[int, RemoteSite] = {}
+        self._shells: dict[Machine, queue.SimpleQueue[int]] = {}  # Each awaits its daemon's status.
+        self._status: int | None = None  # mpirun's.
+        self._fault: Ending | None = None
+        self._is_over = False
+
+    def _name_for_mpi(self, machine: Machine) -> str:
+        return machine.name if machine.is_local else machine.hosts[0].name
+
+    def _check_names(self) -> None:
+        counts = Counter(map(self._name_for_mpi, self._machines))
+        for machine in self._machines:
+            name = self._name_for_mpi(machine)
+            is_login = machine.hosts and machines.is_another_login(machine.hosts[0])
+            if not machine.is_local and (
+                counts[name] > 1 or (is_login and network.is_this_host(name))
+            ):
+                raise ValueError(
+                    f"mpirun tells hosts apart by name alone, and would ignore the user or port of "
+                    f"{name}; give it a name of its own in ~/.ssh/config, or pass --gloo"
+                )
+
+    def _choose_devices(self) -> dict[str, Devices | None]:
+        asked = self._job.spec.text("HOROVOD_GLOO_IFACE").replace(",", " ").split()
+        links = {one.name: site.facts.links for one, site in self._job.sites.items() if one.hosts}
+        return choose_devices(asked, links)
+
+    def _own_address(self) -> str | None:
+        """The one that every ssh connection comes from, unless that is some gateway's."""
+        seen = {
+            machine.facts.environment.get("SSH_CONNECTION", "").partition(" ")[0]
+            for machine in self._machines
+            if machine.facts is not None
+        }
+        own = self._job.sites[self._here].facts.links.addresses.values()
+        address = seen.pop() if len(seen) == 1 else ""
+        return address if address in own and not network.is_plainly_this_host(address) else None
+
+    def _make_file(self, text: str) -> str:
+        """A file that can be read or run by its path, and that nothing can leave behind."""
+        descriptor = os.memfd_create("horovod")
+        self._job.cleanup.callback(os.close, descriptor)
+        os.write(descriptor, os.fsencode(text))
+        return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
+
+    def _start_tool(self, machine: Machine, command: list[str], defaults: dict[str, str]) -> None:
+        environment = defaults | without_outer_job(self._job.environment(machine))
+        environment[mpi_children.MACHINE_VARIABLE] = str(self._machines.index(machine))
+        only = [{"rank": 0, "environment": {}}]
+        self._job.sites[machine].order(command=command, environment=environment, ranks=only)
+
+    def _start_mpirun(self) -> None:
+        slots = {self._name_for_mpi(one): one.slots for one in self._machines if one.hosts}
+        stand_in = shlex.join(_child_command("remote_shell"))
+        layout = Layout(
+            slots,
+            self._here.name,
+            self._own_address(),
+            self._make_file(f'#!/bin/sh\nexec {stand_in} "$@"\n'),
+            self._make_file,
+        )
+        command = [*self._dialect.command(layout), *_child_command("rank")]
+        self._supervisor.say(f"running {shlex.join(command)}")
+        self._start_tool(self._here, command, self._dialect.mpirun_variables(layout))
+
+    def _start_daemon(self, words: list[str], status: "queue.SimpleQueue[int]") -> None:
+        """`words` are ssh's options, a host and a command."""
+        remote = {self._name_for_mpi(one): one for one in self._machines if not one.is_local}
+        position = next((n for n, word in enumerate(words) if word in remote), None)
+        if position is None or (machine := remote[words[position]]) in self._shells:
+            self._fail(f"mpirun asks for a host that is not in the job: {shlex.join(words[:3])}")
+            status.put(1)
+            return
+        self._shells[machine] = status
+        self._start_tool(machine, [_daemons_shell(), "-c", " ".join(words[position + 1 :])], {})
+
+    def _serve(self, connection: socket.socket) -> None:
+        sockets.admit(connection, self._job.store.key)
+        message = sockets.read_json(connection.fileno())
+        if "shell" in message:
+            status: queue.SimpleQueue[int] = queue.SimpleQueue()
+            self._supervisor.post(functools.partial(self._start_daemon, message["shell"], status))
+            sockets.send_json(connection.fileno(), status.get())
+            return
+        machine = self._machines[int(message["machine"])]
+        arrival = _Arrival(machine, connection.dup(), sites.greet(connection, 1, {}))
+        self._supervisor.post(functools.partial(self._on_arrival, message["rank"], arrival))
+
+    def _on_arrival(self, rank: int, arrival: _Arrival) -> None:
+        is_new = rank in range(self._job.spec.size) and rank not in self._arrivals
+        if is_new and arrival.machine.hosts and not self._is_over:
+            self._arrivals[rank] = arrival
+            return
+        arrival.connection.close()
+        self._fail(
+            f"mpirun has started a rank {rank} on {arrival.machine.name} that is not in the job; "
+            "--mpi-args must not change the hosts or the number of ranks"
+        )
+
+    def _fail(self, message: str, status: int = 1) -> None:
+        self._fault = self._fault or Ending(status or 1, message)
+
+    def _on_tool_event(self, machine: Machine, event: Event | None) -> None:
+        if event is None:
+            self._fault = self._fault or self._job.explain_loss(machine, self._ranks_on(machine))
+        elif "status" not in event:
+            return
+        status = 255 if event is None else event["status"]
+        how = (event or {}).get("error") or describe_status(status)
+        if machine.is_local:
+            self._status = status
+            if not self._ranks:
+                self._fail(f"mpirun did not start the ranks: it {how}", exit_status(status))
+            return
+        if machine in self._shells:
+            self._shells[machine].put(exit_status(status))
+        if status != 0 and not self._ranks:
+            self._fail(
+                f"cannot start on {machine.name}: MPI's daemon {how}; every host needs the MPI of "
+                f"{self._dialect.program} at the same path, and must reach this one"
+            )
+
+    def _ranks_on(self, machine: Machine) -> list[int]:
+        return sorted(rank for rank, one in self._arrivals.items() if one.machine is machine)
+
+    def _await_arrivals(self) -> None:
+        size = self._job.spec.size
+        in_time = self._supervisor.wait_while_starting(
+            self._job.deadline, lambda: self._fault or len(self._arrivals) == size
+        )
+        if self._fault is not None:
+            raise NotStarted(self._fault)
+        if not in_time:
+            late = [one.name for one in self._machines if len(self._ranks_on(one)) < one.slots]
+            why = machines.too_slow(self._job.spec, "mpirun did not start the ranks")
+            raise NotStarted(Ending(1, f"cannot start on {', '.join(late)}: {why}"))
+
+    def _places(self) -> list[dict[str, str]]:
+        """Where mpirun has put the ranks, which --mpi-args may have changed."""
+        names = machines.host_names(self._job.spec.hosts)
+        placed = {}
+        for machine in self._machines:
+            slots = [names[host] for host in machine.hosts for _ in range(host.slots)]
+            for index, rank in enumerate(self._ranks_on(machine)):
+                placed[rank] = slots[index % len(slots)]
+        return rank_environments([placed[rank] for rank in sorted(placed)])
+
+    def _start_rank(self, rank: int, place: dict[str, str], devices: Devices | None) -> None:
+        arrival = self._arrivals[rank]
+        files = [self._job.open_files(rank, is_local=False)]
+        site = self._ranks[rank] = RemoteSite(arrival.connection, arrival.facts, files, {})
+        host = self._job.sites[arrival.machine].facts
+        given = with_users_paths(arrival.facts.environment, os.environ)
+        crowded = len(self._ranks_on(arrival.machine)) > host.cores
+        environment = self._dialect.rank_variables(given, devices, crowded) | given
+        # An mpirun may pass on those of its own host.
+        environment |= host.services | {"HOROVOD_CONTROLLER": "mpi"}
+        self._supervisor.start_ranks(
+            site,
+            environment,
+            {rank: place},
+            arrival.machine.name,
+            functools.partial(self._explain_loss, rank),
+            # Only mpirun can tell whether the others still need this one.
+            on_success=site.release,
+        )
+
+    def _explain_loss(self, rank: int) -> Ending:
+        self._supervisor.wait(_SECONDS_FOR_CAUSE, lambda: self._fault or self._status is not None)
+        if self._fault is not None:
+            return self._fault
+        usual = "as it does when a rank aborts, or exits without MPI_Init or MPI_Finalize"
+        if self._status is None:
+            place = f"rank {rank} on {self._arrivals[rank].machine.name}"
+            return Ending(1, f"{place} was killed, probably by MPI, {usual}")
+        message = f"mpirun ended the job, {usual}: it {describe_status(self._status)}"
+        return Ending(exit_status(self._status) or 1, message)
+
+    def _wind_up(self, ending: Ending) -> Ending:
+        sites.end_all(list(self._ranks.values()))
+        if ending.status != 0 and self._ranks:
+            # mpirun kills every agent when the first has gone, with any output that it still holds.
+            is_patient = ending.rank is not None
+            deadline = None if is_patient else time.monotonic() + SECONDS_TO_NOTICE
+            for site in self._ranks.values():
+                site.wait_for_output(deadline)
+            if is_patient or self._status is None:
+                self._job.output.mute_tools()  # It would only guess at what has been reported.
+            for site in self._ranks.values():
+                site.close()
+        if self._ranks:
+            self._supervisor.wait(_SECONDS_FOR_MPIRUN, lambda: self._status is not None)
+        if ending.status == 0 and self._status:
+            message = f"the ranks succeeded, but mpirun {describe_status(self._status)}"
+            return Ending(exit_status(self._status), message)
+        return ending
+
+    def _close(self) -> None:
+        self._is_over = True
+        for status in self._shells.values():
+            status.put(0)
+        for rank, arrival in self._arrivals.items():
+            (self._ranks.get(rank) or arrival.connection).close()
+
+    def run(self) -> Ending:
+        job = self._job
+        self._check_names()
+        server = job.cleanup.enter_context(contextlib.closing(sockets.Server("mpi", self._serve)))
+        job.services[mpi_children.SERVICE_VARIABLE] = server.address
+        job.services[BLAME_VARIABLE] = job.store.address
+        job.connect(self._machines, lambda _: 1)
+        job.cleanup.callback(self._close)
+        for machine in self._machines:
+            pipes = job.output.open_tool_pipes("mpirun" if machine.is_local else machine.name)
+            handle = functools.partial(self._on_tool_event, machine)
+            job.open_site(machine, [[no_input(), *pipes]]).watch(self._supervisor.posting(handle))
+        devices = self._choose_devices()
+        self._start_mpirun()
+        self._await_arrivals()
+        for rank, place in enumerate(self._places()):
+            self._start_rank(rank, place, devices[self._arrivals[rank].machine.name])
+        return self._wind_up(self._supervisor.run())
+
+
+def run_through_mpirun(dialect: Dialect, job: Job) -> Ending:
+    return _Mpirun(job, dialect).run()

@@ -1,0 +1,98 @@
+"""Which controller a job gets, for each build and each wish, and which mpirun."""
+
+import sys
+
+import pytest
+
+from harness import horovodrun
+from horovod.common import util
+from horovod.runner.controller import choose_controller
+from horovod.runner.hosts import Host
+from horovod.runner.mpi_dialects import Devices, Hydra, choose_devices, find_mpirun
+from horovod.runner.network import Links
+from horovod.runner.spec import JobSpec
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    def choose(built, hosts, controller="", backend="", **options):
+        reason = lambda part: None if part in built else f"run `add {part}`"  # noqa: E731
+        monkeypatch.setattr(util, "why_not_built", reason)
+        monkeypatch.setenv("HOROVOD_CPU_OPERATIONS", backend)
+        places = [Host(f"host{number}", 2) for number in range(hosts)]
+        spec = JobSpec(["true"], places, {"HOROVOD_CONTROLLER": controller}, **options)
+        return choose_controller(spec)[0]
+
+    return choose
+
+
+@pytest.mark.parametrize(
+    ("built", "hosts", "controller", "backend", "chosen"),
+    [
+        ("", 1, "", "", "gloo"),
+        ("", 1, "gloo", "shm", "gloo"),
+        ("mpi", 1, "auto", "", "gloo"),
+        ("mpi", 2, "", "", "mpi"),
+        ("gloo mpi", 2, "", "", "gloo"),
+        ("gloo mpi", 2, "MPI", "gloo", "mpi"),
+        ("gloo mpi", 1, "Auto", "MPI", "mpi"),
+    ],
+)
+def test_the_choice(choose, built, hosts, controller, backend, chosen):
+    assert choose(built, hosts, controller, backend) == chosen
+
+
+@pytest.mark.parametrize(
+    ("built", "hosts", "controller", "backend", "message"),
+    [
+        ("", 2, "", "", "has neither\nGloo: run `add gloo`\nMPI: run `add mpi`"),
+        ("gloo", 1, "mpi", "", "not built: run `add mpi`"),
+        ("gloo", 1, "", "mpi", "because HOROVOD_CPU_OPERATIONS is mpi, and it is not built"),
+        ("mpi", 2, "gloo", "", "needs Gloo, which is not built: run `add gloo`"),
+        ("mpi", 1, "", "gloo", "needs Gloo, which is not built"),
+        ("gloo mpi", 1, "gloo", "mpi", "pass --mpi instead of --gloo"),
+        ("gloo mpi", 2, "", "SHM", "shared memory cannot join 2 hosts"),
+    ],
+)
+def test_refusals(choose, built, hosts, controller, backend, message):
+    with pytest.raises(ValueError, match=message):
+        choose(built, hosts, controller, backend)
+
+
+def test_flags_for_mpirun_need_mpirun(choose):
+    with pytest.raises(ValueError, match="--mpi-args and --tcp would do nothing"):
+        choose("gloo mpi", 2, mpi_args="-x A", tcp=True)
+    assert choose("mpi", 2, mpi_args="-x A", tcp=True) == "mpi"
+
+
+def test_verbose_says_what_was_chosen_and_why():
+    first, second = horovodrun("-np", 1, "--verbose", "true").stderr.splitlines()
+    assert first.startswith("horovodrun: the controller is gloo, because it is the default")
+    assert second.startswith("horovodrun: rank 0 is process ")
+
+
+def test_mpirun_is_looked_for_on_the_path_and_then_beside_python(tmp_path, monkeypatch):
+    def add(name, version):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(f"#!/bin/sh\necho '{version}'")
+        (tmp_path / name).chmod(0o755)
+
+    monkeypatch.setenv("PATH", f"{tmp_path}/path")
+    monkeypatch.setattr(sys, "executable", f"{tmp_path}/bin/python")
+    spec = JobSpec(["true"], [Host("localhost", 1)])
+    with pytest.raises(ValueError, match=f"no mpirun or mpiexec on PATH or in {tmp_path}/bin"):
+        find_mpirun(spec)
+    add("bin/mpirun", "Intel(R) MPI Library for Linux* OS")
+    assert isinstance(find_mpirun(spec), Hydra)
+    add("path/mpiexec", "Other 1.0")
+    with pytest.raises(ValueError, match=r"path/mpiexec is neither .* says 'Other 1\.0'"):
+        find_mpirun(spec)
+
+
+def test_mpi_is_kept_from_an_address_that_several_hosts_have():
+    def hosts(**more):
+        own = {name: {"lo": "127.0.0.1", "eth0": f"10.0.0.{name}", **more} for name in "12"}
+        return {name: Links(["lo", "eth0"], own[name], ["mlx5_0:1"]) for name in own}
+
+    assert choose_devices([], hosts()) == {"1": None, "2": None}
+    assert choose_devices([], hosts(docker0="172.17.0.1"))["2"] == Devices(["eth0"], ["mlx5_0:1"])
