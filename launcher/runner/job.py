@@ -3,11 +3,10 @@
 import contextlib
 import functools
 import os
-import resource
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from horovod.runner import machines, sites, sockets
+from horovod.runner import descriptors, machines, sites, sockets
 from horovod.runner.environment import forwarded, rank_environments, with_defaults
 from horovod.runner.machines import Machine
 from horovod.runner.output import Output
@@ -19,8 +18,6 @@ from horovod.runner.store import Store, list_ranks
 from horovod.runner.supervisor import SECONDS_TO_NOTICE, Supervisor
 
 STORE_VARIABLE = "HOROVOD_RENDEZVOUS"
-# Pipes, saved output and connections, at both ends of a tunnel.
-_FILES_PER_RANK = 24
 
 
 class Job:
@@ -107,24 +104,6 @@ def run_ranks(job: Job) -> Ending:
     return job.supervisor.run()
 
 
-def _fill_standard_descriptors() -> None:
-    """If one was closed, as by `>&-`, whatever we open next would be taken for it."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _enough_files(size: int) -> Iterator[None]:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = len(os.listdir("/proc/self/fd")) + _FILES_PER_RANK * (size + 2)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-
-
 def run_job(
     spec: JobSpec,
     run: Callable[[Job], Ending] = run_ranks,
@@ -134,9 +113,9 @@ def run_job(
 
     `prepare` may add to the job's services.
     """
-    _fill_standard_descriptors()
+    descriptors.fill_standard_descriptors()
     with contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(_enough_files(spec.size))
+        cleanup.enter_context(descriptors.enough_for(spec.size))
         job = Job(spec, cleanup.enter_context(contextlib.closing(Store(spec.size))), cleanup)
         pump = sockets.start_thread(lambda: job.output.pump(job.supervisor.on_output_error))
         with job.supervisor.handling_signals():

@@ -13,12 +13,12 @@ import pwd
 import queue
 import shlex
 import socket
-import time
 from collections import Counter
 from dataclasses import dataclass
 
 from horovod.runner import machines, mpi_children, network, sites, sockets
 from horovod.runner.agent import Facts, python_command
+from horovod.runner.descriptors import memory_file
 from horovod.runner.environment import rank_environments
 from horovod.runner.job import Job
 from horovod.runner.machines import Machine
@@ -116,7 +116,7 @@ class _Mpirun:
 
     def _make_file(self, text: str) -> str:
         """A file that can be read or run by its path, and that nothing can leave behind."""
-        descriptor = os.memfd_create("horovod")
+        descriptor = memory_file()
         self._job.cleanup.callback(os.close, descriptor)
         os.write(descriptor, os.fsencode(text))
         return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
@@ -254,20 +254,30 @@ class _Mpirun:
         message = f"mpirun ended the job, {usual}: it {describe_status(self._status)}"
         return Ending(exit_status(self._status) or 1, message)
 
+    def _await_output(self, seconds: float | None) -> None:
+        """mpirun kills every agent when one has failed, with any output that it still holds."""
+        arrived: list[bool] = []
+
+        def wait() -> None:
+            for site in self._ranks.values():
+                site.wait_for_output()
+            self._supervisor.post(lambda: arrived.append(True))
+
+        sockets.start_thread(wait)
+        self._supervisor.wait(seconds, lambda: arrived or self._supervisor.stop)
+        self._supervisor.wait(SECONDS_TO_NOTICE, lambda: arrived)
+
     def _wind_up(self, ending: Ending) -> Ending:
         sites.end_all(list(self._ranks.values()))
-        if ending.status != 0 and self._ranks:
-            # mpirun kills every agent when the first has gone, with any output that it still holds.
-            is_patient = ending.rank is not None
-            deadline = None if is_patient else time.monotonic() + SECONDS_TO_NOTICE
-            for site in self._ranks.values():
-                site.wait_for_output(deadline)
-            if is_patient or self._status is None:
-                self._job.output.mute_tools()  # It would only guess at what has been reported.
-            for site in self._ranks.values():
-                site.close()
-        if self._ranks:
-            self._supervisor.wait(_SECONDS_FOR_MPIRUN, lambda: self._status is not None)
+        is_ranks_doing = ending.status == 0 or ending.rank is not None
+        self._await_output(None if is_ranks_doing else 0)
+        if ending.status == 0 and self._supervisor.stop is not None:
+            ending = self._supervisor.stop
+        if ending.rank is not None or (ending.status != 0 and self._status is None):
+            self._job.output.mute_tools()  # They would only guess at what has been reported.
+        for site in self._ranks.values():
+            site.close()
+        self._supervisor.wait(_SECONDS_FOR_MPIRUN, lambda: self._status is not None)
         if ending.status == 0 and self._status:
             message = f"the ranks succeeded, but mpirun {describe_status(self._status)}"
             return Ending(exit_status(self._status), message)

@@ -138,17 +138,17 @@ class RemoteSite(Site):
 
         sockets.start_thread(carry)
 
-    def wait_for_output(self, deadline: float | None) -> None:
+    def wait_for_output(self) -> None:
         """Returns when all of it has crossed the tunnel."""
         for output in self._outputs:
-            output.wait(None if deadline is None else deadline - time.monotonic())
+            output.wait()
 
     def release(self) -> None:
         """Lets the agent exit as soon as its keeper has, and its output has crossed."""
 
         def hang_up() -> None:
             self.wait(time.monotonic() + _SECONDS_TO_END)
-            self.wait_for_output(None)
+            self.wait_for_output()
             sockets.hang_up(self._connection)
 
         self.dismiss()

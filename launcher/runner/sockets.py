@@ -34,6 +34,7 @@ def listen(purpose: str) -> tuple[socket.socket, str]:
     """A new listening socket, and its address."""
     name = f"horovod-{purpose}-{secrets.token_hex(8)}"
     listener = socket.socket(socket.AF_UNIX)
+    listener.setblocking(True)  # Whatever default timeout the caller of `horovod.run` has set.
     listener.bind(f"\0{name}")
     listener.listen(socket.SOMAXCONN)
     return listener, f"@{name}"
@@ -46,6 +47,7 @@ def is_own_user(connection: socket.socket) -> bool:
 
 def connect(address: str) -> socket.socket:
     with socket.socket(socket.AF_UNIX) as connection:
+        connection.setblocking(True)
         connection.connect(f"\0{address.removeprefix('@')}")
         if not is_own_user(connection):
             raise PermissionError(f"the socket {address} is another user's")
@@ -103,7 +105,6 @@ def _read(receive: Callable[[int], bytes], size: int) -> bytes:
 def dial(variable: str) -> socket.socket:
     """Connects to the launcher's service whose address is in a variable, and shows the key."""
     connection = connect(os.environ[variable])
-    connection.setblocking(True)
     connection.sendall(os.environ[KEY_VARIABLE].encode())
     return connection
 

@@ -19,6 +19,7 @@ from collections.abc import Sequence
 import horovod
 from horovod.runner import sites, sockets
 from horovod.runner.agent import Facts
+from horovod.runner.descriptors import memory_file
 from horovod.runner.hosts import Host
 
 # What Python needs in order to start and to find the package.
@@ -121,7 +122,7 @@ class Ssh:
         for flag, value in (("-l", host.user), ("-p", host.port or port), ("-i", identity_file)):
             self.command += [flag, str(value)] if value else []
         self.command += ["--", host.name, "exec /bin/sh"]
-        self._complaints = os.memfd_create("ssh-stderr")
+        self._complaints = memory_file()
         self._old_complaints = 0
         self._has_met = False
         self.connection, theirs = socket.socketpair()

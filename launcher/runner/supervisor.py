@@ -58,7 +58,7 @@ class Supervisor:
         self._hosts: dict[int, str] = {}
         self._statuses: dict[int, int] = {}  # In order of exit; negative for a signal.
         self._lost: dict[int, Callable[[], Ending]] = {}  # Ranks whose status will never come.
-        self._stop: Ending | None = None  # Why the launcher itself ends the job.
+        self.stop: Ending | None = None  # Why the launcher itself ends the job.
         self._impatient = False
 
     def post(self, call: Callable[[], None]) -> None:
@@ -84,9 +84,9 @@ class Supervisor:
         return bool(until())
 
     def wait_while_starting(self, deadline: float, until: Callable[[], object]) -> bool:
-        self.wait(deadline - time.monotonic(), lambda: self._stop or until())
-        if self._stop is not None:
-            raise NotStarted(self._stop)
+        self.wait(deadline - time.monotonic(), lambda: self.stop or until())
+        if self.stop is not None:
+            raise NotStarted(self.stop)
         return bool(until())
 
     def start_ranks(
@@ -143,8 +143,8 @@ class Supervisor:
             site.order(signal=number)
 
     def _request_stop(self, ending: Ending, number: int) -> None:
-        if self._stop is None:
-            self._stop = ending
+        if self.stop is None:
+            self.stop = ending
             self._signal_ranks(number)
 
     def on_output_error(self, error: OSError) -> None:
@@ -163,7 +163,7 @@ class Supervisor:
             self.wait(_SECONDS_TO_SUSPEND, lambda: self._suspended.issuperset(self._sites))
             os.kill(os.getpid(), signal.SIGSTOP)
             self._signal_ranks(signal.SIGCONT)
-        elif self._stop is not None and number == signal.SIGINT:
+        elif self.stop is not None and number == signal.SIGINT:
             self._impatient = True
         else:
             self._request_stop(Ending(128 + number, f"stopped by {_signal_name(number)}"), number)
@@ -213,10 +213,10 @@ class Supervisor:
 
     def run(self) -> Ending:
         """Returns when the ranks have exited, or have had their time to."""
-        self._wait_for_ranks(None, lambda: self._stop or any(self._statuses.values()))
-        if self._stop is not None:
+        self._wait_for_ranks(None, lambda: self.stop or any(self._statuses.values()))
+        if self.stop is not None:
             self._wait_for_ranks(_SECONDS_TO_SAVE)
-            return self._stop
+            return self.stop
         if not any(self._statuses.values()):
             return Ending()
         ending = self._first_cause()

@@ -1,4 +1,6 @@
 import os
+import socket
+import time
 
 import pytest
 
@@ -27,6 +29,14 @@ def test_the_first_exception_is_raised_with_its_traceback():
     assert "in fail_on_rank_1" in str(caught.value.__cause__)
 
 
+def test_the_callers_default_timeout_for_sockets_does_not_matter():
+    socket.setdefaulttimeout(0.001)
+    try:
+        assert horovod.run(time.sleep, (0.1,)) == [None]
+    finally:
+        socket.setdefaulttimeout(None)
+
+
 def test_other_failures():
     with pytest.raises(RuntimeError, match="exited with status 4"):
         horovod.run(os._exit, (4,))
@@ -34,5 +44,9 @@ def test_other_failures():
         horovod.run(os._exit, (0,))
     with pytest.raises(ValueError, match="num_proc is 0"):
         horovod.run(print, num_proc=0)
+    with pytest.raises(ValueError, match="use_gloo and use_mpi are both true"):
+        horovod.run(print, use_gloo=True, use_mpi=True)
+    with pytest.raises(ValueError, match="the port is 'ssh'"):
+        horovod.run(print, ssh_port="ssh")
     with pytest.raises(ValueError, match="min_num_proc: this release"):
         horovod.run(print, min_np=1)

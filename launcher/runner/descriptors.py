@@ -1,0 +1,38 @@
+"""Chores with this process's file descriptors."""
+
+import contextlib
+import ctypes
+import os
+import resource
+from collections.abc import Iterator
+
+# Pipes, saved output and connections, at both ends of a tunnel.
+_FILES_PER_RANK = 24
+_MFD_CLOEXEC = 1
+
+
+def memory_file() -> int:
+    # Not os.memfd_create, which a Python built for an old C library lacks.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"horovod", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+def fill_standard_descriptors() -> None:
+    """If one was closed, as by `>&-`, whatever we open next would be taken for it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+@contextlib.contextmanager
+def enough_for(size: int) -> Iterator[None]:
+    """Raises the limit on open files as far as `size` ranks need."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = len(os.listdir("/proc/self/fd")) + _FILES_PER_RANK * (size + 2)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
