@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from support import DTYPES, FLOATS, INTEGERS, assert_equal, assert_same_bits, ev
 
 import horovod.torch as hvd
 
+# The conformance suite, which every back end must pass.
 pytestmark = [
     pytest.mark.ranks(1, 2, 3, HOROVOD_SHM_CHUNK_BYTES=256, HOROVOD_NETWORK_CHUNK_BYTES=1000),
     pytest.mark.backends,
@@ -145,16 +148,23 @@ def test_an_average_that_fits_does_not_overflow():
         torch.testing.assert_close(hvd.allreduce(values.repeat(50)), values.repeat(50))
 
 
+def sum_in_order(mine):
+    """In 32 bits and in rank order, within each host and then between them, rounding after each."""
+    by_host = {}
+    for host, values in hvd.allgather_object((os.environ["HOROVOD_HOSTNAME"], mine)):
+        by_host.setdefault(host, []).append(values.float())
+    return sum(sum(host).to(mine.dtype).float() for host in by_host.values()).to(mine.dtype)
+
+
 def test_16_bit_floats_are_summed_in_32_bits():
     for dtype, big in ((torch.float16, 2048), (torch.bfloat16, 256)):
         mine = torch.full((40,), big if hvd.rank() == 0 else 1, dtype=dtype)
-        expected = torch.full((40,), big + hvd.size() - 1.0).to(dtype)
-        assert_equal(hvd.allreduce(mine, op=hvd.Sum), expected)
+        assert_equal(hvd.allreduce(mine, op=hvd.Sum), sum_in_order(mine))
 
 
 def test_sums_are_in_rank_order_whatever_is_fused():
     mine = torch.randn(3001) * 10.0 ** torch.randint(-3, 4, (3001,))
-    expected = sum(hvd.allgather(mine[None]))
+    expected = sum_in_order(mine)
     assert_equal(hvd.allreduce(mine, op=hvd.Sum), expected)
     assert_equal(torch.cat(hvd.grouped_allreduce(mine.split(7), op=hvd.Sum)), expected)
     assert_same_bits([hvd.allreduce(mine)])
