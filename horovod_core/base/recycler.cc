@@ -24,6 +24,9 @@ Block* pop(Block*& list) { return std::exchange(list, list->next); }
 // It has no destructor, so that it is still there for what is freed late in a thread's exit.
 struct Shelf {
   std::array<Block*, kSizes + 1> blocks;  // By size, in units.
+  // Likewise, how many this thread has taken and not had back. It keeps no more than that, or the
+  // engine's thread would hoard what callers allocate, and look like a leak until it was full.
+  std::array<size_t, kSizes + 1> lent;
   size_t room;
   bool is_open;
 };
@@ -43,6 +46,7 @@ struct Closer {
 void* take_block(size_t bytes) {
   const size_t units = bytes / kUnit + 1;
   Shelf& own = shelf;
+  if (units <= kSizes) ++own.lent[units];
   if (units > kSizes || own.blocks[units] == nullptr) return ::operator new(units * kUnit);
   own.room += units * kUnit;
   return pop(own.blocks[units]);
@@ -56,7 +60,9 @@ void give_block(void* block, size_t bytes) noexcept {
     own.is_open = true;
     own.room = kMostKeptBytes;
   }
-  if (units > kSizes || units * kUnit > own.room) return ::operator delete(block);
+  if (units > kSizes || own.lent[units] == 0) return ::operator delete(block);
+  --own.lent[units];
+  if (units * kUnit > own.room) return ::operator delete(block);
   own.room -= units * kUnit;
   own.blocks[units] = new (block) Block{own.blocks[units]};  // NOLINT(*-owning-memory)
 }

@@ -373,9 +373,7 @@ def live_bytes():
     return mapped + in_arenas + 16 * sys.getallocatedblocks()  # Python's smallest block.
 
 
-# With one bucket, the caller completes each operation itself. Those that the engine's thread
-# completes go to fill that thread's 4 MiB of recycled blocks, at a rate that depends on timing.
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, HOROVOD_BUCKET_BYTES=1)
 def test_memory_is_flat():
     weights = [nn.Parameter(torch.zeros(2)) for _ in range(2)]
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, 0.1))
