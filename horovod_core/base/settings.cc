@@ -26,7 +26,7 @@ constexpr auto kTable = std::to_array<hvd_setting>({
      "The back end for tensors in host memory. auto is shm in a host, and Gloo or MPI between.", 0},
     {"HOROVOD_CONTROLLER", "", "", "controller", "choice", "auto gloo mpi", "auto",
      "How ranks find one another. gloo is Horovod's name for a rendezvous that needs no MPI.", 0},
-    {"HOROVOD_NETWORK_CHUNK_BYTES", "", "", "", "bytes", "", "1048576",
+    {"HOROVOD_NETWORK_CHUNK_BYTES", "", "", "", "bytes", "", "524288",
      "What a rank hands to Gloo or MPI in one step of their pipeline.", 16},
     {"HOROVOD_HIERARCHICAL_ALLREDUCE", "--hierarchical-allreduce", "--no-hierarchical-allreduce",
      "params.hierarchical_allreduce", "boolean", "", "1",

@@ -50,6 +50,21 @@ MpiController::MpiController(const hvd_init_options& options, const Settings& se
   rank_ = static_cast<int>(std::ranges::find(world, place.rank) - world.begin());
   size_ = static_cast<int>(world.size());
   group_ = plugin.join(handle, world, patience());
+  const auto address = environment_variable("HOROVOD_BLAME_ADDRESS");
+  if (address && launch.by == Launch::By::horovodrun) {
+    std::vector<int> launched;
+    launched.reserve(world.size());
+    for (const std::string& card : group_->allgather(concat(launch.rank), patience())) {
+      launched.push_back(std::stoi(card));
+    }
+    const StoreTicket ticket{*address, environment_variable("HOROVOD_SECRET_KEY").value_or(""),
+                             launch.rank};
+    launcher_ = std::make_unique<StoreController>(ticket, launched, timeout_, interrupted_);
+  }
+}
+
+void MpiController::blame(int culprit) {
+  if (launcher_) launcher_->blame(culprit);
 }
 
 WhileWaiting MpiController::patience() const {

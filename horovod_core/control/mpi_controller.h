@@ -3,6 +3,7 @@
 #include "backends/mpi/library.h"
 #include "control/controller.h"
 #include "control/launch.h"
+#include "control/store_controller.h"
 
 namespace hvd {
 
@@ -15,6 +16,7 @@ class MpiController final : public Controller {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
   std::vector<std::string> allgather(const std::string& card) override;
+  void blame(int culprit) override;
   [[nodiscard]] MpiGroup* mpi() override { return group_.get(); }
 
   [[nodiscard]] const std::string& library() const { return library_.path; }
@@ -34,6 +36,7 @@ class MpiController final : public Controller {
   int rank_ = 0;
   int size_ = 0;
   std::unique_ptr<MpiGroup> group_;
+  std::unique_ptr<StoreController> launcher_;  // Under horovodrun, which wants to know the culprit.
 };
 
 }  // namespace hvd

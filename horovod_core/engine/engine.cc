@@ -312,13 +312,14 @@ bool Engine::exchange() {
 Outcome Engine::why_left() {
   const Lock lock(mutex_);
   if (refusal_) return *refusal_;
-  const Topology& topology = host_.topology();
-  const int relay = negotiator_.has_left(0) ? 0 : topology.leader_of(topology.own_host());
-  return {
-      Status::peer_lost,
-      concat(describe_leaving(relay), "; no process set goes on without it, since it passes on ",
-             "this rank's messages between hosts"),
-      relay};
+  // A relay has ended, and taken this rank with it.
+  const int first = negotiator_.first_to_leave();
+  const int leader = host_.topology().neighbours().front();
+  const std::string consequence = concat("; no process set can go on, since rank ",
+                                         negotiator_.has_left(0) ? 0 : leader,
+                                         " passed this rank's messages between hosts");
+  const bool has_sets = negotiator_.process_sets().size() > 1;
+  return {Status::peer_lost, describe_leaving(first) + (has_sets ? consequence : ""), first};
 }
 
 void Engine::carry_out(int sender) {

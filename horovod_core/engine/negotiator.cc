@@ -53,7 +53,10 @@ void Negotiator::apply(int sender, std::string_view message, std::vector<Decisio
     if (type == RecordType::announce) {
       announce();
     } else if (type == RecordType::leave) {
-      for (const int rank : record_.senders()) left_.insert(rank);
+      for (const int rank : record_.senders()) {
+        if (!left_.contains(rank)) leavers_.push_back(rank);
+        left_.insert(rank);
+      }
       decide_all_possible();
     } else {
       anyone_blocked |= type == RecordType::blocked;
@@ -137,9 +140,9 @@ void Negotiator::decide_if_possible(Pending& pending) {
     return fail(pending, Status::mismatch,
                 "its process set has been removed; wait for a set's operations before removing it");
   }
-  if (!left_.empty()) {
-    for (const int rank : *entry.members) {
-      if (!left_.contains(rank)) continue;
+  // The first to leave is the cause: the others may have left because of it.
+  for (const int rank : leavers_) {
+    if (is_member(*entry.members, rank)) {
       return fail(pending, Status::peer_lost, describe_leaving(rank), rank);
     }
   }

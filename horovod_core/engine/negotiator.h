@@ -28,6 +28,7 @@ class Negotiator {
   void apply(int sender, std::string_view message, std::vector<Decision>& decisions);
 
   [[nodiscard]] bool has_left(int rank) const { return left_.contains(rank); }
+  [[nodiscard]] int first_to_leave() const { return leavers_.at(0); }
   [[nodiscard]] bool all_take_part() const { return left_.empty() && joined_.empty(); }
   [[nodiscard]] const std::map<int, Members>& process_sets() const { return process_sets_; }
   [[nodiscard]] int world_size() const { return static_cast<int>(process_sets_.at(0).size()); }
@@ -78,6 +79,7 @@ class Negotiator {
   uint64_t next_order_ = 0;
   RankSet joined_;
   RankSet left_;
+  std::vector<int> leavers_;  // The same ranks, in order of leaving.
 
   // Valid during apply().
   RecordReader record_;

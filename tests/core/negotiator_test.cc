@@ -81,6 +81,14 @@ TEST(Negotiator, ARankThatLeavesFailsOnlyWhatNeedsIt) {
   EXPECT_EQ(decide(negotiator, 1, announcing(make_key(1, "a"))).at(0).outcome.status, Status::ok);
 }
 
+TEST(Negotiator, TheFirstRankToLeaveIsTheCause) {
+  Negotiator negotiator({first_ranks(3)});
+  std::string leave;
+  write_leave(leave);
+  for (const int rank : {1, 0}) decide(negotiator, rank, leave);
+  EXPECT_EQ(decide(negotiator, 2, announcing(make_key(0, "x"))).at(0).outcome.culprit, 1);
+}
+
 TEST(Negotiator, AYieldingRequestGivesWayOnlyToADeadlock) {
   Negotiator negotiator({first_ranks(3), {1, 2}});
   EXPECT_THAT(decide(negotiator, 0, waiting_for("backward", HVD_YIELDING)), IsEmpty());

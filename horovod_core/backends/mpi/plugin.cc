@@ -29,6 +29,10 @@ constexpr Duration kSpinBudget = 1ms;
 constexpr Duration kShortestNap = 50us;
 constexpr Duration kLongestNap = 2ms;
 
+// Over TCP, MPI asks the receiver before it sends more than 64 KiB. The answer queues behind the
+// data that is going the other way, so the two directions would take turns, and lose a third.
+constexpr size_t kLargestMessage = size_t{60} << 10;
+
 void check(int code, const char* call) {
   if (code == MPI_SUCCESS) return;
   char text[MPI_MAX_ERROR_STRING] = {};
@@ -78,13 +82,15 @@ class MpiTransport final : public Transport {
   void post(size_t batch, const Transfer& transfer) override {
     check_running();
     if (batches_.size() <= batch) batches_.resize(batch + 1);
-    MPI_Request* const request = &batches_[batch].emplace_back();
     const auto [direction, peer, tag, data, size] = transfer;
-    const int count = static_cast<int>(size);
-    if (direction == Transfer::Direction::send) {
-      check(MPI_Isend(data, count, MPI_BYTE, peer, tag, communicator_, request), "MPI_Isend");
-    } else {
-      check(MPI_Irecv(data, count, MPI_BYTE, peer, tag, communicator_, request), "MPI_Irecv");
+    for (size_t at = 0; at < size; at += kLargestMessage) {
+      MPI_Request* const request = &batches_[batch].emplace_back();
+      const int count = static_cast<int>(std::min(size - at, kLargestMessage));
+      if (direction == Transfer::Direction::send) {
+        check(MPI_Isend(data + at, count, MPI_BYTE, peer, tag, communicator_, request), "MPI_Isend");
+      } else {
+        check(MPI_Irecv(data + at, count, MPI_BYTE, peer, tag, communicator_, request), "MPI_Irecv");
+      }
     }
   }
 
