@@ -4,8 +4,8 @@ A test marked `@pytest.mark.ranks(2, 3)` runs once for each size, on every rank 
 size. Keyword arguments of the mark are environment variables. All such tests share one launch of
 this file, whose processes call `init()` and `shutdown()` around each.
 
-They run on shared memory, and on the other `BACKENDS` that `@pytest.mark.backends(...)` names, or on
-all if it names none. `pytest --backend NAME` runs every one of them on that back end instead.
+They run on shared memory, and on the other `BACKENDS` that `@pytest.mark.backends(...)` names, or
+on all if it names none. `pytest --backend NAME` runs every one of them on that back end instead.
 """
 
 import contextlib

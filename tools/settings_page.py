@@ -5,10 +5,10 @@ from horovod.common import _core
 INTRODUCTION = """\
 # Settings
 
-A flag of `horovodrun` wins over a key in its `--config-file`, and that over the variable. A variable
-for a size is in bytes, and its flag and key in MiB. A list has commas between its items. A bad value
-is an error that says what is allowed, and a name that is nearly right gets a warning. The sizes, the
-back end and the hierarchy must be the same on every rank.
+A flag of `horovodrun` wins over a key in its `--config-file`, and that over the variable. A size is
+in bytes in a variable, and in MiB in a flag or key. A list has commas between its items. A bad
+value is an error that says what is allowed, and a name that is nearly right gets a warning. The
+sizes, the back end and the hierarchy must be the same on every rank.
 
 | variable | flag | config key | default | meaning |
 | --- | --- | --- | --- | --- |"""

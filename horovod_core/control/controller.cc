@@ -49,6 +49,13 @@ std::optional<std::string> reason_for_mpi(const hvd_init_options& options, const
   return std::nullopt;
 }
 
+void check_address(const std::string& address) {
+  const auto parts = split(address, ':');
+  const double port = parts.size() > 1 ? parse_number(parts.back()).value_or(0) : 0;
+  if (address.starts_with('@') || (port >= 1 && port <= UINT16_MAX && !parts[0].empty())) return;
+  throw_invalid("HOROVOD_RENDEZVOUS is '", address, "'; it must be HOST:PORT, on rank 0's host");
+}
+
 Rendezvous find_rendezvous(const hvd_init_options& options, const Launch& launch) {
   Rendezvous rendezvous{.address = environment_variable("HOROVOD_RENDEZVOUS").value_or(""),
                         .key = environment_variable("HOROVOD_SECRET_KEY").value_or(""),
@@ -57,6 +64,7 @@ Rendezvous find_rendezvous(const hvd_init_options& options, const Launch& launch
                         .one_host = launch.one_host};
   const auto folder = environment_variable("HOROVOD_RENDEZVOUS_DIR");
   if (!rendezvous.address.empty()) {
+    check_address(rendezvous.address);
     if (!rendezvous.key.empty()) return rendezvous;
     throw_invalid(launch.evidence,
                   ", but HOROVOD_SECRET_KEY is not set, so the other ranks cannot ",

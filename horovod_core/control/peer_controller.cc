@@ -60,7 +60,7 @@ void PeerController::admit_all(const Rendezvous& rendezvous, const std::string& 
   const std::string secret = rendezvous.board ? random_secret() : "";
   key_ += secret;
   Door door = rendezvous.board ? Door(addresses_for(rendezvous, settings), key_ + notice)
-                               : Door(split(rendezvous.address, ':').back(), key_ + notice);
+                               : Door(rendezvous.address, key_ + notice);
   if (rendezvous.board) rendezvous.board->post(notice, secret + " " + door.endpoints());
 
   const Patience waiting = patience("the other ranks to call init()");

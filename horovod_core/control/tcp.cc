@@ -144,7 +144,13 @@ Door::Door(std::span<const OwnAddress> addresses, std::string key) : key_(std::m
   }
 }
 
-Door::Door(std::string_view port, std::string key) : key_(std::move(key)) {
+Door::Door(std::string_view endpoint, std::string key) : key_(std::move(key)) {
+  if (endpoint.starts_with("127.") || endpoint.starts_with("localhost:") ||
+      endpoint.starts_with("[::1]")) {
+    listen_on(IpAddress::resolve(endpoint)[0]);
+    return;
+  }
+  const std::string_view port = split(endpoint, ':').back();
   const bool has_ipv6 = static_cast<bool>(FileDescriptor(socket(AF_INET6, SOCK_STREAM, 0)));
   listen_on(IpAddress::resolve(concat(has_ipv6 ? "[::]:" : "0.0.0.0:", port))[0]);
 }

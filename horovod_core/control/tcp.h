@@ -19,8 +19,9 @@ class Door {
 
   // On a free port of each address.
   Door(std::span<const OwnAddress> addresses, std::string key);
-  // On this port of every address.
-  Door(std::string_view port, std::string key);
+  // At "HOST:PORT". Unless that is loopback, it listens on every address, since a host's name often
+  // means another address to itself than to the others.
+  Door(std::string_view endpoint, std::string key);
 
   // For dial(), separated by commas.
   [[nodiscard]] std::string endpoints() const;

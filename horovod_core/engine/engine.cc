@@ -315,9 +315,9 @@ Outcome Engine::why_left() {
   // A relay has ended, and taken this rank with it.
   const int first = negotiator_.first_to_leave();
   const int leader = host_.topology().neighbours().front();
-  const std::string consequence = concat("; no process set can go on, since rank ",
-                                         negotiator_.has_left(0) ? 0 : leader,
-                                         " passed this rank's messages between hosts");
+  const std::string consequence =
+      concat("; no process set can go on, since rank ", negotiator_.has_left(0) ? 0 : leader,
+             " passed this rank's messages between hosts");
   const bool has_sets = negotiator_.process_sets().size() > 1;
   return {Status::peer_lost, describe_leaving(first) + (has_sets ? consequence : ""), first};
 }

@@ -44,12 +44,15 @@ def build_report() -> str:
         lines += ["", f"Available {title}:"]
         lines += [f"    [{' ' if reason else 'X'}] {name}" for name, reason in entries.items()]
         absent |= {name: reason for name, reason in entries.items() if reason}
+    if "MPI" not in absent:
+        families = {"Open MPI": why_not_built("openmpi"), "MPICH": why_not_built("mpich")}
+        absent |= {name: reason for name, reason in families.items() if reason}
     lines += [
         "",
         "On this host:",
         f"    PyTorch: {_torch_status()}",
         f"    Shared memory: {_core.best_cpu_kernels()} kernels",
-        "    The Gloo controller is horovodrun's own store, and needs no library.",
+        "    The Gloo controller is horovod-ng's own rendezvous, and needs no library.",
         "",
         "Not built:",
         *(f"    {name}: {reason}" for name, reason in absent.items()),

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from harness import HOROVODRUN, ROOT, lines_of, succeed
+from harness import HOROVODRUN, LAUNCHERS, ROOT, lines_of, succeed
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = {
@@ -19,6 +19,8 @@ SAMPLES = {
 def test_sample(name, tmp_path):
     (tmp_path / "sample.py").write_text(SAMPLES[name])
     launcher = [] if "horovod.run" in SAMPLES[name] else [HOROVODRUN, "-np", 2]
+    if SAMPLES[name].startswith("# mpirun -np 4"):
+        launcher = [*LAUNCHERS["openmpi5"], "-np", 4]
     output = succeed(*launcher, sys.executable, tmp_path / "sample.py", timeout=120)
     assert not name.startswith("README") or lines_of(output, 1) == ["loss 0.0000"]
 

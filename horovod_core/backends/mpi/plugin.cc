@@ -87,9 +87,11 @@ class MpiTransport final : public Transport {
       MPI_Request* const request = &batches_[batch].emplace_back();
       const int count = static_cast<int>(std::min(size - at, kLargestMessage));
       if (direction == Transfer::Direction::send) {
-        check(MPI_Isend(data + at, count, MPI_BYTE, peer, tag, communicator_, request), "MPI_Isend");
+        check(MPI_Isend(data + at, count, MPI_BYTE, peer, tag, communicator_, request),
+              "MPI_Isend");
       } else {
-        check(MPI_Irecv(data + at, count, MPI_BYTE, peer, tag, communicator_, request), "MPI_Irecv");
+        check(MPI_Irecv(data + at, count, MPI_BYTE, peer, tag, communicator_, request),
+              "MPI_Irecv");
       }
     }
   }

@@ -1,0 +1,277 @@
+"""init() under mpirun, torchrun and srun, and beside mpi4py and torch.distributed, on one host."""
+
+import os
+import socket
+import stat
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness import HOROVODRUN, LAUNCHERS, eventually, horovodrun, succeed
+
+MPIRUNS = ["openmpi4", "openmpi5", "mpich"]
+LIBRARIES = Path("/usr/lib", f"{os.uname().machine}-linux-gnu")
+
+PRELUDE = """
+import os, sys, time
+from horovod.common.basics import *
+from horovod.common.collectives import allgather_object as gather, barrier
+from horovod.common.process_sets import *
+def say(*words):
+    os.write(1, (" ".join(map(str, words)) + "\\n").encode())
+"""
+PLACES = "init(); say(gather((rank(), local_rank(), size())), mpi_enabled(), gloo_enabled())"
+
+
+def under(launcher, size, source, **environment):
+    command = [*LAUNCHERS[launcher], "-np", str(size), sys.executable, "-c", PRELUDE + source]
+    options = {"capture_output": True, "text": True, "timeout": 120, "check": False}
+    with tempfile.TemporaryDirectory() as folder:
+        # mpi4py takes the library of its own environment unless it is told which, and wants
+        # MPICH's by a name that Debian does not give it.
+        Path(folder, "libmpi.so.12").symlink_to(LIBRARIES / "libmpich.so.12")
+        environment |= {
+            "openmpi4": {"MPI4PY_LIBMPI": str(LIBRARIES / "libmpi.so.40")},
+            "mpich": {"MPI4PY_LIBMPI": "libmpi.so.12", "LD_LIBRARY_PATH": folder},
+        }.get(launcher, {})
+        return subprocess.run(command, env=os.environ | environment, **options)
+
+
+def said(done):
+    assert done.returncode == 0, done.stderr
+    return sorted(done.stdout.splitlines())
+
+
+def by_hand(source, *environments):
+    """Starts a process with each environment, as a launcher would, and returns how each ended."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    command = [sys.executable, "-c", PRELUDE + source]
+    ranks = [subprocess.Popen(command, env=os.environ | one, **options) for one in environments]
+    try:
+        return [rank.communicate(timeout=120)[0].splitlines()[-1] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def srun(rank, size, home, **more):
+    """A stand-in: the variables that srun gives a task on one node. tests/slurm has the real one."""
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PROCID": str(rank)}
+    counts = dict.fromkeys(("SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"), str(size))
+    return step | counts | {"HOME": str(home)} | more
+
+
+@pytest.mark.parametrize("mpirun", MPIRUNS)
+def test_mpirun_with_mpi4py_imported_afterwards(mpirun):
+    source = """
+for _ in range(2):
+    shutdown()
+    init()
+from mpi4py import MPI
+assert mpi_threads_supported() and MPI.COMM_WORLD.allgather(rank()) == [0, 1, 2]
+"""
+    done = under(mpirun, 3, source + PLACES, HOROVOD_CPU_OPERATIONS="MPI")
+    assert said(done) == ["[(0, 0, 3), (1, 1, 3), (2, 2, 3)] True False"] * 3
+
+
+@pytest.mark.parametrize("mpirun", MPIRUNS)
+def test_communicators_as_worlds_and_as_process_sets(mpirun):
+    source = """
+from mpi4py import MPI
+world, me = MPI.COMM_WORLD, MPI.COMM_WORLD.rank
+half = world.Split(me % 2, -me)
+init(comm=half)
+halves = gather(me)
+shutdown()
+
+own, whole = ProcessSet(half), ProcessSet(world)
+init(comm=world.Dup(), process_sets=[own, ProcessSet([0, 1]), whole])
+assert own.mpi_comm is half and own.included() and whole.size() == 4
+in_sets = gather(me, process_set=own), gather(me, process_set=whole)
+assert remove_process_set(own) and own.process_set_id is None
+assert add_process_set([1, 3]).size() == 2  # Both parts have gone, on every rank.
+three = add_process_set(world.Split(MPI.UNDEFINED if me == 0 else 0))
+assert three.size() == (None if me == 0 else 3)
+assert me == 0 or gather(me, process_set=three) == [1, 2, 3]
+assert remove_process_set(three)
+say(me, halves, *in_sets)
+"""
+    done = under(mpirun, 4, source, HOROVOD_CPU_OPERATIONS="mpi")
+    assert said(done) == [
+        f"{me} {[me % 2 + 2, me % 2]} {[me % 2, me % 2 + 2]} [0, 1, 2, 3]" for me in range(4)
+    ]
+
+
+def test_a_script_may_finalize_mpi_itself_and_start_it_without_threads():
+    source = "init(); from mpi4py import MPI; say(gather(mpi_threads_supported())); MPI.Finalize()"
+    done = under("openmpi5", 2, source, HOROVOD_MPI_THREADS_DISABLE="1")
+    assert said(done) == ["[False, False]"] * 2
+
+
+@pytest.mark.parametrize("mpirun", MPIRUNS)
+def test_a_rank_that_raises_does_not_wait_in_mpi_finalize(mpirun):
+    done = under(mpirun, 2, "init(); 1 / 0 if rank() == 1 else time.sleep(1000)")
+    assert done.returncode != 0
+    assert "ZeroDivisionError" in done.stderr
+
+
+def test_mpirun_with_the_gloo_controller_or_back_end(tmp_path):
+    places = "[(0, 0, 2), (1, 1, 2)]"
+    done = under("openmpi5", 2, PLACES, HOROVOD_CONTROLLER="GLOO", HOME=str(tmp_path))
+    assert said(done) == [f"{places} False True"] * 2
+    done = under("mpich", 2, PLACES, HOROVOD_CPU_OPERATIONS="gloo")
+    assert said(done) == [f"{places} True False"] * 2
+
+
+def test_the_library_of_another_mpi_is_refused():
+    done = under("openmpi5", 2, PLACES, HOROVOD_MPI_LIBRARY="libmpich.so.12")
+    assert done.returncode != 0
+    assert "libmpich.so.12 belongs to mpich; use the mpirun that goes with" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("init(MPI.COMM_WORLD)", "finds only 1 rank; start the job with `horovodrun --mpi`"),
+        ("init(MPI.COMM_NULL)", "comm is MPI.COMM_NULL"),
+        ("init(process_sets=[ProcessSet(MPI.COMM_WORLD)])", "the ranks did not meet through MPI"),
+    ],
+)
+def test_a_communicator_that_mpirun_did_not_make(call, message):
+    done = horovodrun("-np", 2, sys.executable, "-c", f"{PRELUDE}from mpi4py import MPI; {call}")
+    assert done.returncode == 1
+    assert message in done.stderr
+
+
+BESIDE_TORCH = """
+import ctypes, torch, torch.distributed as dist
+os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "HOROVOD_CPU_OPERATIONS": "gloo"}
+if sys.argv[1] == "after":
+    # As in a C++ program, where LibTorch's own Gloo comes before the system's.
+    ctypes.CDLL(os.path.dirname(torch.__file__) + "/lib/libtorch_cpu.so", ctypes.RTLD_GLOBAL)
+    dist.init_process_group("gloo")
+init()
+shutdown()
+init()
+if sys.argv[1] == "before":
+    dist.init_process_group("gloo")
+total = torch.tensor([rank() + 1])
+dist.all_reduce(total)
+say(gather((rank(), dist.get_rank())), total.item())
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_torchrun_beside_torch_distributed(order, tmp_path):
+    (tmp_path / "job.py").write_text(PRELUDE + BESIDE_TORCH)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    output = succeed(*torchrun, *place, tmp_path / "job.py", order, timeout=120)
+    assert output == "[(0, 0), (1, 1)] 3\n" * 2
+
+
+def test_torchruns_variables_with_no_agent_to_serve_the_store():
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "2")
+    source = 'sys.argv.append("before")' + BESIDE_TORCH
+    assert by_hand(source, *(shared | {"RANK": r} for r in "01")) == ["[(0, 0), (1, 1)] 3"] * 2
+
+
+def test_srun_meets_through_a_private_file_which_it_removes(tmp_path):
+    source = "init(); shutdown()\n" + PLACES
+    endings = by_hand(source, *(srun(rank, 3, tmp_path) for rank in range(3)))
+    assert endings == ["[(0, 0, 3), (1, 1, 3), (2, 2, 3)] False True"] * 3
+    assert list((tmp_path / ".horovod").iterdir()) == []
+
+
+def test_a_notice_that_a_killed_job_has_left_misleads_nobody(tmp_path):
+    command = [sys.executable, "-c", PRELUDE + PLACES]
+    with subprocess.Popen(command, env=os.environ | srun(0, 2, tmp_path)) as first:
+        eventually(lambda: [p for p in tmp_path.glob(".horovod/*") if "." not in p.name])
+        first.kill()
+    (notice,) = tmp_path.glob(".horovod/*")
+    assert stat.S_IMODE(notice.stat().st_mode) == 0o600
+    assert " 127.0.0.1:" in notice.read_text()
+    source = "time.sleep(0.5 if os.environ['SLURM_PROCID'] == '0' else 0)\n" + PLACES
+    endings = by_hand(source, srun(0, 2, tmp_path), srun(1, 2, tmp_path))
+    assert endings == ["[(0, 0, 2), (1, 1, 2)] False True"] * 2
+
+
+def test_ranks_that_share_no_folder_fail_and_say_what_to_set(tmp_path):
+    ranks = (srun(rank, 2, tmp_path / str(rank), HOROVOD_START_TIMEOUT="0.5") for rank in range(2))
+    first, second = by_hand(PLACES, *ranks)
+    assert "rank 1 did not come within 0.5 s" in first
+    assert f"did not find rank 0 through a file in {tmp_path}/1/.horovod" in second
+    assert all("set HOROVOD_RENDEZVOUS_DIR" in ending for ending in (first, second))
+
+
+def test_a_fixed_address_and_key():
+    shared = {"HOROVOD_SIZE": "2", "HOROVOD_RENDEZVOUS": f"127.0.0.1:{free_port()}"}
+
+    def ranks(*keys, **more):
+        return (
+            shared | {"HOROVOD_RANK": str(rank), "HOROVOD_SECRET_KEY": key} | more
+            for rank, key in enumerate(keys)
+        )
+
+    assert by_hand(PLACES, *ranks("key", "key")) == ["[(0, 0, 2), (1, 1, 2)] False True"] * 2
+    endings = by_hand(PLACES, *ranks("key", "other", HOROVOD_START_TIMEOUT="1"))
+    assert "rank 1 did not come" in endings[0]
+    assert "did not find rank 0" in endings[1]
+    assert "HOROVOD_SECRET_KEY is not set" in by_hand(PLACES, *ranks(""))[0]
+
+
+def test_the_innermost_launcher_wins(tmp_path):
+    done = horovodrun("-np", 2, "-H", "localhost:2", sys.executable, "-c", PRELUDE + PLACES,
+                      env={"WORLD_SIZE": "9", "RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"})  # fmt: skip
+    assert done.stdout.count("[(0, 0, 2), (1, 1, 2)] False True") == 2, done.stderr
+    copies = "os.environ |= {'WORLD_SIZE': '2', 'RANK': os.environ['PMI_RANK']}\n"
+    done = under("mpich", 2, copies + PLACES, **srun(1, 5, tmp_path))
+    assert said(done) == ["[(0, 0, 2), (1, 1, 2)] True False"] * 2
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        ({"PMI_SIZE": "2", "PMI_RANK": "1"}, "PMI_SIZE is 2, but MPI ("),
+        ({"PMI_RANK": "1", "HOROVOD_CONTROLLER": "gloo"}, "only MPI knows how many ranks"),
+        ({"OMPI_COMM_WORLD_SIZE": "2"}, "OMPI_COMM_WORLD_RANK is ''"),
+        ({"WORLD_SIZE": "2", "RANK": "0", "HOROVOD_RENDEZVOUS": "a"}, "it must be HOST:PORT"),
+        ({"WORLD_SIZE": "two", "RANK": "0"}, "WORLD_SIZE is 'two'"),
+        (
+            {"HOROVOD_CONTROLLER": "gloo", "HOROVOD_CPU_OPERATIONS": "mpi"},
+            "needs the MPI controller",
+        ),
+        ({"HOROVOD_CONTROLLER": "mpi", "HOROVOD_MPI_LIBRARY": "/none.so"}, "/none.so: cannot open"),
+    ],
+)
+def test_no_silent_world_of_one(environment, message):
+    (ending,) = by_hand(PLACES, environment)
+    assert ending.startswith("ValueError: ")
+    assert message in ending
+
+
+def test_the_engines_thread_can_be_pinned():
+    source = """
+init()
+barrier()
+def is_ours(task):
+    return open(f"/proc/self/task/{task}/comm").read() == "horovod\\n"
+while not (ours := list(filter(is_ours, os.listdir("/proc/self/task")))):
+    time.sleep(0.01)
+say(os.sched_getaffinity(int(ours[0])))
+"""
+    core = max(os.sched_getaffinity(0))
+    job = [HOROVODRUN, "-np", 1, "--thread-affinity", core, sys.executable, "-c", PRELUDE + source]
+    assert succeed(*job) == f"[0]<stdout>:{{{core}}}\n"
+    done = horovodrun("-np", 2, *job[3:])
+    assert "this host has 2 ranks; give a core for each" in done.stderr
