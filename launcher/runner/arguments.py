@@ -1,6 +1,7 @@
 """horovodrun's command line. The flags for settings come from the core's table."""
 
 import argparse
+import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -55,6 +56,11 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         flag = unknown[0].partition("=")[0]
         guess = nearest(flag, parser._option_string_actions)
         parser.error(f"{quote(flag)} is not a flag" + (f"; did you mean {guess}?" if guess else ""))
+    # Horovod gives its command to a shell, so `NAME=value python train.py` works there.
+    arguments.variables = {}
+    while len(command) > 1 and (match := re.fullmatch(r"(?as)([^\W\d]\w*)=(.*)", command[0])):
+        arguments.variables[match[1]] = match[2]
+        del command[0]
     arguments.command = command
     if arguments.config_file is not None:
         try:

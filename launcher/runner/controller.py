@@ -1,7 +1,7 @@
 """Whether a job's ranks meet through the launcher's store or through MPI."""
 
 from horovod.common import util
-from horovod.runner.spec import JobSpec
+from horovod.runner.spec import JobSpec, tell_user
 
 
 def choose_controller(spec: JobSpec) -> tuple[str, str]:
@@ -10,6 +10,8 @@ def choose_controller(spec: JobSpec) -> tuple[str, str]:
     backend = spec.text("HOROVOD_CPU_OPERATIONS").lower()
     several = len(spec.hosts) > 1
     no_gloo, no_mpi = util.why_not_built("gloo"), util.why_not_built("mpi")
+    flags = {"--mpi-args": spec.mpi_args, "--binding-args": spec.binding_args, "--tcp": spec.tcp}
+    for_mpirun = " and ".join(flag for flag, value in flags.items() if value)
 
     if several and backend == "shm":
         raise ValueError(
@@ -31,6 +33,8 @@ def choose_controller(spec: JobSpec) -> tuple[str, str]:
         controller, why = asked, "it was asked for"
     elif backend == "mpi":
         controller, why = "mpi", "HOROVOD_CPU_OPERATIONS is mpi"
+    elif for_mpirun and not no_mpi:  # Horovod's default is MPI, so its users do not add --mpi.
+        controller, why = "mpi", f"of {for_mpirun}"
     elif several and no_gloo and backend != "gloo":
         controller, why = "mpi", "there are several hosts, and this build has no Gloo"
     else:
@@ -40,9 +44,6 @@ def choose_controller(spec: JobSpec) -> tuple[str, str]:
         raise ValueError(f"the controller is MPI because {why}, and it is not built: {no_mpi}")
     if no_gloo and (backend == "gloo" or (several and controller == "gloo")):
         raise ValueError(f"this job needs Gloo, which is not built: {no_gloo}")
-    flags = {"--mpi-args": spec.mpi_args, "--binding-args": spec.binding_args, "--tcp": spec.tcp}
-    if controller != "mpi" and (idle := [flag for flag, value in flags.items() if value]):
-        raise ValueError(
-            f"{' and '.join(idle)} would do nothing, since this job does not use mpirun; add --mpi"
-        )
+    if controller != "mpi" and for_mpirun:
+        tell_user(f"warning: {for_mpirun} will do nothing, since this job does not use mpirun")
     return controller, why

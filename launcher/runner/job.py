@@ -60,10 +60,10 @@ class Job:
 
     def environment(self, machine: Machine) -> dict[str, str]:
         facts = self.sites[machine].facts
-        ours = os.environ | self.spec.settings
+        ours = dict(os.environ)
         ours.pop(STORE_VARIABLE, None)  # That of a job which has started this one.
         theirs = ours if machine.is_local else facts.environment | forwarded(ours)
-        theirs |= facts.services | {sockets.KEY_VARIABLE: self.store.key}
+        theirs |= self.spec.settings | facts.services | {sockets.KEY_VARIABLE: self.store.key}
         return with_defaults(theirs, facts.cores, max(machine.slots, 1))
 
     def explain_loss(self, machine: Machine, ranks: list[int]) -> Ending:

@@ -1,8 +1,8 @@
 """The `horovodrun` command."""
 
-import contextlib
 import functools
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 
@@ -14,7 +14,7 @@ from horovod.runner.hosts import choose_hosts
 from horovod.runner.job import Job, run_job, run_ranks
 from horovod.runner.mpi_dialects import find_mpirun
 from horovod.runner.mpirun import run_through_mpirun
-from horovod.runner.spec import Ending, JobSpec
+from horovod.runner.spec import Ending, JobSpec, tell_user
 
 
 def launch(spec: JobSpec, prepare: Callable[[Job], None] | None = None) -> Ending:
@@ -26,7 +26,7 @@ def launch(spec: JobSpec, prepare: Callable[[Job], None] | None = None) -> Endin
     if controller == "mpi":
         run = functools.partial(run_through_mpirun, find_mpirun(spec))
     if spec.verbose:
-        print(f"horovodrun: the controller is {controller}, because {why}", file=sys.stderr)
+        tell_user(f"the controller is {controller}, because {why}")
         if not os.environ.get("HOROVOD_LOG_LEVEL"):
             spec.settings.setdefault("HOROVOD_LOG_LEVEL", "info")
     return run_job(spec, run, prepare)
@@ -50,8 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         spec = JobSpec(
             command,
             choose_hosts(arguments.hosts, arguments.hostfile, arguments.num_proc),
-            settings_of(arguments),
-            output_directory=arguments.output_filename,
+            settings_of(arguments) | arguments.variables,
+            output_directory=arguments.output_filename or None,
             timestamps=arguments.timestamps,
             verbose=arguments.verbose,
             ssh_port=arguments.ssh_port,
@@ -65,9 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         ending = Ending(2, str(error))
     except OSError as error:
         ending = Ending(1, f"cannot start the job: {error}")
-    with contextlib.suppress(OSError):
-        for line in ending.message.splitlines():
-            print(f"horovodrun: {line}", file=sys.stderr)
+    except KeyboardInterrupt:  # Before the job, or after it while a slow reader takes its output.
+        ending = Ending(128 + signal.SIGINT, "stopped by SIGINT")
+    tell_user(ending.message)
     return ending.status
 
 

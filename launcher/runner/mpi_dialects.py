@@ -97,6 +97,8 @@ class OpenMpi(Dialect):
     """Versions 4 and 5. The run time of the one reads OMPI_MCA_*, and of the other PRTE_MCA_*."""
 
     def command(self, layout: Layout) -> list[str]:
+        # Horovod's manual writes these with one dash, which version 5 takes for a program.
+        users = [re.sub(r"^-(bind-to|map-by|rank-by)$", r"--\1", one) for one in self._users_flags]
         flags = ["-np", str(self._spec.size)]
         lines = [f"{name} slots={count}\n" for name, count in layout.slots.items()]
         if not self._spec.binding_args and not self._user_gives("bind|rankfile|cpu-(set|list)"):
@@ -108,7 +110,7 @@ class OpenMpi(Dialect):
             if in_sequence:
                 lines = [f"{name}\n" * count for name, count in layout.slots.items()]
         flags += ["--hostfile", layout.make_file("".join(lines))]
-        return [self.program, *flags, *self._users_flags]
+        return [self.program, *flags, *users]
 
     def mpirun_variables(self, layout: Layout) -> dict[str, str]:
         variables = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}

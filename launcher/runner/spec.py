@@ -1,17 +1,25 @@
 """What a job is asked to be, and how it ended."""
 
+import contextlib
 import os
+import sys
 from dataclasses import dataclass, field
 
 from horovod.common import _core
 from horovod.runner.hosts import Host
 
 
+def tell_user(text: str) -> None:
+    with contextlib.suppress(OSError):  # Nobody may be reading any more.
+        for line in text.splitlines():
+            print(f"horovodrun: {line}", file=sys.stderr)
+
+
 @dataclass
 class JobSpec:
     command: list[str]
     hosts: list[Host]
-    settings: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)  # Variables, over the launcher's own.
     output_directory: str | None = None
     timestamps: bool = False
     verbose: bool = False

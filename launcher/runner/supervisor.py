@@ -5,13 +5,12 @@ import functools
 import os
 import queue
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 
 from horovod.runner.sites import Event, Site
-from horovod.runner.spec import Ending, JobSpec, NotStarted
+from horovod.runner.spec import Ending, JobSpec, NotStarted, tell_user
 from horovod.runner.store import Store
 
 # A rank that raises may still be tearing Python down when the ranks that waited for it have exited.
@@ -69,7 +68,7 @@ class Supervisor:
 
     def say(self, text: str) -> None:
         if self._spec.verbose:
-            print(f"horovodrun: {text}", file=sys.stderr)
+            tell_user(text)
 
     def wait(self, seconds: float | None, until: Callable[[], object]) -> bool:
         """Makes the posted calls until `until()`, which it returns, or until the time is up."""

@@ -100,7 +100,7 @@ import horovod
 def work():
     from mpi4py import MPI
     return MPI.COMM_WORLD.rank, MPI.COMM_WORLD.allreduce(1)
-print(horovod.run(work, num_proc=3, use_mpi=True))
+print(horovod.run(work, num_proc=3, mpi_args="-bind-to none"))
 """
     done = finish(testbed, testbed.command(0, [sys.executable, "-c", source]), env=mpi)
     assert done.stdout == "[(0, 3), (1, 3), (2, 3)]\n", done.stderr

@@ -59,10 +59,12 @@ def test_refusals(choose, built, hosts, controller, backend, message):
         choose(built, hosts, controller, backend)
 
 
-def test_flags_for_mpirun_need_mpirun(choose):
-    with pytest.raises(ValueError, match="--mpi-args and --tcp would do nothing"):
-        choose("gloo mpi", 2, mpi_args="-x A", tcp=True)
-    assert choose("mpi", 2, mpi_args="-x A", tcp=True) == "mpi"
+def test_flags_for_mpirun_choose_it_or_get_a_warning(choose, capsys):
+    assert choose("gloo mpi", 1, mpi_args="--oversubscribe") == "mpi"
+    assert capsys.readouterr().err == ""
+    for built, controller in (("gloo mpi", "gloo"), ("gloo", "")):
+        assert choose(built, 2, controller, mpi_args="-x A", tcp=True) == "gloo"
+        assert "warning: --mpi-args and --tcp will do nothing" in capsys.readouterr().err
 
 
 def test_verbose_says_what_was_chosen_and_why():

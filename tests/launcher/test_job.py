@@ -48,6 +48,12 @@ def test_ranks_get_their_place_their_arguments_and_the_flags_settings():
     assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_variables_may_come_before_the_command_and_an_empty_folder_name_is_none(tmp_path):
+    command = ["A=1 2", "_b=c=d", "printenv", "A", "_b"]
+    done = horovodrun("-np", 1, "--output-filename", "", *command, cwd=tmp_path)
+    assert (lines_of(done.stdout, 0), list(tmp_path.iterdir())) == (["1 2", "c=d"], [])
+
+
 def test_omp_num_threads_shares_the_cores_unless_it_is_set():
     def threads(size, given, **options):
         done = horovodrun(
@@ -152,6 +158,15 @@ def test_a_launcher_whose_output_is_blocked_can_be_stopped():
         assert launcher.wait(60) == 143
 
 
+def test_ctrl_c_outside_the_job_prints_no_traceback(tmp_path):
+    os.mkfifo(hosts := tmp_path / "hosts")
+    command = [HOROVODRUN, "-np", "1", "--hostfile", hosts, "true"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher, hosts.open("w"):
+        launcher.send_signal(signal.SIGINT)
+        assert launcher.communicate(timeout=60)[1] == "horovodrun: stopped by SIGINT\n"
+    assert launcher.returncode == 130
+
+
 def test_closed_standard_streams():
     done = horovodrun("-np", 1, "cat; echo x", preexec_fn=lambda: os.closerange(0, 2))
     assert (done.returncode, done.stderr) == (0, "")
@@ -176,7 +191,6 @@ def test_a_closed_output_ends_the_job():
         (["-np", "2", "--log-level", "loud", "true"], 2, "it must be one of: trace, debug"),
         (["-np", "2", "--fusion-threshold-mb", "big", "true"], 2, "'big' is not a number of MiB"),
         (["-np", "2", "--jsrun", "true"], 2, "--jsrun is not supported; leave it out"),
-        (["-np", "2", "--tcp", "true"], 2, "--tcp would do nothing"),
         (["-np", "3", "-H", "localhost:2", "true"], 2, "only 2 slots"),
         (["-np", "2", "-H", "localhost:x", "true"], 2, "NAME:SLOTS"),
         (["-np", "1", "--output-filename", __file__, "true"], 1, "Not a directory"),
