@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import cloudpickle
 
 from horovod.runner import sockets, task
+from horovod.runner.agent import python_command
 
 if TYPE_CHECKING:
     from horovod.runner.job import Job
@@ -43,7 +44,7 @@ class _Call:
         job.services[task.SERVICE_VARIABLE] = server.address
 
     def _serve(self, rank: int) -> None:
-        sockets.send_json(rank, [str(entry) for entry in sys.path])
+        sockets.send_json(rank, {"python": sys.executable, "path": list(map(str, sys.path))})
         sockets.send_bytes(rank, self._pickled)
         outcome, pickled = sockets.read_json(rank), sockets.read_bytes(rank)
         if outcome["traceback"] is None:
@@ -145,10 +146,13 @@ def run(
         raise ValueError(f"num_proc is {count!r}; it must be an int, at least 1")
     if network_interface and network_interfaces:
         raise ValueError("network_interface and network_interfaces were both given; give only one")
+    if not isinstance(hosts, str | None):
+        raise TypeError(f"hosts is {hosts!r}; it must be one string, such as 'a:2,b:2'")
 
+    python, *words = python_command("from horovod.runner.task import main; main()")
     call = _Call(cloudpickle.dumps((func, tuple(args), dict(kwargs or {}))))
     spec = JobSpec(
-        [executable or sys.executable, "-c", "from horovod.runner.task import main; main()"],
+        [os.fspath(executable or python), *words],
         choose_hosts(hosts, None if hostfile is None else os.fspath(hostfile), int(count)),
         _settings(start_timeout, use_gloo, use_mpi, network_interfaces or network_interface),
         output_directory=output_filename,

@@ -27,8 +27,11 @@ def main() -> None:
     rank = int(os.environ["HOROVOD_RANK"])
     with sockets.dial(SERVICE_VARIABLE) as connection:
         launcher = connection.fileno()
-        # The function may come from a module that only the caller's path finds.
-        sys.path += [entry for entry in sockets.read_json(launcher) if entry not in sys.path]
+        # A name must lead to the module that it does for the caller. But another Python's own
+        # libraries come before the caller's, which may not suit it.
+        caller = sockets.read_json(launcher)
+        is_same = caller["python"] == sys.executable
+        sys.path = list(dict.fromkeys(caller["path"] * is_same + sys.path + caller["path"]))
         call = sockets.read_bytes(launcher)
         try:
             func, args, kwargs = pickle.loads(call)

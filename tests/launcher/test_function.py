@@ -1,5 +1,6 @@
 import os
 import socket
+import sys
 import time
 
 import pytest
@@ -37,6 +38,16 @@ def test_the_callers_default_timeout_for_sockets_does_not_matter():
         socket.setdefaulttimeout(None)
 
 
+def test_ranks_import_what_the_caller_would(tmp_path, monkeypatch):
+    for path in ("first/colorsys.py", "current/secrets.py"):
+        (tmp_path / path).parent.mkdir()
+        (tmp_path / path).write_text("")
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "first"), *filter(None, sys.path)])
+    monkeypatch.chdir(tmp_path / "current")
+    found = horovod.run(lambda: __import__("colorsys").__file__)
+    assert found == [str(tmp_path / "first/colorsys.py")]
+
+
 def test_other_failures():
     with pytest.raises(RuntimeError, match="exited with status 4"):
         horovod.run(os._exit, (4,))
@@ -46,6 +57,8 @@ def test_other_failures():
         horovod.run(print, num_proc=0)
     with pytest.raises(ValueError, match="use_gloo and use_mpi are both true"):
         horovod.run(print, use_gloo=True, use_mpi=True)
+    with pytest.raises(TypeError, match="it must be one string"):
+        horovod.run(print, hosts=["localhost:1"])
     with pytest.raises(ValueError, match="the port is 'ssh'"):
         horovod.run(print, ssh_port="ssh")
     with pytest.raises(ValueError, match="min_num_proc: this release"):
