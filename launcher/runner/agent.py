@@ -14,7 +14,7 @@ import signal
 import sys
 from dataclasses import dataclass
 
-from horovod.runner import keeper, sockets
+from horovod.runner import descriptors, keeper, sockets
 from horovod.runner.environment import usable_cores
 from horovod.runner.network import Links
 from horovod.runner.tunnel import Tunnel
@@ -73,6 +73,7 @@ def serve(reader: int, writer: int, pass_on_descriptors: bool = False) -> None:
         plan = sockets.read_json(reader)
     except (EOFError, ConnectionError):  # The job has ended before it began.
         return
+    descriptors.allow_for(plan["slots"])
     tunnel = Tunnel(reader, writer)
     services = {}
     for variable in plan["services"]:

@@ -26,13 +26,18 @@ def fill_standard_descriptors() -> None:
     os.close(descriptor)
 
 
-@contextlib.contextmanager
-def enough_for(size: int) -> Iterator[None]:
+def allow_for(size: int) -> None:
     """Raises the limit on open files as far as `size` ranks need."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = len(os.listdir("/proc/self/fd")) + _FILES_PER_RANK * (size + 2)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
+
+
+@contextlib.contextmanager
+def enough_for(size: int) -> Iterator[None]:
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allow_for(size)
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)

@@ -11,7 +11,7 @@ from horovod.runner.environment import forwarded, rank_environments, with_defaul
 from horovod.runner.machines import Machine
 from horovod.runner.output import Output
 from horovod.runner.sites import Files, LocalSite, RemoteSite, Site
-from horovod.runner.spec import Ending, JobSpec, NotStarted
+from horovod.runner.spec import Ending, JobSpec, NotStarted, tell_user
 from horovod.runner.ssh import Ssh
 from horovod.runner.stdin import copied_input, no_input
 from horovod.runner.store import Store, list_ranks
@@ -133,4 +133,6 @@ def run_job(
         was_stopped = ending.status != 0 and ending.rank is None
         is_tidy = all(site.has_ended_well() for site in job.sites.values())
         pump.join(None if is_tidy and not was_stopped else SECONDS_TO_NOTICE)
+        if busy := [machine.name for machine, site in job.sites.items() if not site.has_ended()]:
+            tell_user(f"warning: some of the job's processes on {', '.join(busy)} have not ended")
     return ending

@@ -19,7 +19,8 @@ Event = dict[str, Any]
 # Standard input, output and error for each process. A site closes those that it is given.
 Files = Sequence[Sequence[int]]
 
-# A keeper needs 1.5 s to end a process that resists. The rest is for a slow network.
+# A keeper needs 1.5 s to end a process that resists. The rest is for a slow network, or for freeing
+# much memory; but a process that is stuck in a driver, or is another user's, may never end.
 _SECONDS_TO_END = 10.0
 
 
@@ -55,9 +56,12 @@ class Site:
         if self._watcher is not None:
             self._watcher.join(max(0.0, deadline - time.monotonic()))
 
+    def has_ended(self) -> bool:
+        return self._watcher is None or not self._watcher.is_alive()
+
     def has_ended_well(self) -> bool:
         """Whether, after `wait`, no process can be left to hold the site's files open."""
-        return self._watcher is None or not self._watcher.is_alive()
+        return self.has_ended()
 
     def close(self) -> None:
         sockets.hang_up(self._keeper)
@@ -65,7 +69,7 @@ class Site:
 
 
 def end_all(sites: Sequence[Site]) -> None:
-    """Returns when no process is left at any of them that can still be reached."""
+    """Returns when no process is left at any of them, or when that takes too long."""
     for site in sites:
         site.dismiss()
     deadline = time.monotonic() + _SECONDS_TO_END
@@ -95,7 +99,9 @@ class LocalSite(Site):
         super().watch(note)
 
     def wait(self, deadline: float) -> None:
-        self._process.wait()
+        super().wait(deadline)
+        if self.has_ended():
+            self._process.wait()
 
     def has_ended_well(self) -> bool:
         return self._process.returncode == 0

@@ -28,7 +28,8 @@ _EARLY_VARIABLES = (
     *("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "PYTHONNOUSERSITE"),
 )
 # A scheduler may signal every process of a job, and ssh must still carry the ranks' last words.
-_SHIELD = ["/bin/sh", "-c", "trap '' INT TERM HUP QUIT USR1 USR2; exec \"$@\"", "sh"]
+# SIGHUP is left alone: with it, ssh ends its ProxyCommand.
+_SHIELD = ["/bin/sh", "-c", "trap '' INT TERM QUIT USR1 USR2; exec \"$@\"", "sh"]
 # ssh exits as soon as the agent has, unless something from a login script holds its output.
 _SECONDS_TO_EXIT = 2.0
 _LINES_TO_QUOTE = 3
@@ -121,7 +122,7 @@ class Ssh:
         self.command = [program, "-T", "-o", "BatchMode=yes"]
         for flag, value in (("-l", host.user), ("-p", host.port or port), ("-i", identity_file)):
             self.command += [flag, str(value)] if value else []
-        self.command += ["--", host.name, "exec /bin/sh"]
+        self.command += ["--", host.name, "/bin/sh"]
         self._complaints = memory_file()
         self._old_complaints = 0
         self._has_met = False

@@ -104,10 +104,16 @@ def test_hosts_are_reached_in_parallel(testbed, tmp_path):
         assert printed(run(testbed, "node1:1,node2:1", "print(1)"), 2) == ["1", "1"]
 
 
-def test_noise_from_login_scripts_is_left_out(testbed):
+def test_a_noisy_login_with_few_open_files_behind_a_proxy(testbed):
     noise = "echo Welcome; head -c 200000 /dev/urandom; echo warning >&2; printf 'no line end'"
-    with home_file(testbed, ".bashrc", noise):
-        assert run(testbed, "node1:1", "print('mine')").stdout == "[0]<stdout>:mine\n"
+    proxy = "Host behind\nHostName node1\nProxyCommand sh -c 'ssh -W %h:%p node2; exec sleep 300'"
+    command = testbed.command(0, [HOROVODRUN, "-np", 8, "-H", "behind:8", "echo", "mine"])
+    with (
+        home_file(testbed, ".bashrc", f"{noise}; ulimit -Sn 32"),
+        home_file(testbed, ".ssh/config", proxy),
+    ):
+        done = finish(testbed, command)
+    assert (printed(done, 8), done.stdout.count("\n")) == (["mine"] * 8, 8)
 
 
 def test_users_ports_keys_and_the_users_configuration(testbed, tmp_path):

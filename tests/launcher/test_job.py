@@ -11,6 +11,7 @@ import pytest
 
 import horovod
 from harness import HOROVODRUN, eventually, horovodrun, is_running, lines_of, run_script
+from horovod.runner import launch, sites
 
 PRELUDE = """
 import os, signal, subprocess, sys, time
@@ -114,6 +115,21 @@ def test_no_process_outlives_a_launcher_that_is_signalled(number):
         launcher.send_signal(number)
         assert launcher.wait(60) == (-9 if number == signal.SIGKILL else 128 + number)
     eventually(lambda: not any(map(is_running, pids)))
+
+
+def test_a_process_that_will_not_end_does_not_hold_the_launcher(monkeypatch, capsys):
+    def dismiss(site):
+        keepers.append(site._process)
+        site._process.send_signal(signal.SIGSTOP)
+        sites.Site.dismiss(site)
+
+    keepers = []
+    monkeypatch.setattr(sites.LocalSite, "dismiss", dismiss)
+    monkeypatch.setattr(sites, "_SECONDS_TO_END", 0.05)
+    assert launch.main(["-np", "1", "true"]) == 0
+    keepers[0].send_signal(signal.SIGCONT)
+    assert keepers[0].wait(60) == 0
+    assert capsys.readouterr().err.endswith(f"processes on {os.uname().nodename} have not ended\n")
 
 
 def test_a_blocked_collective_lets_the_scripts_handler_run():
