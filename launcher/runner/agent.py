@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from horovod.runner import descriptors, keeper, sockets
 from horovod.runner.environment import usable_cores
-from horovod.runner.network import Links
+from horovod.runner.network import Links, identity
 from horovod.runner.tunnel import Tunnel
 
 KEEPER_STREAM = 0
@@ -30,10 +30,11 @@ class Facts:
     services: dict[str, str]  # Their addresses there, by variable.
     cores: int
     links: Links
+    identity: str | None
 
     @classmethod
     def here(cls, services: dict[str, str]) -> "Facts":
-        return cls(dict(os.environ), services, usable_cores(), Links.here())
+        return cls(dict(os.environ), services, usable_cores(), Links.here(), identity())
 
 
 def streams_of(slot: int) -> range:

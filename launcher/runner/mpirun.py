@@ -11,6 +11,7 @@ import functools
 import os
 import pwd
 import queue
+import re
 import shlex
 import socket
 from collections import Counter
@@ -83,7 +84,11 @@ class _Mpirun:
         self._is_over = False
 
     def _name_for_mpi(self, machine: Machine) -> str:
-        return machine.name if machine.is_local else machine.hosts[0].name
+        if machine.is_local:
+            return machine.name
+        # mpirun refuses an underscore or a colon, and the name only comes back to our stand-in.
+        name = machine.hosts[0].name
+        return "host-" + re.sub("[^a-zA-Z0-9]", "-", name) if re.search("[_:]", name) else name
 
     def _check_names(self) -> None:
         counts = Counter(map(self._name_for_mpi, self._machines))
@@ -97,6 +102,16 @@ class _Mpirun:
                     f"mpirun tells hosts apart by name alone, and would ignore the user or port of "
                     f"{name}; give it a name of its own in ~/.ssh/config, or pass --gloo"
                 )
+
+    def _merge_aliases(self) -> None:
+        """ssh has shown which names lead to one host, where Open MPI 5 can have only one daemon."""
+        firsts = {network.identity(): self._here}
+        for machine in list(self._machines):
+            if machine.facts is not None and machine.facts.identity is not None:
+                first = firsts.setdefault(machine.facts.identity, machine)
+                if first is not machine:
+                    first.hosts += machine.hosts
+                    self._machines.remove(machine)
 
     def _choose_devices(self) -> dict[str, Devices | None]:
         asked = self._job.spec.text("HOROVOD_GLOO_IFACE").replace(",", " ").split()
@@ -296,7 +311,8 @@ class _Mpirun:
         server = job.cleanup.enter_context(contextlib.closing(sockets.Server("mpi", self._serve)))
         job.services[mpi_children.SERVICE_VARIABLE] = server.address
         job.services[BLAME_VARIABLE] = job.store.address
-        job.connect(self._machines, lambda _: 1)
+        job.connect(list(self._machines), lambda _: 1)
+        self._merge_aliases()
         job.cleanup.callback(self._close)
         for machine in self._machines:
             pipes = job.output.open_tool_pipes("mpirun" if machine.is_local else machine.name)

@@ -38,6 +38,16 @@ def is_this_host(name: str) -> bool:
     return False
 
 
+def identity() -> str | None:
+    """The same for two processes only if they are one user's, on one host and in one container."""
+    try:
+        spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "uts", "mnt")]
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        return None
+    return " ".join([*spaces, boot, socket.gethostname(), str(os.geteuid())])
+
+
 @dataclass
 class Links:
     running: list[str]  # The interfaces that are up and plugged in.

@@ -142,7 +142,17 @@ def test_other_hosts_need_not_know_the_launchers_name(testbed, mpi):
     assert (done.returncode, done.stdout.count(":1\n")) == (0, 2), done.stderr
 
 
-def test_a_rank_may_blame_another(testbed, mpi):
+@pytest.mark.parametrize("mpi", ["openmpi5"], indirect=True)
+def test_an_ssh_that_runs_its_command_on_this_host(testbed, mpi, tmp_path):
+    (tmp_path / "bin/ssh").write_text('#!/bin/sh\nuntil [ "$1" = -- ]; do shift; done; shift 2; "$@"')
+    (tmp_path / "bin/ssh").chmod(0o755)
+    source = "from mpi4py import MPI; print(MPI.COMM_WORLD.allgather(os.environ['HOROVOD_HOSTNAME']))"
+    done = run(testbed, "a:2,b:1", source, "--mpi", env=mpi)
+    assert (done.returncode, lines_of(done.stdout, 2)) == (0, ["['a', 'a', 'b']"]), done.stderr
+
+
+@both_dialects
+def test_blame_crosses_hosts_whose_names_mpirun_would_refuse(testbed, mpi):
     source = """
 import horovod
 from horovod.runner.sockets import connect
@@ -157,7 +167,10 @@ read_frame(store)
 store.sendall(encode_frame([b"blame", b"1"]))
 sys.exit(1)
 """
-    assert run(testbed, "node1:1,node0:1", source, "--mpi", env=mpi).returncode == 7
+    names = "Host gpu_1\nHostName node1\nHost fd00::2\nHostName node2"
+    with home_file(testbed, ".ssh/config", names):
+        done = run(testbed, "gpu_1:1,[fd00::2]:1", source, "--mpi", env=mpi)
+    assert last_line(done.stderr).endswith("on fd00::2 failed first: it exited with status 7")
 
 
 @both_dialects
