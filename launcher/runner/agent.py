@@ -31,10 +31,12 @@ class Facts:
     cores: int
     links: Links
     identity: str | None
+    python: str
 
     @classmethod
     def here(cls, services: dict[str, str]) -> "Facts":
-        return cls(dict(os.environ), services, usable_cores(), Links.here(), identity())
+        cores, links = usable_cores(), Links.here()
+        return cls(dict(os.environ), services, cores, links, identity(), sys.executable)
 
 
 def streams_of(slot: int) -> range:

@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import math
 import os
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -48,6 +49,16 @@ def forwarded(environment: dict[str, str]) -> dict[str, str]:
         for name, value in environment.items()
         if not any(fnmatch.fnmatchcase(name, pattern) for pattern in _HOSTS_OWN)
     }
+
+
+def with_python(environment: dict[str, str], python: str) -> dict[str, str]:
+    """Where PATH would find the launcher's Python, it finds a host's own `python` first."""
+    folders = environment.get("PATH", "").split(":")
+    ours, theirs = os.path.dirname(sys.executable), os.path.dirname(python)
+    if ours == theirs or ours not in folders:
+        return environment
+    folders.insert(folders.index(ours), theirs)
+    return environment | {"PATH": ":".join(folders)}
 
 
 def with_defaults(environment: dict[str, str], cores: int, slots: int) -> dict[str, str]:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from horovod.runner import descriptors, machines, sites, sockets
-from horovod.runner.environment import forwarded, rank_environments, with_defaults
+from horovod.runner.environment import forwarded, rank_environments, with_defaults, with_python
 from horovod.runner.machines import Machine
 from horovod.runner.output import Output
 from horovod.runner.sites import Files, LocalSite, RemoteSite, Site
@@ -63,6 +63,7 @@ class Job:
         ours = dict(os.environ)
         ours.pop(STORE_VARIABLE, None)  # That of a job which has started this one.
         theirs = ours if machine.is_local else facts.environment | forwarded(ours)
+        theirs = with_python(theirs, facts.python)
         theirs |= self.spec.settings | facts.services | {sockets.KEY_VARIABLE: self.store.key}
         return with_defaults(theirs, facts.cores, max(machine.slots, 1))
 

@@ -6,6 +6,7 @@ import os
 import pwd
 import shlex
 import socket
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from horovod.runner import network
 from horovod.runner.agent import Facts
 from horovod.runner.hosts import Host
 from horovod.runner.sockets import start_thread
-from horovod.runner.spec import Ending, JobSpec, NotStarted
+from horovod.runner.spec import Ending, JobSpec, NotStarted, tell_user
 from horovod.runner.ssh import HostError, Ssh
 from horovod.runner.supervisor import Supervisor
 
@@ -140,3 +141,5 @@ def connect(
 
     for name, facts in _in_parallel(supervisor, deadline, meetings, explain_delay).items():
         remote[name].facts = facts
+        if facts.python != sys.executable:
+            tell_user(f"{name} has no {sys.executable}, so its {facts.python} is used")

@@ -139,6 +139,7 @@ class _Mpirun:
     def _start_tool(self, machine: Machine, command: list[str], defaults: dict[str, str]) -> None:
         environment = defaults | without_outer_job(self._job.environment(machine))
         environment[mpi_children.MACHINE_VARIABLE] = str(self._machines.index(machine))
+        environment[mpi_children.PYTHON_VARIABLE] = self._job.sites[machine].facts.python
         only = [{"rank": 0, "environment": {}}]
         self._job.sites[machine].order(command=command, environment=environment, ranks=only)
 
@@ -152,7 +153,9 @@ class _Mpirun:
             self._make_file(f'#!/bin/sh\nexec {stand_in} "$@"\n'),
             self._make_file,
         )
-        command = [*self._dialect.command(layout), *_child_command("rank")]
+        # mpirun has one command for all hosts, and each has its own Python.
+        python = ["/bin/sh", "-c", f'exec "${mpi_children.PYTHON_VARIABLE}" "$@"', "sh"]
+        command = [*self._dialect.command(layout), *python, *_child_command("rank")[1:]]
         self._supervisor.say(f"running {shlex.join(command)}")
         self._start_tool(self._here, command, self._dialect.mpirun_variables(layout))
 
@@ -243,7 +246,7 @@ class _Mpirun:
         files = [self._job.open_files(rank, is_local=False)]
         site = self._ranks[rank] = RemoteSite(arrival.connection, arrival.facts, files, {})
         host = self._job.sites[arrival.machine].facts
-        given = with_users_paths(arrival.facts.environment, os.environ)
+        given = with_users_paths(arrival.facts.environment, self._job.environment(arrival.machine))
         crowded = len(self._ranks_on(arrival.machine)) > host.cores
         environment = self._dialect.rank_variables(given, devices, crowded) | given
         # An mpirun may pass on those of its own host.

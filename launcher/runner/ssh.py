@@ -37,8 +37,10 @@ _BYTES_TO_KEEP = 4096
 
 # This part may meet any version of the package, or none.
 _PYTHON = """
-import sys
+import os, sys
 sys.path = list(filter(None, sys.path))
+def refuse(verdict):
+    sys.exit(print({mark!r}, verdict if os.access({python!r}, os.X_OK) else "python"))
 try:
     import horovod
     version = horovod.__version__
@@ -46,12 +48,10 @@ try:
         from horovod.runner.agent import serve_over_ssh
 except Exception as error:
     missing = isinstance(error, ModuleNotFoundError) and error.name == "horovod"
-    print({mark!r}, "package" if missing else "import %r" % error)
-else:
-    if version == {version!r}:
-        serve_over_ssh({mark!r} + " ready\\n")
-    else:
-        print({mark!r}, "version", version)
+    refuse("package" if missing else "import %r" % error)
+if version != {version!r}:
+    refuse("version %s" % version)
+serve_over_ssh({mark!r} + " ready\\n")
 """
 
 
@@ -70,6 +70,8 @@ def _working_directory() -> str:
 
 def _script(mark: str) -> bytes:
     python = shlex.quote(sys.executable)
+    fields = {"mark": mark, "version": horovod.__version__, "python": sys.executable}
+    source = shlex.quote(_PYTHON.format(**fields))
     lines = [
         f"export {name}={shlex.quote(os.environ[name])}"
         for name in _EARLY_VARIABLES
@@ -79,8 +81,9 @@ def _script(mark: str) -> bytes:
         lines.append(f"[ -d {folder} ] && export TMPDIR={folder}")
     lines += [
         f"cd {shlex.quote(_working_directory())} || {{ echo {mark} directory; exit; }}",
-        f"[ -x {python} ] || {{ echo {mark} python; exit; }}",
-        f"exec {python} -c {shlex.quote(_PYTHON.format(mark=mark, version=horovod.__version__))}",
+        f"for candidate in {python} python3 python; do",
+        f'[ -x "$(command -v "$candidate")" ] && exec "$candidate" -c {source}; done',
+        f"echo {mark} python; exit",
     ]
     # In braces, so that the shell has read it all before any of it runs.
     return os.fsencode("{\n" + "\n".join(lines) + "\n}\n")
@@ -92,8 +95,8 @@ def _explain(verdict: str) -> str:
     return {
         "directory": f"the working directory, {_working_directory()}, is missing there; create "
         "it, or start the job from one that every host has",
-        "python": f"it has no Python at {sys.executable}; every host needs this environment at "
-        "the same path",
+        "python": f"it has no Python at {sys.executable}; create this environment there, or put "
+        f"a Python with horovod-ng {horovod.__version__} on the PATH that `ssh` finds there",
         "package": f"its Python has no horovod package; {install}",
         "import": f"its Python cannot import horovod: {detail}; {install}",
         "version": f"it has version {detail} of horovod, and this host has {horovod.__version__}; "

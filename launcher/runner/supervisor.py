@@ -5,6 +5,7 @@ import functools
 import os
 import queue
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -114,7 +115,9 @@ class Supervisor:
         self._hosts |= dict.fromkeys(places, host)
         site.watch(self.posting(handle))
         ranks = [{"rank": rank, "environment": place} for rank, place in places.items()]
-        site.order(command=self._spec.command, environment=environment, ranks=ranks)
+        program, *arguments = self._spec.command
+        command = [site.facts.python if program == sys.executable else program, *arguments]
+        site.order(command=command, environment=environment, ranks=ranks)
 
     def _on_event(self, site: Site, event: Event) -> None:
         if event.get("signal") == signal.SIGSTOP:

@@ -144,9 +144,13 @@ def test_other_hosts_need_not_know_the_launchers_name(testbed, mpi):
 
 @pytest.mark.parametrize("mpi", ["openmpi5"], indirect=True)
 def test_an_ssh_that_runs_its_command_on_this_host(testbed, mpi, tmp_path):
-    (tmp_path / "bin/ssh").write_text('#!/bin/sh\nuntil [ "$1" = -- ]; do shift; done; shift 2; "$@"')
+    (tmp_path / "bin/ssh").write_text(
+        '#!/bin/sh\nuntil [ "$1" = -- ]; do shift; done; shift 2; "$@"'
+    )
     (tmp_path / "bin/ssh").chmod(0o755)
-    source = "from mpi4py import MPI; print(MPI.COMM_WORLD.allgather(os.environ['HOROVOD_HOSTNAME']))"
+    source = (
+        "from mpi4py import MPI; print(MPI.COMM_WORLD.allgather(os.environ['HOROVOD_HOSTNAME']))"
+    )
     done = run(testbed, "a:2,b:1", source, "--mpi", env=mpi)
     assert (done.returncode, lines_of(done.stdout, 2)) == (0, ["['a', 'a', 'b']"]), done.stderr
 

@@ -187,6 +187,26 @@ def test_a_host_that_lacks_the_software(testbed, tmp_path, hidden, package, caus
         assert failure_to_start(testbed, "node1:1,node2:1").startswith(f"node2: {cause}")
 
 
+@pytest.mark.parametrize("controller", ["--gloo", "--mpi"])
+def test_a_host_whose_python_is_at_another_path(testbed, tmp_path, controller):
+    moved, folder = Path("/run/moved"), Path(sys.executable).parent
+    (tmp_path / "mpi").mkdir()
+    (tmp_path / "mpi/mpirun").symlink_to("/usr/bin/mpirun.mpich")
+    source = "print(sys.executable, os.environ['PATH'].split(':')[1])"
+    succeed(*testbed.command(2, ["mkdir", "-p", moved]))
+    with (
+        mounted(testbed, 2, sys.prefix, moved),
+        mounted(testbed, 2, tmp_path, folder),
+        home_file(testbed, ".bashrc", f"PATH={moved}/bin:$PATH"),
+    ):
+        path = f"{tmp_path}/mpi:{folder}:{os.environ['PATH']}"
+        done = run(testbed, "node1:1,node2:1", source, controller, env={"PATH": path})
+    theirs = moved / "bin/python3"
+    assert done.stderr == f"horovodrun: node2 has no {sys.executable}, so its {theirs} is used\n"
+    assert lines_of(done.stdout, 0) == [f"{sys.executable} {folder}"]
+    assert lines_of(done.stdout, 1) == [f"{theirs} {moved}/bin"]
+
+
 def test_a_host_that_lacks_the_working_directory(testbed, tmp_path):
     (tmp_path / "empty").mkdir()
     with mounted(testbed, 1, tmp_path / "empty", tmp_path):
