@@ -37,6 +37,8 @@ def mpi(request, tmp_path):
         "LD_LIBRARY_PATH": f"{tmp_path}/bin",
         "MPI4PY_LIBMPI": str(library),
         "DAEMON": str(daemon),
+        # Otherwise Open MPI 4 sleeps for 2 s whenever it ends a job that has failed.
+        "OMPI_MCA_odls_base_sigkill_timeout": "0",
     }
 
 

@@ -156,7 +156,8 @@ def test_a_launcher_that_waits_for_a_host_can_be_stopped(testbed, tmp_path):
     ids=["keeper", "agent", "sshd"],
 )
 def test_a_process_between_the_launcher_and_the_ranks_is_killed(testbed, generation, message):
-    with start(testbed, "node1:1,node2:2", FAMILY + "time.sleep(300)") as launcher:
+    source = FAMILY.replace("trap '' TERM; ", "") + "time.sleep(300)"
+    with start(testbed, "node1:1,node2:2", source) as launcher:
         read_ranks(launcher, 3)[2].parents()[generation].kill()
         assert launcher.communicate(timeout=60)[1].startswith(f"horovodrun: {message}")
         assert launcher.returncode == 1
@@ -173,7 +174,7 @@ def unplugged(testbed, index):
 
 
 def test_a_host_that_falls_silent(testbed):
-    flags = ["--gloo-timeout-seconds", 3]
+    flags = ["--gloo-timeout-seconds", 2]
     with start(testbed, "node0:1,node1:1", "print(os.getpid()); time.sleep(300)", *flags) as job:
         read_ranks(job, 2)
         with unplugged(testbed, 1):

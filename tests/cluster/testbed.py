@@ -95,7 +95,7 @@ class Testbed:
     __test__ = False  # Despite its name.
     GUEST = "guest"
     OTHER_PORT = 2222
-    # On the hosts' network, and nobody's.
+    # On the hosts' network, and nobody's. Its route says so at once, where asking would take 3 s.
     VACANT_ADDRESS = "10.77.0.254"
 
     def __init__(self, count: int) -> None:
@@ -218,6 +218,7 @@ class Testbed:
             (switch, f"link set {port} master switch up"),
             (host, f"address add {self.addresses[index]}/24 dev {interface}"),
             (host, f"link set {interface} up"),
+            (host, f"route add unreachable {self.VACANT_ADDRESS}"),
         ):
             _run("nsenter", f"--target={pid}", "--net", _program("ip"), *change.split())
 

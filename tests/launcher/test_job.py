@@ -176,9 +176,11 @@ def test_a_launcher_whose_output_is_blocked_can_be_stopped():
 
 def test_ctrl_c_outside_the_job_prints_no_traceback(tmp_path):
     os.mkfifo(hosts := tmp_path / "hosts")
-    command = [HOROVODRUN, "-np", "1", "--hostfile", hosts, "true"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher, hosts.open("w"):
-        launcher.send_signal(signal.SIGINT)
+    # A shell starts a background job, as the tests may be, with this signal ignored.
+    command = ["env", "--default-signal=INT", HOROVODRUN, "-np", "1", "--hostfile", hosts, "true"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:
+        with hosts.open("w"):
+            launcher.send_signal(signal.SIGINT)
         assert launcher.communicate(timeout=60)[1] == "horovodrun: stopped by SIGINT\n"
     assert launcher.returncode == 130
 
