@@ -34,7 +34,11 @@ void install_process_hooks() {
                    state().forked = state().engine != nullptr;
                    state().access.unlock();
                  });
-  if (std::atexit(stop) != 0) throw Error(Status::system_error, "init: atexit failed");
+  const auto at_exit = [](int status, void* /*unused*/) {
+    stop();
+    await_uplinks(status != 0);
+  };
+  if (on_exit(at_exit, nullptr) != 0) throw Error(Status::system_error, "init: on_exit failed");
 }
 
 // Installed after MPI has started, so that it runs before MPI's own hooks. Finalizing waits for the

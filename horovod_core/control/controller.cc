@@ -65,6 +65,7 @@ Rendezvous find_rendezvous(const hvd_init_options& options, const Launch& launch
   const auto folder = environment_variable("HOROVOD_RENDEZVOUS_DIR");
   if (!rendezvous.address.empty()) {
     check_address(rendezvous.address);
+    rendezvous.job.clear();
     if (!rendezvous.key.empty()) return rendezvous;
     throw_invalid(launch.evidence,
                   ", but HOROVOD_SECRET_KEY is not set, so the other ranks cannot ",
@@ -77,6 +78,7 @@ Rendezvous find_rendezvous(const hvd_init_options& options, const Launch& launch
                   ", but HOROVOD_RENDEZVOUS is not set, so the other ranks cannot ", "be found; ",
                   kHowToMeet);
   } else if (launch.by == By::torchrun && options.torchrun_store != nullptr) {
+    rendezvous.job.clear();  // The store is this job's alone, and hosts may know it by other names.
     rendezvous.board = board_in_torchrun_store(options.torchrun_store);
   } else {
     rendezvous.board = board_in_home();
@@ -100,7 +102,7 @@ std::vector<int> choose_world(hvd_rank_list wanted, int rank, int size) {
   }
   if (!members.contains(rank)) {
     throw_invalid("init: comm is ", describe_list(world), ", which leaves out this rank, ", rank,
-                  "; give each rank a list that has it, or do not call init() on this one");
+                  "; give each rank a list that has it, if only [", rank, "]");
   }
   return world;
 }

@@ -11,6 +11,9 @@
 
 namespace hvd {
 
+// Ranks start within this long of one another, unless something is wrong that a person should see.
+inline constexpr Duration kSilentWait = std::chrono::seconds(30);
+
 // Tells a rank who it is, and introduces the ranks to one another. Negotiation and liveness do not
 // go through it. One thread calls allgather(); any may call blame().
 class Controller {

@@ -211,7 +211,6 @@ class Meeting {
     result_.address_toward[host] = IpAddress::of_own_end(socket.descriptor()).host();
     log(host == 0 ? LogLevel::info : LogLevel::debug, topology_.describe(topology_.rank()),
         " reaches ", topology_.describe(leader), " from ", result_.address_toward[host]);
-    if (host != 0 && topology_.own_host() != 0) return;
     limit_silence(socket, settings_.network_timeout);
     result_.links.emplace(leader, std::move(socket));
   }

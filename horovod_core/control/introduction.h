@@ -16,7 +16,8 @@ namespace hvd {
 using Terms = std::vector<std::pair<std::string, std::string>>;
 
 // Connections for control messages, by the rank at the other end. They form a tree: rank 0 is above
-// the other hosts' leaders, and each leader above its neighbours. A job on one host has none.
+// the other hosts' leaders, and each leader above its neighbours. Any between two other leaders
+// carries nothing, and only shows if that path breaks. A job on one host has none.
 using Links = std::map<int, Socket>;
 
 struct Introduction {

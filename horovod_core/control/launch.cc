@@ -70,24 +70,39 @@ Launch by_mpirun_or_srun() {
   return launch;
 }
 
-}  // namespace
-
-Launch Launch::from_environment() {
-  const bool has_store = value_of("HOROVOD_RENDEZVOUS").starts_with('@');
-  if (has_store || is_set("HOROVOD_SIZE")) {
-    Launch launch = read(By::horovodrun, "HOROVOD_SIZE", "HOROVOD_RANK", "HOROVOD_LOCAL_SIZE");
-    if (!has_store) launch.mpi_family = by_mpirun_or_srun().mpi_family;
-    return launch;
-  }
+Launch by_another() {
   Launch outer = by_mpirun_or_srun();
-  if (!is_set("WORLD_SIZE") || !is_set("RANK")) return outer;
-  Launch torch =
-      read(By::torchrun, "WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE",
-           {"MASTER_PORT", "MASTER_ADDR", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"});
+  // A batch script may export WORLD_SIZE for steps to come, and is no rank itself.
+  const bool lacks_rank =
+      outer.by == By::nobody && (is_set("LOCAL_RANK") || !is_set("SLURM_JOB_ID"));
+  if (!is_set("WORLD_SIZE") || !(is_set("RANK") || lacks_rank)) return outer;
+  // Not TORCHELASTIC_RESTART_COUNT, which each host's agent counts for itself.
+  Launch torch = read(By::torchrun, "WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE",
+                      {"MASTER_PORT", "MASTER_ADDR", "TORCHELASTIC_RUN_ID"});
   // Scripts also copy the outer launcher's numbers into these two, for torch.distributed.
   const bool is_copy =
       !is_set("TORCHELASTIC_RUN_ID") && outer.by != By::nobody && torch.size <= outer.size;
   return is_copy ? outer : torch;
+}
+
+Launch by_horovodrun() {
+  return read(By::horovodrun, "HOROVOD_SIZE", "HOROVOD_RANK", "HOROVOD_LOCAL_SIZE");
+}
+
+}  // namespace
+
+Launch Launch::from_environment() {
+  if (value_of("HOROVOD_RENDEZVOUS").starts_with('@')) return by_horovodrun();
+  if (is_set("HOROVOD_SIZE")) {
+    Launch launch = by_horovodrun();
+    launch.mpi_family = by_mpirun_or_srun().mpi_family;
+    // A size of 1 may have been inherited by all the ranks of another launcher.
+    const bool from_mpirun = is_set("HOROVOD_BLAME_ADDRESS");
+    if (launch.size > 1 || from_mpirun || by_another().size == 1) return launch;
+  }
+  Launch launch = by_another();
+  const bool has_rank = parse_number(value_of("HOROVOD_RANK")).value_or(0) > 0;
+  return launch.by == By::nobody && has_rank ? by_horovodrun() : launch;
 }
 
 }  // namespace hvd

@@ -3,8 +3,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <future>
+#include <thread>
 
 #include "base/error.h"
+#include "base/signals.h"
 #include "trace/log.h"
 
 namespace hvd {
@@ -12,8 +15,38 @@ namespace {
 
 using Threads = MpiPlugin::Threads;
 
+constexpr std::string_view kMoreTime =
+    "; if starting takes longer, raise --start-timeout (HOROVOD_START_TIMEOUT)";
+
 // The process in which we started MPI, if we did. Its forked children must leave MPI alone.
 pid_t starter = 0;
+
+// Some of MPI's calls wait for other ranks and cannot be left. While one of these exists, such a
+// wait gets a warning, and at the timeout the process ends, which makes mpirun end the job.
+class Watchdog {
+ public:
+  Watchdog(std::string waiting_for, Duration timeout) {
+    const SignalsBlocked blocked;
+    thread_ = std::thread([ended = ended_.get_future(), what = std::move(waiting_for), timeout] {
+      const auto deadline = Clock::now() + timeout;
+      if (ended.wait_for(std::min(timeout, kSilentWait)) == std::future_status::ready) return;
+      if (timeout > kSilentWait) log(LogLevel::warning, "init: still waiting for ", what);
+      if (ended.wait_until(deadline) == std::future_status::ready) return;
+      log(LogLevel::fatal, "init: timed out waiting for ", what, kMoreTime);
+      _exit(1);
+    });
+  }
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  ~Watchdog() {
+    ended_.set_value();
+    thread_.join();
+  }
+
+ private:
+  std::promise<void> ended_;
+  std::thread thread_;
+};
 
 // MPI that cannot talk to the launcher makes each process a world of its own, and says nothing.
 void check_against_launcher(const MpiLibrary& library, const Launch& launch) {
@@ -35,8 +68,11 @@ MpiController::MpiController(const hvd_init_options& options, const Settings& se
       timeout_(settings.start_timeout),
       interrupted_(std::move(interrupted)) {
   const MpiPlugin& plugin = *library_.plugin;
-  if (plugin.start(settings.mpi_threads ? Threads::any : Threads::one_at_a_time))
-    starter = getpid();
+  {
+    const Watchdog watchdog("every launched rank to start MPI, as init() does", timeout_);
+    const Threads wanted = settings.mpi_threads ? Threads::any : Threads::one_at_a_time;
+    if (plugin.start(wanted)) starter = getpid();
+  }
   check_against_launcher(library_, launch);
   if (plugin.threads() == Threads::one ||
       (plugin.threads() != Threads::any && settings.mpi_threads)) {
@@ -49,7 +85,12 @@ MpiController::MpiController(const hvd_init_options& options, const Settings& se
   const std::vector<int> world = choose_world(options.world, place.rank, place.size);
   rank_ = static_cast<int>(std::ranges::find(world, place.rank) - world.begin());
   size_ = static_cast<int>(world.size());
-  group_ = plugin.join(handle, world, patience());
+  {
+    // A little later than the waits that can end by themselves, with an error that can be caught.
+    const Watchdog watchdog("the other ranks of comm to call init()",
+                            timeout_ + 10 * kPatrolInterval);
+    group_ = plugin.join(handle, world, patience());
+  }
   const auto address = environment_variable("HOROVOD_BLAME_ADDRESS");
   if (address && launch.by == Launch::By::horovodrun) {
     std::vector<int> launched;
@@ -68,10 +109,9 @@ void MpiController::blame(int culprit) {
 }
 
 WhileWaiting MpiController::patience() const {
-  return [patience = Patience{Clock::now() + timeout_,
-                              "the other ranks to call init(); if starting takes longer, raise "
-                              "--start-timeout (HOROVOD_START_TIMEOUT)",
-                              interrupted_}] { patience.check(); };
+  const Patience patience{Clock::now() + timeout_,
+                          concat("the other ranks to call init()", kMoreTime), interrupted_};
+  return [patience] { patience.check(); };
 }
 
 std::vector<std::string> MpiController::allgather(const std::string& card) {

@@ -20,9 +20,6 @@ constexpr Duration kGrace = 5s;
 // A notice may be an old one, whose addresses lead nowhere, so it is read anew this often.
 constexpr Duration kLongestCall = 10s;
 
-// Ranks start within this long of one another, unless something is wrong that a person should see.
-constexpr Duration kSilentWait = 30s;
-
 std::vector<OwnAddress> addresses_for(const Rendezvous& rendezvous, const Settings& settings) {
   return rendezvous.one_host ? loopback_address() : own_addresses(settings.interfaces);
 }

@@ -85,10 +85,11 @@ std::optional<Socket> Socket::try_accept() const {
 size_t Socket::transferred(ssize_t result) {
   if (result > 0) return static_cast<size_t>(result);
   if (result < 0 && (errno == EINTR || errno == EAGAIN)) return 0;
-  const bool closed = result == 0 || errno == EPIPE || errno == ECONNRESET;
-  throw Error(Status::peer_lost,
-              closed ? "the connection closed"
-                     : "the connection failed (" + std::system_category().message(errno) + ")");
+  if (result == 0 || errno == EPIPE || errno == ECONNRESET) {
+    throw Error(Status::peer_lost, "the connection closed");
+  }
+  throw Error(Status::system_error,
+              "the connection failed (" + std::system_category().message(errno) + ")");
 }
 
 void Socket::await(short event, const Patience& patience) const {

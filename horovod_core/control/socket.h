@@ -26,7 +26,7 @@ struct Patience {
 using Frame = std::vector<std::string>;
 
 // A stream socket that carries frames. A forked child does not keep it open, so it hides no death.
-// One thread uses it at a time. A connection that has ended throws Status::peer_lost.
+// One thread uses it at a time. A connection that the peer has closed throws Status::peer_lost.
 class Socket {
  public:
   // Room for Gloo's addresses of every pair of a few thousand ranks.

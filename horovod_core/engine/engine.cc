@@ -57,8 +57,10 @@ Engine::Engine(const Settings& settings, std::unique_ptr<Controller> controller,
       interrupted_(std::move(interrupted)),
       controller_(std::move(controller)),
       rank_(controller_->rank()),
-      host_(std::move(introduction.host_memory), std::move(introduction.topology),
-            introduction.cores_are_shared),
+      shared_host_(std::make_shared<Host>(std::move(introduction.host_memory),
+                                          std::move(introduction.topology),
+                                          introduction.cores_are_shared)),
+      host_(*shared_host_),
       channel_(host_),
       negotiator_(process_sets),
       executor_(rank_, process_sets,
@@ -68,7 +70,7 @@ Engine::Engine(const Settings& settings, std::unique_ptr<Controller> controller,
   const auto core = choose_core(settings, host_);
   // After this, every rank holds its lock, so a death cannot go unseen.
   controller_->allgather("");
-  uplink_ = make_uplink(host_, std::move(introduction.links), process_sets);
+  uplink_ = make_uplink(shared_host_, std::move(introduction.links), process_sets);
   const SignalsBlocked blocked;
   thread_ = std::thread([this] { run_thread(); });
   if (core && pthread_setaffinity_np(thread_.native_handle(), sizeof(*core), &*core) != 0) {

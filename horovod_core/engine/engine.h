@@ -71,9 +71,10 @@ class Engine {
   const std::unique_ptr<Controller> controller_;
   const std::thread::id initial_thread_ = std::this_thread::get_id();
   const int rank_;
-  Host host_;
+  const std::shared_ptr<Host> shared_host_;  // A relay may outlive the engine.
+  Host& host_;
   Channel channel_;
-  std::unique_ptr<Uplink> uplink_;  // Null on one host.
+  std::shared_ptr<Uplink> uplink_;  // Null on one host.
 
   // The driving thread's.
   Negotiator negotiator_;

@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace hvd {
+namespace {
+
+// A script whose ranks have needed a withdrawal may need one at every step, and would wait for
+// records to age each time. So for this many ages afterwards, blocked ranks are reported at once.
+constexpr int kPromptAges = 200;
+
+}  // namespace
 
 Merger::Merger(const Negotiator& agreed, Members scope, bool is_first)
     : agreed_(agreed),
@@ -16,7 +23,8 @@ void Merger::add(int sender, std::string_view message) {
     if (type == RecordType::announce &&
         record_.announcement().signature.call.collective < Collective::join) {
       announce();
-    } else if (is_first_ && (type == RecordType::blocked || type == RecordType::unblocked)) {
+    } else if (is_first_ && prompt_ages_ == 0 &&
+               (type == RecordType::blocked || type == RecordType::unblocked)) {
       set_blocked();
     } else {
       release_all();
@@ -95,6 +103,7 @@ void Merger::settle(std::span<const Decision> decisions) {
     if (decision.signature.call.collective == Collective::remove_process_set) {
       counts_.erase(decision.value);
     }
+    if (decision.outcome.status == Status::withdrawn) prompt_ages_ = kPromptAges;
     const auto found = entries_.find(decision.key);
     if (found == entries_.end()) continue;
     found->second.announced.erase(decision.senders);
@@ -105,6 +114,7 @@ void Merger::settle(std::span<const Decision> decisions) {
 }
 
 void Merger::age() {
+  if (prompt_ages_ > 0) --prompt_ages_;
   if (!may_hold_) return;
   for (auto& [key, entry] : entries_) {
     const bool holds = !entry.held.empty() || !entry.blocked.empty();

@@ -53,6 +53,7 @@ class Merger {
   std::unordered_map<Key, Entry, KeyHash, std::equal_to<>> entries_;
   std::map<int, size_t> counts_;  // By process set.
   bool may_hold_ = false;         // Whether release_all() could find anything.
+  int prompt_ages_ = 0;
   std::string ready_;
   std::vector<int> speakers_;  // The senders of the last record in `ready_`.
 };

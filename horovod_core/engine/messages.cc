@@ -40,8 +40,9 @@ bool RecordReader::next() {
   } while (type_ == RecordType::senders);
 
   if (type_ > RecordType::senders || senders_.empty()) throw_malformed("a record's type or sender");
-  if (type_ != RecordType::leave && !is_valid_key(key_ = reader_.text())) {
-    throw_malformed("a record's key");
+  if (type_ != RecordType::leave) {
+    key_ = reader_.text();
+    if (!is_valid_key(key_)) throw_malformed("a record's key");
   }
   if (type_ == RecordType::announce) {
     announcement_.signature.call = reader_.value<Call>();

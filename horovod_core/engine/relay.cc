@@ -3,6 +3,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -20,23 +21,25 @@ constexpr Duration kTick = kPatrolInterval / 2;
 // A rank that reads the channel frees room in it without a word, so a full one is tried this often.
 constexpr Duration kRetry = 1ms;
 
-// A rank that shuts down stays for the process sets that can go on without it, while they are this
-// lively. It cannot stay for good: it may be leaving because its script has failed.
-constexpr Duration kLinger = 5s;
-
 // For its last messages to be taken, which needs one round trip unless a peer is frozen.
 constexpr Duration kFarewell = 5s;
 
+// The relays that go on after their ranks have shut down. A forked child has none of its parent's.
+std::atomic<int> lingering{0};
+std::atomic<pid_t> lingering_in{0};
+std::atomic<bool> must_hurry{false};
+
 }  // namespace
 
-Relay::Relay(Host& host, Links links, const std::vector<Members>& process_sets)
-    : host_(host),
-      topology_(host.topology()),
+Relay::Relay(std::shared_ptr<Host> host, Links links, const std::vector<Members>& process_sets)
+    : shared_host_(std::move(host)),
+      host_(*shared_host_),
+      topology_(host_.topology()),
       is_root_(topology_.rank() == 0),
       dependants_(is_root_ ? process_sets[0] : topology_.neighbours()),
       events_(epoll_create1(EPOLL_CLOEXEC)),
       links_(std::move(links)),
-      channel_(host),
+      channel_(host_),
       agreed_(process_sets),
       host_merger_(agreed_, topology_.neighbours(), true),
       nudge_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
@@ -65,10 +68,12 @@ void Relay::watch(int operation, int descriptor, int peer, uint32_t events) cons
 
 bool Relay::is_neighbour(int rank) const { return topology_.host_of(rank) == topology_.own_host(); }
 
+bool Relay::is_lateral(int rank) const { return !is_root_ && rank != 0 && !is_neighbour(rank); }
+
 std::vector<int> Relay::remote_peers() const {
   std::vector<int> peers;
   for (const auto& [peer, socket] : links_) {
-    if (!is_neighbour(peer)) peers.push_back(peer);
+    if (!is_neighbour(peer) && !is_lateral(peer)) peers.push_back(peer);
   }
   return peers;
 }
@@ -158,7 +163,6 @@ void Relay::deliver(std::string_view message) {
   const bool was_backed_up = channel_.is_backed_up();
   channel_.send(message);
   if (channel_.is_backed_up() && !was_backed_up) eventfd_write(nudge_.get(), 1);
-  last_delivery_ = Clock::now();
 
   decisions_.clear();
   agreed_.apply(kNobody, message, decisions_);
@@ -198,8 +202,10 @@ void Relay::drop(int peer, const Error& cause) {
   links_.erase(peer);
   backed_up_.erase(peer);
   if (is_neighbour(peer)) return host_.patrol();  // Its lock tells whether it has died.
+  // Rank 0 knows better why a leader has closed its end, but not that the path to it has broken.
+  if (is_lateral(peer) && cause.status() == Status::peer_lost) return;
   // Whichever end closes a link between hosts in good order, the one that is not rank 0 has left.
-  if (agreed_.has_left(std::max(peer, topology_.rank()))) return;
+  if (agreed_.has_left(peer == 0 ? topology_.rank() : peer)) return;
   host_.fail({Status::peer_lost,
               concat(topology_.describe(peer), " has died or cannot be reached: ", cause.what(),
                      " at ", topology_.describe(topology_.rank())),
@@ -262,34 +268,54 @@ bool Relay::has_delivered_all() const {
                                                        std::ranges::all_of(dependants_, has_left)));
 }
 
-// Makes the ranks that depend on it leave too. Whatever was decided before that is still carried
-// out.
 void Relay::finish() {
   std::call_once(finished_, [this] {
-    Lock lock(mutex_);
-    last_delivery_ = Clock::now();
-    advanced_.wait(lock, [this] {
-      return host_.has_failed() || !others_can_go_on() || Clock::now() - last_delivery_ > kLinger;
-    });
-    advance([this] {
-      std::string message;
-      write_senders(message, dependants_);
-      write_leave(message);
-      if (!host_.has_failed()) host_merger_.add(kNobody, message);
-    });
-    const auto deadline = Clock::now() + kFarewell;
-    if (!advanced_.wait_until(lock, deadline, [this] { return has_delivered_all(); })) {
-      const int rank = topology_.rank();
-      advance([&] {
-        host_.fail({Status::peer_lost, topology_.describe(rank) + " has shut down", rank});
-      });
+    const auto is_done = [this] { return must_hurry || host_.has_failed() || !others_can_go_on(); };
+    if (Lock lock(mutex_); is_done()) {
+      lock.unlock();
+      return say_farewell();
     }
-    // Closing a connection that has unread bytes would discard those that are still on their way.
-    for (const int peer : remote_peers()) shutdown(links_.at(peer).descriptor(), SHUT_WR);
-    advanced_.wait_until(lock, host_.has_failed() ? Clock::now() + kTick : deadline,
-                         [this] { return remote_peers().empty(); });
-    host_.leave();
+    if (lingering_in.exchange(getpid()) != getpid()) lingering = 0;
+    const SignalsBlocked blocked;
+    std::thread([this, is_done, self = shared_from_this()]() mutable {
+      {
+        Lock lock(mutex_);
+        advanced_.wait(lock, is_done);
+      }
+      say_farewell();
+      self.reset();
+      --lingering;
+    }).detach();
+    ++lingering;
   });
+}
+
+void Relay::await_lingering(bool hurry) {
+  must_hurry = hurry;
+  while (lingering_in == getpid() && lingering > 0) std::this_thread::sleep_for(kTick / 5);
+}
+
+// Makes the ranks that depend on it leave too. What was decided before that is still carried out.
+void Relay::say_farewell() {
+  Lock lock(mutex_);
+  advance([this] {
+    std::string message;
+    write_senders(message, dependants_);
+    write_leave(message);
+    if (!host_.has_failed()) host_merger_.add(kNobody, message);
+  });
+  const auto deadline = Clock::now() + kFarewell;
+  if (!advanced_.wait_until(lock, deadline, [this] { return has_delivered_all(); })) {
+    const int rank = topology_.rank();
+    advance([&] {
+      host_.fail({Status::peer_lost, topology_.describe(rank) + " has shut down", rank});
+    });
+  }
+  // Closing a connection that has unread bytes would discard those that are still on their way.
+  for (const int peer : remote_peers()) shutdown(links_.at(peer).descriptor(), SHUT_WR);
+  advanced_.wait_until(lock, host_.has_failed() ? Clock::now() + kTick : deadline,
+                       [this] { return remote_peers().empty(); });
+  host_.leave();
 }
 
 }  // namespace hvd

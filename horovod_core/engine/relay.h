@@ -15,13 +15,13 @@ namespace hvd {
 // to every relay, to be appended to its host's channel. A failure goes the same way, in no order.
 //
 // It has a thread of its own, so that it works whatever its rank is doing. One mutex guards it all.
-class Relay final : public Uplink {
+class Relay final : public Uplink, public std::enable_shared_from_this<Relay> {
  public:
   // The first field of a frame. Records follow; or a failure's status, culprit and message.
   static constexpr std::string_view kRecords = "r";
   static constexpr std::string_view kFailure = "f";
 
-  Relay(Host& host, Links links, const std::vector<Members>& process_sets);
+  Relay(std::shared_ptr<Host> host, Links links, const std::vector<Members>& process_sets);
   ~Relay() override;
 
   void send(std::string_view message) override;
@@ -29,10 +29,13 @@ class Relay final : public Uplink {
   void close() override;
   void finish() override;
 
+  static void await_lingering(bool hurry);
+
  private:
   using Lock = std::unique_lock<std::mutex>;
 
   void run_thread();
+  void say_farewell();
   template <typename Step>
   void advance(const Step& step);
   void read_links();
@@ -45,10 +48,12 @@ class Relay final : public Uplink {
   void watch(int operation, int descriptor, int peer, uint32_t events) const;
 
   [[nodiscard]] bool is_neighbour(int rank) const;
+  [[nodiscard]] bool is_lateral(int rank) const;
   [[nodiscard]] std::vector<int> remote_peers() const;
   [[nodiscard]] bool others_can_go_on() const;
   [[nodiscard]] bool has_delivered_all() const;
 
+  const std::shared_ptr<Host> shared_host_;
   Host& host_;
   const Topology& topology_;
   const bool is_root_;
@@ -65,7 +70,6 @@ class Relay final : public Uplink {
   std::optional<Merger> job_merger_;
   std::vector<Decision> decisions_;
   RankSet to_wake_;
-  Clock::time_point last_delivery_;
   bool told_of_failure_ = false;
   bool ending_ = false;
   FileDescriptor nudge_;  // An eventfd that wakes the thread.

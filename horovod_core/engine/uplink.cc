@@ -29,11 +29,14 @@ class LeaderLink final : public Uplink {
 
 }  // namespace
 
-std::unique_ptr<Uplink> make_uplink(Host& host, Links links,
+std::shared_ptr<Uplink> make_uplink(const std::shared_ptr<Host>& host, Links links,
                                     const std::vector<Members>& process_sets) {
   if (links.empty()) return nullptr;
-  if (host.topology().leads()) return std::make_unique<Relay>(host, std::move(links), process_sets);
-  return std::make_unique<LeaderLink>(host, std::move(links.begin()->second));
+  if (host->topology().leads())
+    return std::make_shared<Relay>(host, std::move(links), process_sets);
+  return std::make_shared<LeaderLink>(*host, std::move(links.begin()->second));
 }
+
+void await_uplinks(bool hurry) { Relay::await_lingering(hurry); }
 
 }  // namespace hvd

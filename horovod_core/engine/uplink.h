@@ -21,12 +21,16 @@ class Uplink {
   // This rank has left the job or seen it fail, and sends no more.
   virtual void close() = 0;
 
-  // After close(): returns once the other ranks no longer need this one.
+  // After close(). If other ranks still need this one, it goes on serving them in the background.
   virtual void finish() {}
 };
 
 // Null for a job on one host.
-std::unique_ptr<Uplink> make_uplink(Host& host, Links links,
+std::shared_ptr<Uplink> make_uplink(const std::shared_ptr<Host>& host, Links links,
                                     const std::vector<Members>& process_sets);
+
+// For the end of the process: waits until no uplink is left in the background. With `hurry`, they
+// end at once, and take with them the ranks that need them.
+void await_uplinks(bool hurry);
 
 }  // namespace hvd

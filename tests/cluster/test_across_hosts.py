@@ -67,6 +67,15 @@ def test_mpirun_by_itself_with_ranks_dealt_round_the_hosts(testbed):
     assert done.stdout == "[(0, 2, 0, 2), (0, 1, 1, 2), (1, 2, 0, 1)] False True\n" * 3, done.stderr
 
 
+def test_mpich_finalizes(testbed, tmp_path):
+    """By itself, Debian's hangs at the end of most such jobs."""
+    (tmp_path / "mpirun").symlink_to("/usr/bin/mpirun.mpich")
+    path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    for _ in range(3):
+        done = run(testbed, "node0:1,node1:2,node2:2", PLACES, "--mpi", env=path)
+        assert (done.returncode, done.stdout.count("False True")) == (0, 5), done.stderr
+
+
 def test_torchrun_on_two_hosts(testbed, tmp_path):
     (tmp_path / "job.py").write_text(PLACES)
 
@@ -165,14 +174,49 @@ def test_a_rank_that_is_killed_is_named_on_every_host(testbed, victim):
         assert re.search(f"{culprit} .*has died", lines_of(stdout, rank)[0]), stdout
 
 
-def test_a_link_that_is_cut_ends_the_wait(testbed):
-    flags = ["--gloo-timeout-seconds", "3"]
-    with start(testbed, "node1:1,node2:1", PRELUDE + ENDLESS, *flags) as launcher:
-        for _ in range(2):
+@pytest.mark.parametrize("hosts", ["node1:1,node2:1", "node0:1,node1:1,node2:1"])
+def test_a_link_that_is_cut_ends_the_wait(testbed, hosts):
+    with start(testbed, hosts, PRELUDE + ENDLESS, "--gloo-timeout-seconds", "3") as launcher:
+        for _ in hosts.split(","):
             launcher.stdout.readline()
         with routed(testbed, 2, f"blackhole {testbed.addresses[1]}"):
             stdout, _ = launcher.communicate(timeout=120)
-    assert re.search(r"rank \d on node\d has died or cannot be reached: the connection", stdout)
+    assert re.search(r"rank \d on node[12] has died or cannot be reached: the connection", stdout)
+
+
+def test_rank_0_stays_for_a_process_set_unless_it_fails(testbed):
+    source = """
+init(process_sets=[pair := ProcessSet([1, 2])])
+if rank() == 0:
+    sys.exit(int(sys.argv[1]))
+for _ in range(3 if sys.argv[1] == "0" else 1 << 30):
+    time.sleep(0.3)
+    barrier(pair)
+"""
+    for status in (0, 7):
+        done = run(testbed, "node0:2,node1:1", PRELUDE + source, arguments=[status])
+        assert done.returncode == status, done.stderr
+
+
+def test_what_mpi_has_buffered_leaves_though_the_sender_has_gone_on(testbed, tmp_path):
+    source = """
+import torch, horovod.torch as hvd
+hvd.init()
+for step in range(60):
+    tensors = [torch.zeros(2000) for _ in range(10 + step)]
+    for handle in [hvd.broadcast_async_(tensor, 0) for tensor in tensors]:
+        hvd.synchronize(handle)
+    hvd.barrier()
+"""
+    (tmp_path / "mpirun").symlink_to("/usr/bin/mpirun.mpich")
+    settings = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOROVOD_FUSION_THRESHOLD": "0"}
+    with Testbed(2) as hosts:
+        hosts.limit_rate("100mbit")
+        succeed(
+            *hosts.command(0, ["sh", "-c", "echo 4096 16384 65536 >/proc/sys/net/ipv4/tcp_wmem"])
+        )
+        done = run(hosts, "node0:1,node1:1", source, "--mpi", env=settings)
+    assert done.returncode == 0, done.stderr
 
 
 def test_many_inits_leak_nothing(testbed):

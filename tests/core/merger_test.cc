@@ -107,6 +107,22 @@ TEST(Merger, WhatLacksARankComesToLightOnceItHasAged) {
   EXPECT_EQ(job.decisions.size(), 1);
 }
 
+TEST(Merger, OnlyTheFirstWithdrawalWaitsForRecordsToAge) {
+  Job job(2, 1);
+  const Key pass = make_key(0, "backward");
+  const Key loss = make_key(0, "loss");
+  for (int step = 0; step < 3; ++step) {
+    job.say(0, announcing(pass, {.collective = Collective::allreduce, .flags = HVD_YIELDING}) +
+                   blocked_on(pass));
+    job.say(1, announcing(loss) + blocked_on(loss));
+    step == 0 ? job.wait_long() : job.hear_all();
+    job.say(0, announcing(loss));
+    job.hear_all();
+    ASSERT_EQ(job.decisions.size(), 2);
+    EXPECT_EQ(std::exchange(job.decisions, {})[0].outcome.status, Status::withdrawn);
+  }
+}
+
 TEST(Merger, ARankThatDisagreesIsNamed) {
   Job job(2, 2);
   const Key key = make_key(0, "x");

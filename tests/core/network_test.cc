@@ -25,7 +25,7 @@ struct Member {
 
   // Returns the result, wherever the collective leaves it.
   template <typename Adjust>
-  Values run(hvd_collective collective, Values values, const Adjust& adjust) const {
+  [[nodiscard]] Values run(hvd_collective collective, Values values, const Adjust& adjust) const {
     const auto operation = start(engine, collective, values, [&](hvd_request& request) {
       request.process_set = set;
       adjust(request);

@@ -61,6 +61,7 @@ TEST(Door, AdmitsOnlyTheCallerWithItsKeyPastStrangersAndWrongAddresses) {
   caller.send({"a", "", "b"}, within(60s));
   EXPECT_EQ(guest.socket.receive(within(60s)), (Frame{"a", "", "b"}));
   done = true;
+  refused.get();
 }
 
 TEST(Addresses, AnInterfaceThatIsNotThereIsNamed) {

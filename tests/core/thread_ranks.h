@@ -125,6 +125,7 @@ inline size_t run_ranks(std::string_view hosts, const std::function<void(Engine&
     });
   }
   for (std::thread& thread : threads) thread.join();
+  await_uplinks(false);
   size_t crossed = 0;
   for (const auto& [ends, bytes] : table.bytes) {
     if (hosts[static_cast<size_t>(ends.first)] != hosts[static_cast<size_t>(ends.second)])

@@ -64,7 +64,9 @@ for _ in range(30):
     init()
     everyone = allgather_object(RANK)
     shutdown()
-time.sleep(0.1)
+for _ in range(3000):  # A thread that has been joined may still be listed for a moment.
+    if held() != before:
+        time.sleep(0.01)
 print(pair, everyone, held() == before)
 """
     done = run_script(3, PRELUDE + source)
@@ -82,7 +84,8 @@ print(pair, everyone, held() == before)
     ],
 )
 def test_init_names_the_rank_that_spoils_it(rank_1, message):
-    done = run_script(2, f"{PRELUDE}if RANK == 1: {rank_1}\ninit()", "--start-timeout", 2)
+    limit = ["--start-timeout", 2] if "within" in message else []
+    done = run_script(2, f"{PRELUDE}if RANK == 1: {rank_1}\ninit()", *limit)
     assert done.returncode == 1
     assert message in lines_of(done.stderr, 0, "stderr")[-1]
 

@@ -28,7 +28,7 @@ PLACES = "init(); say(gather((rank(), local_rank(), size())), mpi_enabled(), glo
 
 def under(launcher, size, source, **environment):
     command = [*LAUNCHERS[launcher], "-np", str(size), sys.executable, "-c", PRELUDE + source]
-    options = {"capture_output": True, "text": True, "timeout": 120, "check": False}
+    options = {"capture_output": True, "text": True, "timeout": 120}
     with tempfile.TemporaryDirectory() as folder:
         # mpi4py takes the library of its own environment unless it is told which, and wants
         # MPICH's by a name that Debian does not give it.
@@ -37,7 +37,7 @@ def under(launcher, size, source, **environment):
             "openmpi4": {"MPI4PY_LIBMPI": str(LIBRARIES / "libmpi.so.40")},
             "mpich": {"MPI4PY_LIBMPI": "libmpi.so.12", "LD_LIBRARY_PATH": folder},
         }.get(launcher, {})
-        return subprocess.run(command, env=os.environ | environment, **options)
+        return subprocess.run(command, env=os.environ | environment, check=False, **options)
 
 
 def said(done):
@@ -63,7 +63,7 @@ def free_port():
 
 
 def srun(rank, size, home, **more):
-    """A stand-in: the variables that srun gives a task on one node. tests/slurm has the real one."""
+    """A stand-in: what srun gives a task on one node. tests/slurm has the real one."""
     step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PROCID": str(rank)}
     counts = dict.fromkeys(("SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"), str(size))
     return step | counts | {"HOME": str(home)} | more
@@ -121,6 +121,31 @@ def test_a_rank_that_raises_does_not_wait_in_mpi_finalize(mpirun):
     done = under(mpirun, 2, "init(); 1 / 0 if rank() == 1 else time.sleep(1000)")
     assert done.returncode != 0
     assert "ZeroDivisionError" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("others", "message"),
+    [("pass", "every launched rank to start MPI"), ("init([rank_1])", "the other ranks of comm")],
+)
+def test_mpi_waits_no_longer_than_the_start_timeout(others, message):
+    source = f"""
+if rank_1 := int(os.environ["PMI_RANK"]):
+    {others}
+    time.sleep(1000)
+if "init" in {others!r}:
+    init([0]), shutdown()
+os.environ["HOROVOD_START_TIMEOUT"] = "0.5"
+init([0, 1])
+"""
+    done = under("mpich", 3, source)
+    assert done.returncode != 0
+    assert f"init: timed out waiting for {message}" in done.stderr
+
+
+@pytest.mark.parametrize("order", ["from mpi4py import MPI; init()", "init(); import mpi4py.MPI"])
+def test_mpi4py_in_a_world_of_its_own_gets_one_warning(order):
+    done = horovodrun("-np", 2, sys.executable, "-c", PRELUDE + order)
+    assert (done.returncode, done.stderr.count("has one rank, and this job has 2; if")) == (0, 2)
 
 
 def test_mpirun_with_the_gloo_controller_or_back_end(tmp_path):
@@ -183,7 +208,9 @@ def test_torchruns_variables_with_no_agent_to_serve_the_store():
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "2")
     source = 'sys.argv.append("before")' + BESIDE_TORCH
-    assert by_hand(source, *(shared | {"RANK": r} for r in "01")) == ["[(0, 0), (1, 1)] 3"] * 2
+    # Each may have its own name for the store's host, and its own count of restarts.
+    other = {"RANK": "1", "MASTER_ADDR": "localhost", "TORCHELASTIC_RESTART_COUNT": "1"}
+    assert by_hand(source, shared | {"RANK": "0"}, shared | other) == ["[(0, 0), (1, 1)] 3"] * 2
 
 
 def test_srun_meets_through_a_private_file_which_it_removes(tmp_path):
@@ -231,8 +258,8 @@ def test_a_fixed_address_and_key():
 
 
 def test_the_innermost_launcher_wins(tmp_path):
-    done = horovodrun("-np", 2, "-H", "localhost:2", sys.executable, "-c", PRELUDE + PLACES,
-                      env={"WORLD_SIZE": "9", "RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"})  # fmt: skip
+    outer = {"WORLD_SIZE": "9", "RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"}
+    done = horovodrun("-np", 2, sys.executable, "-c", PRELUDE + PLACES, env=outer)
     assert done.stdout.count("[(0, 0, 2), (1, 1, 2)] False True") == 2, done.stderr
     copies = "os.environ |= {'WORLD_SIZE': '2', 'RANK': os.environ['PMI_RANK']}\n"
     done = under("mpich", 2, copies + PLACES, **srun(1, 5, tmp_path))
@@ -246,6 +273,9 @@ def test_the_innermost_launcher_wins(tmp_path):
         ({"PMI_RANK": "1", "HOROVOD_CONTROLLER": "gloo"}, "only MPI knows how many ranks"),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "OMPI_COMM_WORLD_RANK is ''"),
         ({"WORLD_SIZE": "2", "RANK": "0", "HOROVOD_RENDEZVOUS": "a"}, "it must be HOST:PORT"),
+        ({"WORLD_SIZE": "4", "LOCAL_RANK": "1"}, "RANK is ''"),
+        ({"HOROVOD_RANK": "1"}, "HOROVOD_SIZE is ''"),
+        ({"HOROVOD_SIZE": "1", "WORLD_SIZE": "2", "RANK": "1"}, "WORLD_SIZE is 2, but"),
         ({"WORLD_SIZE": "two", "RANK": "0"}, "WORLD_SIZE is 'two'"),
         (
             {"HOROVOD_CONTROLLER": "gloo", "HOROVOD_CPU_OPERATIONS": "mpi"},

@@ -148,6 +148,12 @@ def test_an_average_that_fits_does_not_overflow():
         torch.testing.assert_close(hvd.allreduce(values.repeat(50)), values.repeat(50))
 
 
+def test_a_prescale_keeps_tiny_16_bit_values():
+    tiny = torch.full((40,), 2.0**-24 * (hvd.rank() == 0), dtype=torch.float16)
+    expected = (hvd.allgather(tiny[None]).float() * 1024).mean(0).half()
+    assert_equal(hvd.allreduce(tiny, prescale_factor=1024), expected)
+
+
 def sum_in_order(mine):
     """In 32 bits and in rank order, within each host and then between them, rounding after each."""
     by_host = {}
@@ -274,6 +280,7 @@ def test_objects():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.backends("shm")  # The others take their turn in `make test-backends`.
 def test_more_than_2_to_the_31_elements():
     count = 2**31 + 11
     marks = [0, 2**31 - 1, 2**31, count - 1]

@@ -95,6 +95,7 @@ def test_a_pending_tensor_may_be_given_other_data():
     assert (result == 1).all()
 
 
+@pytest.mark.backends
 def test_many_threads_at_once():
     results = {}
 
@@ -120,16 +121,21 @@ def test_messages_larger_than_the_channel():
 
 @pytest.mark.ranks(2)
 def test_idle_and_waiting_ranks_use_under_one_percent_of_a_core():
-    hvd.allreduce(torch.ones(1))
-    for pending in (False, True):
+    def used_in_a_second(pending):
+        hvd.barrier()
         start = time.process_time()
         if hvd.rank() == 0 or not pending:
-            time.sleep(3)
-        hvd.allreduce(torch.ones(1))
-        assert time.process_time() - start < 0.03
+            time.sleep(1)
+        hvd.barrier()
+        return time.process_time() - start
+
+    # The least of a few, since the process also has threads that are not ours.
+    for pending in (False, True):
+        assert min(used_in_a_second(pending) for _ in range(3)) < 0.01
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.backends
 def test_static_and_dynamic_process_sets():
     rank = hvd.rank()
     even, odd = hvd.ProcessSet([2, 0]), hvd.ProcessSet([1, 3])
@@ -175,6 +181,7 @@ def test_a_sleeping_outsider_does_not_hold_up_a_set(tmp_path):
         eventually(flag.exists, 120)
 
 
+@pytest.mark.backends
 def test_join():
     rank, size = hvd.rank(), hvd.size()
     for step in range(rank):

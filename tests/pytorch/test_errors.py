@@ -69,6 +69,7 @@ MISMATCHES = {
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("kind", MISMATCHES)
+@pytest.mark.backends("shm+gloo")
 def test_a_mismatch_raises_everywhere_writes_nothing_and_leaves_the_job_usable(kind):
     odd, usual, message = MISMATCHES[kind]
     tensor = ONES * hvd.rank()

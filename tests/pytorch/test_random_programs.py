@@ -63,11 +63,13 @@ def make_call(shared, process_set, name):
 
 @pytest.mark.ranks(1, 2, 3, 4, 5)
 @pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.backends("shm+gloo", "shm+mpi")
 def test_random_program(seed):
     shared, own = np.random.default_rng(seed), random.Random(f"{seed}-{hvd.rank()}")
     size = hvd.size()
     hvd.shutdown()
     os.environ["HOROVOD_SHM_CHUNK_BYTES"] = str(shared.choice([16, 48, 200, 4096]))
+    os.environ["HOROVOD_NETWORK_CHUNK_BYTES"] = str(shared.choice([100, 1000, 1 << 20]))
     os.environ["HOROVOD_FUSION_THRESHOLD"] = str(shared.choice([0, 300, 1 << 20]))
     hvd.init(comm=range(size))
     subsets = {tuple(np.flatnonzero(shared.integers(0, 2, size))) for _ in range(3)}

@@ -22,6 +22,7 @@ both_clears = pytest.mark.parametrize("set_to_none", [True, False])
 
 @both_ops
 @both_clears
+@pytest.mark.backends
 def test_gradients_are_final_when_backward_returns(op, set_to_none):
     def script(run):
         model = run.model()
@@ -140,6 +141,7 @@ def test_a_backward_pass_that_raises_midway():
 
 @both_ops
 @pytest.mark.parametrize("blocked_in", ["step", "allreduce", "synchronize", "poll"])
+@pytest.mark.backends("shm+gloo")
 def test_a_rank_that_skips_its_backward_pass(op, blocked_in):
     def script(run):
         model = run.model()

@@ -45,6 +45,7 @@ def init(
     sets.register_initial(listed)
     Job.active = True
     Job.epoch += 1
+    communicators.warn_if_alone(size())
     try:
         for one in initial:
             if one.mpi_comm is not None:
@@ -62,8 +63,9 @@ def shutdown() -> None:
     if Job.active:
         Job.active = False
         _core.shutdown()
-        Job.place = None
+        ranks, Job.place = size(), None
         sets.register_initial([])
+        communicators.warn_if_alone(ranks)  # It may have been imported after init().
 
 
 os.register_at_fork(after_in_child=lambda: setattr(Job, "active", False))
@@ -123,5 +125,8 @@ def mpi_threads_supported() -> bool:
     """Whether the MPI in use allows calls from several threads, so that a script may use it too."""
     place()
     if not mpi_enabled():
-        raise ValueError("MPI is not in use; check mpi_enabled() before mpi_threads_supported()")
+        raise ValueError(
+            "MPI is not in use; start the job with `horovodrun --mpi` or with mpirun, or check "
+            "mpi_enabled() before mpi_threads_supported()"
+        )
     return _core.mpi_use()[1]

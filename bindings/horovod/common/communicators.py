@@ -1,6 +1,7 @@
 """mpi4py's communicators, as ranks. Nothing here imports mpi4py, which would start MPI."""
 
 import sys
+import warnings
 from typing import Any
 
 from horovod.common import _core
@@ -36,6 +37,19 @@ def remember_world(comm: Any, chosen: list[int]) -> None:
     # Its group, since the script may free the communicator.
     _Launched.group = None if comm is None else comm.Get_group()
     _Launched.chosen = tuple(chosen)
+
+
+def warn_if_alone(size: int) -> None:
+    """Horovod starts a job through mpirun by default, so scripts count on mpi4py's world."""
+    mpi = _mpi()
+    running = mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
+    if running and size > 1 and mpi.COMM_WORLD.Get_size() == 1:
+        warnings.warn(
+            f"mpi4py's COMM_WORLD has one rank, and this job has {size}; if the script uses mpi4py "
+            "between ranks, start it with `horovodrun --mpi` or with mpirun",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def ranks_of(comm: Any) -> list[int]:

@@ -1,6 +1,7 @@
 #include "backends/hierarchy/hierarchy.h"
 
 #include <bit>
+#include <cmath>
 #include <map>
 
 namespace hvd {
@@ -56,11 +57,15 @@ std::pair<Reduction, Reduction> in_two_levels(const Reduction& whole, size_t wid
   Reduction within{whole.dtype, whole.op, 1, whole.prescale, 1};
   Reduction between = whole;
   between.prescale = 1;
-  if (is_scaled(whole) && (whole.op == ReduceOp::sum || whole.op == ReduceOp::average)) {
-    // A host's sum might overflow though the result does not. Dividing by a power of two is exact.
-    within.divisor = static_cast<int>(std::bit_ceil(widest));
+  if (whole.op == ReduceOp::sum || whole.op == ReduceOp::average) {
+    // A host's sum travels at about the size of its part in the result, but no smaller than its
+    // mean, so that it neither overflows nor fades where the result would not. A power of two
+    // changes no digit.
+    const double total = std::abs(whole.prescale * whole.postscale) / whole.divisor;
+    within.postscale = std::clamp(std::exp2(std::floor(std::log2(total))),
+                                  1 / static_cast<double>(std::bit_ceil(widest)), 0x1p24);
     std::swap(within.prescale, between.prescale);
-    between.postscale *= within.divisor;
+    between.postscale /= within.postscale;
   }
   return {within, between};
 }

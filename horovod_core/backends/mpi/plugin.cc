@@ -9,7 +9,9 @@
 
 #include <algorithm>
 #include <climits>
+#include <map>
 #include <numeric>
+#include <set>
 #include <stdexcept>
 #include <thread>
 
@@ -32,6 +34,11 @@ constexpr Duration kLongestNap = 2ms;
 // Over TCP, MPI asks the receiver before it sends more than 64 KiB. The answer queues behind the
 // data that is going the other way, so the two directions would take turns, and lose a third.
 constexpr size_t kLargestMessage = size_t{60} << 10;
+
+// What a socket's buffer surely holds, and what a message adds to its data there at most.
+constexpr size_t kSurelyBuffered = size_t{8} << 10;
+constexpr size_t kMessageOverhead = 128;
+constexpr int kReceiptTag = 32767;
 
 void check(int code, const char* call) {
   if (code == MPI_SUCCESS) return;
@@ -83,6 +90,9 @@ class MpiTransport final : public Transport {
     check_running();
     if (batches_.size() <= batch) batches_.resize(batch + 1);
     const auto [direction, peer, tag, data, size] = transfer;
+    size_t& unconfirmed = unconfirmed_[{peer, direction}];
+    unconfirmed += size + kMessageOverhead;
+    if (unconfirmed > kSurelyBuffered) to_confirm_.emplace(peer, direction);
     for (size_t at = 0; at < size; at += kLargestMessage) {
       MPI_Request* const request = &batches_[batch].emplace_back();
       const int count = static_cast<int>(std::min(size - at, kLargestMessage));
@@ -97,17 +107,41 @@ class MpiTransport final : public Transport {
   }
 
   void finish(size_t batch) override {
-    if (batches_.size() <= batch || batches_[batch].empty()) return;
-    wait_for(batches_[batch], [this] {
-      if (give_up_()) throw std::runtime_error("the job has failed");
-    });
-    batches_[batch].clear();
+    if (batch < batches_.size()) complete(batches_[batch]);
+  }
+
+  // A send is complete once MPI has a copy. If the socket is full, the copy leaves only during some
+  // later call, which never comes while this rank waits for the receiver to announce something. So
+  // whenever that much may be under way, the sender waits for a receipt. Both ends count alike.
+  void rest() override {
+    std::vector<MPI_Request> requests;
+    for (const auto& [peer, direction] : std::exchange(to_confirm_, {})) {
+      unconfirmed_[{peer, direction}] = 0;
+      MPI_Request* const request = &requests.emplace_back();
+      check(direction == Transfer::Direction::send
+                ? MPI_Issend(nullptr, 0, MPI_BYTE, peer, kReceiptTag, communicator_, request)
+                : MPI_Irecv(nullptr, 0, MPI_BYTE, peer, kReceiptTag, communicator_, request),
+            "a receipt");
+    }
+    complete(requests);
   }
 
  private:
+  using Stream = std::pair<int, Transfer::Direction>;
+
+  void complete(std::vector<MPI_Request>& requests) const {
+    if (requests.empty()) return;
+    wait_for(requests, [this] {
+      if (give_up_()) throw std::runtime_error("the job has failed");
+    });
+    requests.clear();
+  }
+
   MPI_Comm communicator_;
   GiveUp give_up_;
   std::vector<std::vector<MPI_Request>> batches_;
+  std::map<Stream, size_t> unconfirmed_;  // Bytes.
+  std::set<Stream> to_confirm_;
 };
 
 MPI_Comm communicator_of(MpiHandle handle) {
@@ -131,17 +165,55 @@ Memory with_abandonable(Memory memory, const Body& body) {
   return std::move(*std::unique_ptr<Memory>(kept));
 }
 
+MPI_Comm copy_of(MPI_Comm parent, const WhileWaiting& while_waiting) {
+  return with_abandonable<MPI_Comm>(MPI_COMM_NULL, [&](MPI_Comm& copy) {
+    MPI_Request request{};
+    check(MPI_Comm_idup(parent, &copy, &request), "MPI_Comm_idup");
+    wait_for({&request, 1}, while_waiting);
+  });
+}
+
+// MPICH on UCX's TCP often hangs in MPI_Finalize. Each rank asks those to which it has ever sent
+// for a receipt, and stops answering once it has its own. All is well if every rank needs every
+// other's, and none is still in an earlier call, from which it would answer before it has asked.
+int line_up(MPI_Comm /*self*/, int /*key*/, void* value, void* /*unused*/) {
+  constexpr Duration kTimeToLeaveTheCall = 100ms;
+  auto& everyone = *static_cast<MPI_Comm*>(value);
+  int size = 0;
+  MPI_Comm_size(everyone, &size);
+  std::vector<char> bytes(2 * static_cast<size_t>(size));
+  std::vector<MPI_Request> requests(bytes.size());
+  for (size_t i = 0; i < bytes.size(); i += 2) {
+    MPI_Irecv(&bytes[i], 1, MPI_BYTE, static_cast<int>(i / 2), 0, everyone, &requests[i]);
+    MPI_Isend(&bytes[i + 1], 1, MPI_BYTE, static_cast<int>(i / 2), 0, everyone, &requests[i + 1]);
+  }
+  wait_for(requests, [] {});
+  MPI_Barrier(everyone);
+  std::this_thread::sleep_for(kTimeToLeaveTheCall);
+  return MPI_Comm_free(&everyone);
+}
+
+// Has line_up() run at the start of MPI_Finalize, whoever calls that. All of the world calls this.
+void guard_finalize(const WhileWaiting& while_waiting) {
+  static MPI_Comm everyone = MPI_COMM_NULL;
+  std::string version(MPI_MAX_LIBRARY_VERSION_STRING, '\0');
+  int length = 0;
+  MPI_Get_library_version(version.data(), &length);
+  if (everyone != MPI_COMM_NULL || version.find("ch4:ucx") == std::string::npos) return;
+  everyone = copy_of(MPI_COMM_WORLD, while_waiting);
+  int key = 0;
+  check(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, line_up, &key, nullptr),
+        "MPI_Comm_create_keyval");
+  check(MPI_Comm_set_attr(MPI_COMM_SELF, key, static_cast<void*>(&everyone)), "MPI_Comm_set_attr");
+}
+
 class Group final : public MpiGroup {
  public:
   Group(MpiHandle handle, std::span<const int> members, const WhileWaiting& while_waiting)
       : size_(members.size()) {
     MPI_Comm parent = communicator_of(handle);
     if (std::cmp_equal(size_, place_in(handle).size) && std::ranges::is_sorted(members)) {
-      communicator_ = with_abandonable<MPI_Comm>(MPI_COMM_NULL, [&](MPI_Comm& copy) {
-        MPI_Request request{};
-        check(MPI_Comm_idup(parent, &copy, &request), "MPI_Comm_idup");
-        wait_for({&request, 1}, while_waiting);
-      });
+      communicator_ = copy_of(parent, while_waiting);
     } else {
       MPI_Group all{};
       MPI_Group some{};
@@ -152,6 +224,8 @@ class Group final : public MpiGroup {
       MPI_Group_free(&all);
     }
     check(MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+    if (size_ > 1 && std::cmp_equal(size_, place_in(std::nullopt).size))
+      guard_finalize(while_waiting);
   }
 
   ~Group() override {

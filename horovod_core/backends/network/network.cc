@@ -53,6 +53,14 @@ void Network::finish(size_t batch) {
   unfinished_ &= ~(size_t{1} << batch);
 }
 
+void Network::rest() {
+  try {
+    transport_->rest();
+  } catch (const std::exception& error) {
+    fail(error);
+  }
+}
+
 void Network::fail(const std::exception& error) {
   const GiveUp has_failed = give_up_with(host_);
   for (const auto deadline = Clock::now() + kTimeToLearnCause; !has_failed();) {

@@ -27,6 +27,7 @@ class Network {
   // These throw the job's failure. An empty transfer is left out.
   void post(size_t batch, const Transfer& transfer);
   void finish(size_t batch);
+  void rest();
 
  private:
   [[noreturn]] void fail(const std::exception& error);

@@ -86,6 +86,7 @@ void NetworkCommunicator::pipeline(size_t count, size_t slot_bytes, const First&
       third(slot);
     }
   }
+  network_.rest();
 }
 
 // Each rank starts with its own neighbour, so that they do not all send to rank 0 at once.

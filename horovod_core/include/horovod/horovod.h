@@ -74,8 +74,9 @@ static inline hvd_init_options hvd_init_defaults(void) {
 HVD_API hvd_status hvd_init(const hvd_init_options* options);
 
 /* Leaves the job, without waiting for the other ranks. Operations that are still pending fail, here
- * and on the ranks that need this one. Runs by itself at exit. hvd_init() may follow. If hvd_init()
- * has started MPI, that is finalized when the process exits with status 0. */
+ * and on the ranks that need this one. Runs by itself at exit. hvd_init() may follow. A process
+ * that exits with status 0 first waits for any process set that needs it to pass messages between
+ * hosts, and finalizes MPI if hvd_init() has started that. */
 HVD_API hvd_status hvd_shutdown(void);
 
 HVD_API int hvd_is_initialized(void);
