@@ -242,7 +242,7 @@ class Group final : public MpiGroup {
       std::string all;
     };
     const std::vector<int> zeros(size_);
-    const Gathering done = with_abandonable<Gathering>(
+    const auto done = with_abandonable<Gathering>(
         {card, static_cast<int>(card.size()), zeros, zeros, ""}, [&](Gathering& memory) {
           MPI_Request request{};
           check(MPI_Iallgather(&memory.size, 1, MPI_INT, memory.sizes.data(), 1, MPI_INT,
