@@ -3,8 +3,10 @@ find_package(Threads REQUIRED)
 # The tests link these objects directly; everyone else gets the C API of the shared library.
 add_library(horovod_objects OBJECT
   api/api.cc
+  api/probe.cc
   api/session.cc
   backends/choice.cc
+  backends/cuda/libraries.cc
   backends/hierarchy/hierarchy.cc
   backends/mpi/library.cc
   backends/network/network.cc

@@ -106,6 +106,11 @@ void bind_information(nb::module_& module) {
     check(hvd_why_not_built(plugin, &reason));
     return reason == nullptr ? std::nullopt : std::optional<std::string>(reason);
   });
+  module.def("probe", [](const char* part) {
+    hvd_library found{};
+    check(hvd_probe(part, &found));
+    return nb::make_tuple(found.problem, found.path, found.version, found.gpu_count);
+  });
   module.def("best_cpu_kernels", hvd_best_cpu_kernels);
   nb::class_<hvd_counters>(module, "Counters")
       .def_ro("operations", &hvd_counters::operations)

@@ -1,6 +1,7 @@
 // The C API: checks pointers, and turns exceptions into statuses.
 #include <horovod/horovod.h>
 
+#include "api/probe.h"
 #include "api/session.h"
 #include "backends/plugins.h"
 #include "engine/request.h"
@@ -93,6 +94,15 @@ hvd_status hvd_why_not_built(const char* plugin, const char** reason) {
     thread_local std::optional<std::string> text;
     text = why_not_built(&required(plugin, "plugin"));
     required(reason, "reason") = text ? text->c_str() : nullptr;
+  });
+}
+
+hvd_status hvd_probe(const char* part, hvd_library* library) {
+  return guarded([&] {
+    hvd_library& result = required(library, "library");
+    thread_local Probe found;
+    found = probe(&required(part, "part"));
+    result = {found.problem.c_str(), found.path.c_str(), found.version.c_str(), found.gpus};
   });
 }
 

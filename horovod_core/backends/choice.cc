@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include "backends/gloo/gloo.h"
 #include "backends/hierarchy/hierarchy.h"
 #include "backends/plugins.h"
 #include "backends/shm/shm_backend.h"
@@ -14,11 +13,6 @@ namespace {
 std::unique_ptr<Transport> connect_gloo(const Settings& settings, Controller& controller,
                                         Host& host,
                                         const std::vector<std::string>& address_toward) {
-  // LibTorch exports a Gloo of its own, which a C++ program or RTLD_GLOBAL puts in front of ours.
-  // Going round it has a price, such as not working under AddressSanitizer, so it is not the rule.
-  const bool has_rival =
-      dlsym(RTLD_DEFAULT, "_ZN4gloo9transport3tcp12CreateDeviceERKNS1_4attrE") != nullptr;
-  const auto& plugin = *static_cast<const GlooPlugin*>(open_plugin("gloo", has_rival));
   const Topology& topology = host.topology();
   GlooOptions options{topology.rank(),
                       {},
@@ -28,10 +22,18 @@ std::unique_ptr<Transport> connect_gloo(const Settings& settings, Controller& co
   for (int rank = 0; rank < topology.size(); ++rank) {
     options.address_toward.push_back(address_toward.at(topology.host_of(rank)));
   }
-  return plugin.connect(options);
+  return load_gloo().connect(options);
 }
 
 }  // namespace
+
+const GlooPlugin& load_gloo() {
+  // LibTorch exports a Gloo of its own, which a C++ program or RTLD_GLOBAL puts in front of ours.
+  // Going round it has a price, such as not working under AddressSanitizer, so it is not the rule.
+  const bool has_rival =
+      dlsym(RTLD_DEFAULT, "_ZN4gloo9transport3tcp12CreateDeviceERKNS1_4attrE") != nullptr;
+  return *static_cast<const GlooPlugin*>(open_plugin("gloo", has_rival));
+}
 
 bool network_is_gloo(const Settings& settings, Controller& controller) {
   return settings.cpu_operations == CpuOperations::gloo || controller.mpi() == nullptr;

@@ -2,10 +2,13 @@
 #pragma once
 
 #include "backends/backend.h"
+#include "backends/gloo/gloo.h"
 #include "control/host.h"
 #include "control/introduction.h"
 
 namespace hvd {
+
+const GlooPlugin& load_gloo();
 
 // Whether Gloo, rather than MPI, carries whatever goes through the network.
 bool network_is_gloo(const Settings& settings, Controller& controller);

@@ -35,6 +35,8 @@ std::optional<std::string> why_not_built(std::string_view plugin) {
     return std::nullopt;
   }
   if (plugin == "gloo") return explain("Gloo was", "`apt install libgloo-dev`");
+  if (plugin == "cuda") return explain("cuda.h was", "`pip install nvidia-cuda-runtime`");
+  if (plugin == "nccl") return explain("nccl.h was", "`pip install nvidia-nccl-cu13`");
   if (plugin == "mpich") {
     return explain("MPICH's mpi.h was", "`apt install libmpich-dev` or `pip install mpich`");
   }

@@ -49,6 +49,18 @@ constexpr auto kTable = std::to_array<hvd_setting>({
     {"HOROVOD_MPI_THREADS_DISABLE", "--mpi-threads-disable", "--no-mpi-threads-disable",
      "library_options.mpi_threads_disable", "boolean", "", "0",
      "Start MPI without MPI_THREAD_MULTIPLE. The script must then not call MPI itself.", 0},
+    {"HOROVOD_GPU_OPERATIONS", "", "", "", "choice", "auto nccl cpu mpi", "auto",
+     "The back end for tensors on a GPU. auto is NCCL where it works, and else cpu, which stages "
+     "them through host memory. nccl never does that for want of NCCL. mpi means cpu.",
+     0},
+    {"HOROVOD_NUM_NCCL_STREAMS", "--num-nccl-streams", "", "library_options.num_nccl_streams",
+     "integer", "", "1", "How many transfers a GPU may have under way at once.", 1},
+    {"HOROVOD_NCCL_LIBRARY", "", "", "", "text", "", "",
+     "The NCCL library to load. By default, the framework's, then pip's, then the system's.", 0},
+    {"HOROVOD_CUDA_LIBRARY", "", "", "", "text", "", "",
+     "The CUDA driver's library. By default, libcuda.so.1.", 0},
+    {"HOROVOD_DISABLE_NVTX_RANGES", "", "", "", "boolean", "", "0",
+     "Do not name the GPU's transfers for NVIDIA's profilers.", 0},
     {"HOROVOD_THREAD_AFFINITY", "--thread-affinity", "", "library_options.thread_affinity", "list",
      "", "", "The core for the engine's thread: one for each local rank.", 0},
     {"HOROVOD_START_TIMEOUT", "--start-timeout", "", "", "number", "", "600",
@@ -71,8 +83,6 @@ constexpr auto kTable = std::to_array<hvd_setting>({
      "Does nothing: the engine wakes on events and has no cycle.", 0},
     {"HOROVOD_CACHE_CAPACITY", "--cache-capacity", "", "params.cache_capacity", "integer", "",
      "1024", "Does nothing: every operation is checked, and there is no response cache.", 0},
-    {"HOROVOD_NUM_NCCL_STREAMS", "--num-nccl-streams", "", "library_options.num_nccl_streams",
-     "integer", "", "1", "Does nothing: this release has no GPU back end.", 1},
 });
 
 // Horovod's variables for features that this release lacks. Someone who sets one expects output.

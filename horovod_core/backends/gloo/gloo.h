@@ -21,6 +21,7 @@ struct GlooOptions {
 struct GlooPlugin {
   // Connects every pair of ranks. All of them call it together.
   std::unique_ptr<Transport> (*connect)(const GlooOptions& options);
+  std::string (*library)();  // The file that Gloo's code is in.
 };
 
 }  // namespace hvd

@@ -1,5 +1,6 @@
 // Gloo's TCP transport. Its collectives are not used: they have no bfloat16, add 16-bit floats in
 // 16 bits, and cannot be stopped when a peer dies.
+#include <dlfcn.h>
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
 
@@ -197,9 +198,17 @@ class GlooTransport final : public Transport {
   std::thread watcher_;
 };
 
-constexpr GlooPlugin kPlugin{[](const GlooOptions& options) -> std::unique_ptr<Transport> {
+std::unique_ptr<Transport> connect(const GlooOptions& options) {
   return std::make_unique<GlooTransport>(options);
-}};
+}
+
+std::string library() {
+  Dl_info where{};
+  dladdr(reinterpret_cast<const void*>(&gloo::transport::tcp::CreateDevice), &where);
+  return where.dli_fname;
+}
+
+constexpr GlooPlugin kPlugin{connect, library};
 
 }  // namespace
 }  // namespace hvd

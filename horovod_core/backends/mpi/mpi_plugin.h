@@ -46,6 +46,9 @@ struct MpiPlugin {
   // The `members` of `communicator` call it together, and get their positions as ranks.
   std::unique_ptr<MpiGroup> (*join)(MpiHandle communicator, std::span<const int> members,
                                     const WhileWaiting& while_waiting);
+
+  // The first line of what the library says of itself. MPI need not have been started.
+  std::string (*version)();
 };
 
 }  // namespace hvd

@@ -304,7 +304,15 @@ std::unique_ptr<MpiGroup> join_group(MpiHandle handle, std::span<const int> memb
   return std::make_unique<Group>(handle, members, while_waiting);
 }
 
-constexpr MpiPlugin kPlugin{start, threads, finish, place_in, join_group};
+std::string version() {
+  // Another library of this ABI may have more to say than our header allows for.
+  std::string text(std::max(MPI_MAX_LIBRARY_VERSION_STRING, 1 << 16), '\0');
+  int size = 0;
+  check(MPI_Get_library_version(text.data(), &size), "MPI_Get_library_version");
+  return text.substr(0, text.find_first_of(std::string_view("\0\n,", 3)));
+}
+
+constexpr MpiPlugin kPlugin{start, threads, finish, place_in, join_group, version};
 
 }  // namespace
 }  // namespace hvd

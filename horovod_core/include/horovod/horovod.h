@@ -98,10 +98,23 @@ typedef struct hvd_mpi_use {
 
 HVD_API hvd_status hvd_get_mpi_use(hvd_mpi_use* use);
 
-/* For "gloo", "openmpi", "mpich", or "mpi" for either: sets `*reason` to NULL if that plugin has
- * been built, and else to a text that says how to add it, valid until this thread's next such call.
- */
+/* ---- What is built, and what works here ---- */
+
+/* For "gloo", "cuda", "nccl", "openmpi", "mpich", or "mpi" for either of the last two: sets
+ * `*reason` to NULL if that plugin has been built, and else to a text that says how to add it,
+ * valid until this thread's next such call. */
 HVD_API hvd_status hvd_why_not_built(const char* plugin, const char** reason);
+
+/* The texts are empty where nothing is known, and valid until this thread's next hvd_probe(). */
+typedef struct hvd_library {
+  const char* problem; /* Why it cannot be used, and what to do. Empty if it can. */
+  const char* path;
+  const char* version; /* For "cuda", the highest version of CUDA that the driver supports. */
+  int32_t gpu_count;   /* For "cuda". */
+} hvd_library;
+
+/* Loads the library behind "gloo", "mpi", "nccl" or "cuda", as a job would. It stays loaded. */
+HVD_API hvd_status hvd_probe(const char* part, hvd_library* library);
 
 /* ---- Process sets ---- */
 

@@ -1,0 +1,65 @@
+// Between the core and the NCCL plugin. Errors are exceptions. One thread at a time uses a
+// communicator, with its GPU's context current.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <span>
+
+#include "backends/cuda/driver.h"
+
+namespace hvd {
+
+struct NcclCall {
+  enum class Kind : uint8_t {
+    allreduce,
+    reduce,
+    reducescatter,
+    allgather,
+    broadcast,
+    send,
+    receive
+  };
+
+  Kind kind;
+  const std::byte* from;
+  std::byte* to;
+  size_t count;  // Of elements; for reducescatter and allgather, each rank's.
+  int peer = 0;  // Or the root.
+};
+
+// Not Adasum, and only a type that NCCL has. `factor` multiplies the terms of a sum of floats.
+struct NcclArithmetic {
+  DType dtype = DType::uint8;
+  ReduceOp op = ReduceOp::sum;
+  double factor = 1;
+};
+
+// No call waits for another rank. Destroying it aborts whatever it has running on the GPU.
+class NcclHandle {
+ public:
+  virtual ~NcclHandle() = default;
+
+  // Whether the last call has taken effect. Until then, nothing else may be done with it, or be
+  // queued on its stream. Throws if NCCL has met an error, at whatever time.
+  virtual bool is_ready() = 0;
+
+  // Queues the calls as one group.
+  virtual void launch(std::span<const NcclCall> calls, const NcclArithmetic& arithmetic,
+                      Stream stream) = 0;
+
+  // Starts to send what NCCL still holds for other ranks. No launch may follow.
+  virtual void flush() = 0;
+};
+
+struct NcclPlugin {
+  using Id = std::array<char, 128>;
+
+  // Takes the entry points from the library, as dlopen() gave it. Returns its version, as
+  // 10000 * major + 100 * minor + patch. Call it before the others.
+  int (*bind)(void* library);
+  Id (*make_id)();
+  std::unique_ptr<NcclHandle> (*connect)(const Id& id, int position, int size);
+};
+
+}  // namespace hvd
