@@ -5,8 +5,15 @@ add_library(horovod_objects OBJECT
   api/api.cc
   api/probe.cc
   api/session.cc
+  backends/adasum.cc
   backends/choice.cc
   backends/cuda/libraries.cc
+  backends/gpu/gpu_backend.cc
+  backends/gpu/lane.cc
+  backends/gpu/nccl_communicator.cc
+  backends/gpu/recipe.cc
+  backends/gpu/route.cc
+  backends/gpu/staged_communicator.cc
   backends/hierarchy/hierarchy.cc
   backends/mpi/library.cc
   backends/network/network.cc
@@ -34,10 +41,10 @@ add_library(horovod_objects OBJECT
   control/store_controller.cc
   control/tcp.cc
   control/topology.cc
-  engine/adasum.cc
   engine/engine.cc
   engine/executor.cc
   engine/fusion.cc
+  engine/gpu_use.cc
   engine/ledger.cc
   engine/merger.cc
   engine/messages.cc
@@ -55,10 +62,20 @@ add_library(horovod_objects OBJECT
   trace/log.cc)
 target_include_directories(horovod_objects PUBLIC . include)
 target_link_libraries(horovod_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-set_source_files_properties(api/api.cc PROPERTIES
-  COMPILE_DEFINITIONS HOROVOD_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(horovod_objects PRIVATE HOROVOD_VERSION="${PROJECT_VERSION}")
 # A fused multiply-add rounds differently, and every instruction set must give the same bits.
 target_compile_options(horovod_objects PRIVATE -ffp-contract=off)
+
+# Most of a file's time goes on the standard headers, so each folder is compiled as one unit. A file
+# with flags of its own stays apart.
+get_target_property(sources horovod_objects SOURCES)
+foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  string(REGEX REPLACE "^backends/(gpu|cuda)$" gpu folder ${folder})
+  string(REGEX REPLACE "/.*" "" folder ${folder})
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+set_target_properties(horovod_objects PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(horovod_objects PRIVATE kernels/reduce_avx2.cc kernels/reduce_avx512.cc)

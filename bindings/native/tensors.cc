@@ -51,7 +51,7 @@ hvd_tensor view_of_bytes(char* data, int64_t size, std::vector<nb::object>& owne
   // A view's shape must live somewhere; a bytes object's contents are aligned for it.
   const nb::bytes shape(&size, sizeof(size));
   owners.push_back(shape);
-  return {data, static_cast<const int64_t*>(shape.data()), nullptr, 1, HVD_UINT8, HVD_CPU, 0};
+  return {data, static_cast<const int64_t*>(shape.data()), nullptr, 1, HVD_UINT8, HVD_CPU, 0, nullptr};
 }
 
 struct OwnedTensor {

@@ -50,7 +50,24 @@ Operation& succeeded(hvd_handle handle) {
   Operation& operation = required(handle, "handle");
   if (!operation.is_done()) throw_invalid("the operation is pending; call hvd_wait() first");
   if (operation.outcome.status != Status::ok) throw Error(operation.outcome);
+  if (operation.gpu) operation.gpu->check();
   return operation;
+}
+
+Operation& wait(hvd_handle handle, bool for_gpu) {
+  Operation& operation = required(handle, "handle");
+  // A shutdown completes every operation before it lets go of the engine.
+  const auto engine = session::engine_if_usable();
+  if (engine) {
+    engine->wait(operation);
+  } else if (!operation.is_done()) {
+    session::engine()->wait(operation);
+  }
+  // Nothing may write to the tensors once an error has been given.
+  if (operation.gpu && (for_gpu || operation.gpu->has_failed())) {
+    Engine::wait_for_gpu(operation, engine.get());
+  }
+  return succeeded(handle);
 }
 
 Result& result_of(hvd_handle handle, int32_t index) {
@@ -60,6 +77,19 @@ Result& result_of(hvd_handle handle, int32_t index) {
                   operation.results.size());
   }
   return operation.results[static_cast<size_t>(index)];
+}
+
+hvd_tensor description_of(hvd_handle handle, int32_t index) {
+  const Result& result = result_of(handle, index);
+  if (!result.data && !result.on_gpu) throw_invalid("result ", index, " has already been taken");
+  return {.data = nullptr,
+          .shape = result.shape.data(),
+          .strides = nullptr,
+          .ndim = static_cast<int32_t>(result.shape.size()),
+          .dtype = static_cast<int32_t>(result.dtype),
+          .device_type = result.on_gpu ? HVD_CUDA : HVD_CPU,
+          .device_index = result.on_gpu ? handle->tensors[static_cast<size_t>(index)].device : 0,
+          .stream = nullptr};
 }
 
 }  // namespace
@@ -134,24 +164,26 @@ hvd_status hvd_submit(const hvd_request* request, hvd_handle* handle) {
 }
 
 hvd_status hvd_wait(hvd_handle handle) {
+  return guarded([&] { wait(handle, true); });
+}
+
+hvd_status hvd_wait_on_streams(hvd_handle handle, const hvd_stream* streams, int32_t count) {
   return guarded([&] {
-    Operation& operation = required(handle, "handle");
-    // A shutdown completes every operation before it lets go of the engine.
-    if (const auto engine = session::engine_if_usable()) {
-      engine->wait(operation);
-    } else if (!operation.is_done()) {
-      session::engine()->wait(operation);
-    }
-    succeeded(handle);
+    if (count > 0) required(streams, "streams");
+    const Operation& operation = wait(handle, count <= 0);
+    for (int32_t i = 0; operation.gpu && i < count; ++i) operation.gpu->hold_back(streams[i]);
   });
 }
 
 int hvd_poll(hvd_handle handle) {
   const auto engine = session::engine_if_usable();
-  return !engine || handle == nullptr || engine->poll(handle->self) ? 1 : 0;
+  return !engine || handle == nullptr || (engine->poll(handle->self) && hvd_is_done(handle)) ? 1 : 0;
 }
 
-int hvd_is_done(hvd_handle handle) { return handle == nullptr || handle->is_done() ? 1 : 0; }
+int hvd_is_done(hvd_handle handle) {
+  if (handle == nullptr) return 1;
+  return handle->is_done() && (!handle->gpu || handle->gpu->has_landed()) ? 1 : 0;
+}
 
 void hvd_release(hvd_handle handle) {
   if (handle == nullptr) return;
@@ -159,18 +191,34 @@ void hvd_release(hvd_handle handle) {
   std::exchange(handle->self, nullptr).reset();
 }
 
+hvd_status hvd_describe_output(hvd_handle handle, int32_t index, hvd_tensor* output) {
+  return guarded([&] { required(output, "output") = description_of(handle, index); });
+}
+
+hvd_status hvd_move_output(hvd_handle handle, int32_t index, void* data, void* stream) {
+  return guarded([&] {
+    const hvd_tensor like = description_of(handle, index);
+    Result& result = result_of(handle, index);
+    const size_t bytes = TensorSpec{result.dtype, like.device_type, result.shape}.bytes();
+    auto* const destination = static_cast<std::byte*>(data);
+    if (bytes > 0) required(destination, "data");
+    if (result.on_gpu) {
+      result.on_gpu->move_to(destination, handle->gpu->hold_back({like.device_index, stream}), stream);
+    } else {
+      std::copy_n(result.data.get(), bytes, destination);
+    }
+    result.data.reset();
+    result.on_gpu.reset();
+  });
+}
+
 hvd_status hvd_take_output(hvd_handle handle, int32_t index, hvd_tensor* output) {
   return guarded([&] {
-    hvd_tensor& tensor = required(output, "output");
-    Result& result = result_of(handle, index);
-    if (!result.data) throw_invalid("result ", index, " has already been taken");
-    tensor = {.data = result.data.release(),
-              .shape = result.shape.data(),
-              .strides = nullptr,
-              .ndim = static_cast<int32_t>(result.shape.size()),
-              .dtype = static_cast<int32_t>(result.dtype),
-              .device_type = HVD_CPU,
-              .device_index = 0};
+    hvd_tensor& tensor = required(output, "output") = description_of(handle, index);
+    if (tensor.device_type != HVD_CPU) {
+      throw_invalid("result ", index, " is on a GPU; use hvd_move_output()");
+    }
+    tensor.data = result_of(handle, index).data.release();
   });
 }
 

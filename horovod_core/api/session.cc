@@ -73,6 +73,8 @@ Terms terms_of(const Settings& settings, const std::vector<Members>& process_set
   const auto on_or_off = [](bool value) { return value ? "on" : "off"; };
   return {
       {"HOROVOD_CPU_OPERATIONS", std::string(choice_of("HOROVOD_CPU_OPERATIONS"))},
+      {"HOROVOD_GPU_OPERATIONS", std::string(choice_of("HOROVOD_GPU_OPERATIONS"))},
+      {"HOROVOD_NUM_NCCL_STREAMS", concat(settings.nccl_streams)},
       {"HOROVOD_HIERARCHICAL_ALLREDUCE", on_or_off(settings.hierarchical_allreduce)},
       {"HOROVOD_HIERARCHICAL_ALLGATHER", on_or_off(settings.hierarchical_allgather)},
       {"HOROVOD_NETWORK_CHUNK_BYTES", concat(settings.network_chunk_bytes)},

@@ -14,7 +14,8 @@
 
 namespace hvd {
 
-// Each call returns with its outputs written, or throws and never touches them again.
+// Each call returns with its outputs written, or throws and never touches them again. On a GPU, it
+// returns with that work queued.
 class Communicator {
  public:
   virtual ~Communicator() = default;

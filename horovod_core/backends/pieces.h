@@ -24,6 +24,10 @@ inline size_t total_size(Pieces pieces) {
   return total;
 }
 
+inline bool is_absent(Pieces pieces) {
+  return std::ranges::any_of(pieces, [](Piece one) { return one.data == nullptr && one.size > 0; });
+}
+
 // A position in a run of pieces. Each method handles `size` bytes, or as many as are left.
 class PieceCursor {
  public:

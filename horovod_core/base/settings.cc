@@ -210,6 +210,9 @@ Settings Settings::from_environment() {
       .network_chunk_bytes = whole("HOROVOD_NETWORK_CHUNK_BYTES"),
       .cpu_kernels = std::string(choice_of("HOROVOD_CPU_KERNELS")),
       .cpu_operations = static_cast<CpuOperations>(whole("HOROVOD_CPU_OPERATIONS")),
+      .gpu_operations = static_cast<GpuOperations>(whole("HOROVOD_GPU_OPERATIONS")),
+      .nccl_streams = whole("HOROVOD_NUM_NCCL_STREAMS"),
+      .nvtx_ranges = whole("HOROVOD_DISABLE_NVTX_RANGES") == 0,
       .controller = static_cast<ControllerChoice>(whole("HOROVOD_CONTROLLER")),
       .hierarchical_allreduce =
           whole("HOROVOD_HIERARCHICAL_ALLREDUCE") + whole("HOROVOD_TORUS_ALLREDUCE") > 0,

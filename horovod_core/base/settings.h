@@ -26,6 +26,7 @@ std::string_view choice_of(std::string_view variable);
 
 // In the order of their variables' choices.
 enum class CpuOperations : uint8_t { automatic, shm, gloo, mpi };
+enum class GpuOperations : uint8_t { automatic, nccl, cpu, mpi };
 enum class ControllerChoice : uint8_t { automatic, gloo, mpi };
 
 // The settings that the core itself acts on.
@@ -38,6 +39,9 @@ struct Settings {
   size_t network_chunk_bytes;
   std::string cpu_kernels;
   CpuOperations cpu_operations;
+  GpuOperations gpu_operations;
+  size_t nccl_streams;
+  bool nvtx_ranges;
   ControllerChoice controller;
   bool hierarchical_allreduce;
   bool hierarchical_allgather;

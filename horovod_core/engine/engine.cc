@@ -63,9 +63,10 @@ Engine::Engine(const Settings& settings, std::unique_ptr<Controller> controller,
       host_(*shared_host_),
       channel_(host_),
       negotiator_(process_sets),
+      gpu_(host_, settings),
       executor_(rank_, process_sets,
                 make_backend(settings, *controller_, host_, introduction.address_toward),
-                settings.fusion_threshold),
+                gpu_, settings.fusion_threshold),
       ledger_(rank_, process_sets) {
   const auto core = choose_core(settings, host_);
   // After this, every rank holds its lock, so a death cannot go unseen.
@@ -194,6 +195,18 @@ void Engine::wait(Operation& operation) {
   ledger_.free_names();
 }
 
+void Engine::wait_for_gpu(const Operation& operation, const Engine* engine) {
+  auto next_check = Clock::now() + kPatrolInterval;
+  const auto watch = [&] {
+    if (engine == nullptr || !engine->interrupted_ || Clock::now() < next_check) return;
+    next_check = Clock::now() + kPatrolInterval;
+    if (!engine->interrupted_()) return;
+    throw Error(Status::interrupted,
+                describe(operation.collective, operation.key) + ": the wait was interrupted");
+  };
+  poll_until([&] { return operation.gpu->has_landed(); }, watch);
+}
+
 bool Engine::poll(const std::shared_ptr<Operation>& operation) {
   const Lock lock(mutex_);
   ledger_.free_names();
@@ -270,14 +283,17 @@ bool Engine::step() {
     if (!failed) return false;
     close(host_.failure());
   } catch (const std::exception& error) {
-    // The others may be waiting for us in the middle of a transfer, so the whole job fails.
-    const Outcome cause{Status::system_error,
-                        concat(host_.topology().describe(rank_), " has failed: ", error.what()),
-                        rank_};
-    host_.fail(cause);
-    close(host_.has_failed() ? host_.failure() : cause);
+    close(fail_job(error));
   }
   return false;
+}
+
+// The others may be waiting for us in the middle of a transfer, so the whole job fails.
+Outcome Engine::fail_job(const std::exception& error) {
+  const Outcome cause{Status::system_error,
+                      concat(host_.topology().describe(rank_), " has failed: ", error.what()), rank_};
+  host_.fail(cause);
+  return host_.has_failed() ? host_.failure() : cause;
 }
 
 bool Engine::exchange() {
@@ -349,6 +365,7 @@ void Engine::carry_out(int sender) {
   lock.lock();
   for (size_t i = 0; i < decisions_.size(); ++i) ledger_.settle(decisions_[i], operations_[i]);
   changed_.notify_all();
+  if (gpu_.is_busy() && !std::exchange(watches_gpu_, true)) summon();
 }
 
 void Engine::patrol() {
@@ -356,12 +373,18 @@ void Engine::patrol() {
   if (now < next_patrol_ || closed_.load(std::memory_order_relaxed)) return;
   next_patrol_ = now + kPatrolInterval / 2;
   host_.patrol();
+  try {
+    gpu_.patrol();
+  } catch (const std::exception& error) {
+    fail_job(error);
+  }
   const Lock lock(mutex_);
   const auto verdict = check_stalls(ledger_, negotiator_, rank_, settings_, now);
   if (verdict) host_.fail(*verdict);
 }
 
 void Engine::close(const Outcome& cause) {
+  gpu_.close();  // While this rank's death would still be seen: the others' kernels need its own.
   channel_.leave();
   uplink_ ? uplink_->close() : host_.leave();
   for (int seat = 0; host_.has_failed() && seat < host_.local_size(); ++seat) channel_.wake(seat);
@@ -400,8 +423,10 @@ void Engine::run_thread() {
 
     was_holding = ledger_.has_outbox();
     lingering_ = fresh || fresh_requests_ || was_holding;
+    watches_gpu_ = gpu_.is_busy();
+    const bool patrols = ledger_.pending_count() > 0 || watches_gpu_;
     const Duration timeout = lingering_ || channel_.is_backed_up() ? kLinger
-                             : ledger_.pending_count() > 0         ? kPatrolInterval
+                             : patrols ? kPatrolInterval
                                                                    : kForever;
     lock.unlock();
     channel_.engine_bell().sleep_unless(

@@ -32,6 +32,10 @@ class Engine {
 
   // Returns when the operation is done, however it ended. Throws only if interrupted.
   void wait(Operation& operation);
+
+  // After that, until the GPU is done with its tensors. Another thread looks after the GPU.
+  static void wait_for_gpu(const Operation& operation, const Engine* engine);
+
   bool poll(const std::shared_ptr<Operation>& operation);
 
   // Adds or removes a process set, and returns its id.
@@ -59,6 +63,7 @@ class Engine {
   bool exchange();
   void carry_out(int sender);
   void patrol();
+  Outcome fail_job(const std::exception& error);
   Outcome why_left();
   void close(const Outcome& cause);
 
@@ -78,6 +83,7 @@ class Engine {
 
   // The driving thread's.
   Negotiator negotiator_;
+  GpuBackend gpu_;
   Executor executor_;
   std::string sending_;
   std::vector<Decision> decisions_;
@@ -96,6 +102,7 @@ class Engine {
   Ledger ledger_;
   std::optional<Outcome> refusal_;  // Why no more requests are taken.
   bool lingering_ = false;          // The engine's thread will wake soon by itself.
+  bool watches_gpu_ = false;        // It will wake in time to see a failure there.
   bool fresh_requests_ = false;     // Since it last woke.
   std::shared_ptr<Operation> polled_;
   Clock::time_point polled_since_;

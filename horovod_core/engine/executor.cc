@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "engine/adasum.h"
+#include "backends/adasum.h"
 #include "trace/log.h"
 
 namespace hvd {
@@ -20,6 +20,15 @@ Reduction reduction_of(const Call& call, DType dtype, size_t ranks) {
 
 void add(std::atomic<uint64_t>& counter, size_t amount) {
   counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+}
+
+// From a tensor's lowest byte to its highest.
+Piece extent_of(std::byte* data, const Layout& layout, const LocalTensor& tensor,
+                const TensorSpec& spec) {
+  if (layout.is_row_major()) return {data, tensor.input_bytes};
+  const auto [lowest, highest] = layout.reach();
+  const auto element = static_cast<int64_t>(size_of(spec.dtype));
+  return {data + lowest * element, static_cast<size_t>((highest - lowest + 1) * element)};
 }
 
 // One list of pieces for each rank of a set.
@@ -53,8 +62,8 @@ std::vector<int64_t> column_of(const Decision& decision, size_t column) {
 }  // namespace
 
 Executor::Executor(int rank, const std::vector<Members>& process_sets,
-                   std::unique_ptr<Backend> backend, size_t fusion_threshold)
-    : rank_(rank), backend_(std::move(backend)), fusion_threshold_(fusion_threshold) {
+                   std::unique_ptr<Backend> backend, GpuBackend& gpu, size_t fusion_threshold)
+    : rank_(rank), backend_(std::move(backend)), gpu_(gpu), fusion_threshold_(fusion_threshold) {
   for (size_t id = 0; id < process_sets.size(); ++id) {
     connect(static_cast<int>(id), process_sets[id]);
   }
@@ -86,6 +95,7 @@ void Executor::run(std::span<const Decision> decisions, std::span<Operation* con
       const auto ranks = decision.signature.tensors()[0].shape;
       connect(decision.value, Members(ranks.begin(), ranks.end()));
     } else if (decision.signature.call.collective == Collective::remove_process_set) {
+      gpu_.disconnect(decision.value);
       groups_.erase(decision.value);
     }
   }
@@ -98,17 +108,52 @@ void Executor::run_batch(const Batch& batch) {
     log(LogLevel::trace, describe(collective, first.key), ": ", batch.items.size(), " tensors, ",
         batch.bytes, " bytes");
   }
-  Group& group = groups_.at(process_set_of(first.key));
-  inputs_.clear();
-  outputs_.clear();
-  if (collective == Collective::allreduce) allreduce(batch, group);
-  if (collective == Collective::broadcast) broadcast(batch, group);
-  if (collective == Collective::allgather) allgather(batch, group);
-  if (collective == Collective::reducescatter) reducescatter(batch, group);
-  if (collective == Collective::alltoall) alltoall(batch.items[0], group);
-  staging_.finish();
+  const Group& group = groups_.at(process_set_of(first.key));
+  if (batch.items[0].spec.device_type == HVD_CPU) {
+    transfer(batch, group, host_memory_, *group.communicator);
+  } else {
+    run_on_gpu(batch, group);
+  }
   add(call_count_, 1);
   add(byte_count_, batch.bytes);
+}
+
+void Executor::run_on_gpu(const Batch& batch, const Group& group) {
+  const Decision& first = decision_of(batch.items[0]);
+  GpuBackend::Batch queued{process_set_of(first.key), group.members, *group.communicator,
+                           describe(first.signature.call.collective, first.key), kHost, {}, {}};
+  std::vector<GpuUse*> uses;
+  for (const Batch::Item& item : batch.items) {
+    const LocalTensor* const tensor = tensor_of(item);
+    if (tensor == nullptr) continue;
+    if (uses.empty()) queued.device = tensor->device;
+    GpuUse* const use = operations_[item.decision]->gpu.get();
+    if (uses.empty() || uses.back() != use) uses.emplace_back(use)->list_ready(queued.ready);
+    queued.extents.push_back(extent_of(tensor->input, tensor->input_layout, *tensor, item.spec));
+    if (tensor->output == nullptr || tensor->output == tensor->input) continue;
+    queued.extents.push_back(extent_of(tensor->output, tensor->output_layout, *tensor, item.spec));
+  }
+  if (uses.size() > 1) queued.name += concat(" and ", uses.size() - 1, " more");
+  const auto flight = gpu_.run(std::move(queued), [&](const auto& lane, Communicator& communicator) {
+    lane_ = lane;
+    transfer(batch, group, lane ? static_cast<Memory&>(*lane) : host_memory_, communicator);
+    lane_.reset();
+  });
+  for (GpuUse* use : uses) use->add(flight);
+}
+
+void Executor::transfer(const Batch& batch, const Group& group, Memory& memory,
+                        Communicator& communicator) {
+  const Collective collective = decision_of(batch.items[0]).signature.call.collective;
+  inputs_.clear();
+  outputs_.clear();
+  staging_.begin(memory);
+  if (collective == Collective::allreduce) allreduce(batch, group, communicator);
+  if (collective == Collective::broadcast) broadcast(batch, group, communicator);
+  if (collective == Collective::allgather) allgather(batch, group, communicator);
+  if (collective == Collective::reducescatter) reducescatter(batch, group, communicator);
+  if (collective == Collective::alltoall) alltoall(batch.items[0], group, communicator);
+  staging_.finish();
 }
 
 const LocalTensor* Executor::tensor_of(const Batch::Item& item) const {
@@ -128,15 +173,20 @@ std::byte* Executor::allocate_result(const Batch::Item& item, std::vector<int64_
   operation->results.resize(operation->tensors.size());
   Result& result = operation->results[item.tensor];
   const int64_t rows = std::accumulate(rows_by_rank.begin(), rows_by_rank.end(), int64_t{0});
-  result.data = allocate_buffer(static_cast<size_t>(rows) * item.spec.row_bytes());
+  const size_t bytes = static_cast<size_t>(rows) * item.spec.row_bytes();
+  if (lane_) {
+    result.on_gpu = std::make_unique<GpuBuffer>(lane_, bytes);
+  } else {
+    result.data = allocate_buffer(bytes);
+  }
   result.dtype = item.spec.dtype;
   result.shape.assign(item.spec.shape.begin(), item.spec.shape.end());
   result.shape[0] = rows;
   result.rows_by_rank = std::move(rows_by_rank);
-  return result.data.get();
+  return lane_ ? result.on_gpu->data() : result.data.get();
 }
 
-void Executor::allreduce(const Batch& batch, Group& group) {
+void Executor::allreduce(const Batch& batch, const Group& group, Communicator& communicator) {
   for (const Batch::Item& item : batch.items) {
     const Piece input = inputs_.emplace_back(input_of(item));
     const LocalTensor* const tensor = tensor_of(item);
@@ -149,18 +199,18 @@ void Executor::allreduce(const Batch& batch, Group& group) {
   const Decision& first = decision_of(batch.items[0]);
   const size_t ranks = group.members.size();
   const Reduction reduction = reduction_of(first.signature.call, batch.items[0].spec.dtype, ranks);
-  if (reduction.op == ReduceOp::adasum) {
-    return adasum(*group.communicator, group.position, static_cast<int>(ranks), inputs_, outputs_,
-                  reduction);
+  if (reduction.op == ReduceOp::adasum && batch.items[0].spec.device_type == HVD_CPU) {
+    const std::vector<size_t> each_alone(group.members.begin(), group.members.end());
+    return adasum(communicator, group.position, each_alone, inputs_, outputs_, reduction);
   }
   contributors_.clear();
   for (size_t i = 0; i < ranks; ++i) {
     if (!first.joined.contains(group.members[i])) contributors_.push_back(static_cast<int>(i));
   }
-  group.communicator->allreduce(inputs_, outputs_, reduction, contributors_);
+  communicator.allreduce(inputs_, outputs_, reduction, contributors_);
 }
 
-void Executor::broadcast(const Batch& batch, Group& group) {
+void Executor::broadcast(const Batch& batch, const Group& group, Communicator& communicator) {
   const int root = decision_of(batch.items[0]).signature.call.root;
   for (const Batch::Item& item : batch.items) {
     const LocalTensor& tensor = *tensor_of(item);
@@ -168,23 +218,23 @@ void Executor::broadcast(const Batch& batch, Group& group) {
     if (root == rank_ && tensor.output == tensor.input) continue;
     const Piece output = outputs_.emplace_back(
         staging_.output(tensor, item.spec.dtype, decision_of(item).same_layout, input.data));
-    if (root == rank_ && output.data != input.data) copy_pieces({&input, 1}, {&output, 1});
+    if (root == rank_ && output.data != input.data) staging_.copy(input, output);
   }
-  group.communicator->broadcast(root == rank_ ? inputs_ : outputs_,
+  communicator.broadcast(root == rank_ ? inputs_ : outputs_,
                                 position_in(group.members, root));
 }
 
-void Executor::allgather(const Batch& batch, Group& group) {
+void Executor::allgather(const Batch& batch, const Group& group, Communicator& communicator) {
   PerRank outputs(group.members.size());
   for (const Batch::Item& item : batch.items) {
     inputs_.push_back(input_of(item));
     const std::vector<int64_t> rows = column_of(decision_of(item), item.tensor);
     outputs.add(allocate_result(item, rows), rows, item.spec.row_bytes());
   }
-  group.communicator->allgather(inputs_, outputs.lists());
+  communicator.allgather(inputs_, outputs.lists());
 }
 
-void Executor::reducescatter(const Batch& batch, Group& group) {
+void Executor::reducescatter(const Batch& batch, const Group& group, Communicator& communicator) {
   const size_t ranks = group.members.size();
   PerRank inputs(ranks);
   for (const Batch::Item& item : batch.items) {
@@ -197,12 +247,12 @@ void Executor::reducescatter(const Batch& batch, Group& group) {
         {allocate_result(item, {mine}), static_cast<size_t>(mine) * item.spec.row_bytes()});
   }
   const Batch::Item& first = batch.items[0];
-  group.communicator->reducescatter(
+  communicator.reducescatter(
       inputs.lists(), outputs_,
       reduction_of(decision_of(first).signature.call, first.spec.dtype, ranks));
 }
 
-void Executor::alltoall(const Batch::Item& item, Group& group) {
+void Executor::alltoall(const Batch::Item& item, const Group& group, Communicator& communicator) {
   const Decision& decision = decision_of(item);
   const auto position = static_cast<size_t>(group.position);
   const size_t row_bytes = item.spec.row_bytes();
@@ -214,7 +264,7 @@ void Executor::alltoall(const Batch::Item& item, Group& group) {
 
   int64_t most_rows = 0;
   for (const auto& rows : decision.rows) most_rows = std::max(most_rows, std::ranges::max(rows));
-  group.communicator->alltoall(inputs.lists(), outputs.lists(),
+  communicator.alltoall(inputs.lists(), outputs.lists(),
                                static_cast<size_t>(most_rows) * row_bytes);
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "backends/backend.h"
+#include "backends/gpu/gpu_backend.h"
 #include "engine/fusion.h"
 #include "engine/negotiator.h"
 #include "engine/operation.h"
@@ -16,7 +17,7 @@ namespace hvd {
 class Executor {
  public:
   Executor(int rank, const std::vector<Members>& process_sets, std::unique_ptr<Backend> backend,
-           size_t fusion_threshold);
+           GpuBackend& gpu, size_t fusion_threshold);
 
   // operations[i] is this rank's request for decisions[i], or null if it has none.
   void run(std::span<const Decision> decisions, std::span<Operation* const> operations);
@@ -32,11 +33,13 @@ class Executor {
 
   void connect(int process_set, Members members);
   void run_batch(const Batch& batch);
-  void allreduce(const Batch& batch, Group& group);
-  void broadcast(const Batch& batch, Group& group);
-  void allgather(const Batch& batch, Group& group);
-  void reducescatter(const Batch& batch, Group& group);
-  void alltoall(const Batch::Item& item, Group& group);
+  void run_on_gpu(const Batch& batch, const Group& group);
+  void transfer(const Batch& batch, const Group& group, Memory& memory, Communicator& communicator);
+  void allreduce(const Batch& batch, const Group& group, Communicator& communicator);
+  void broadcast(const Batch& batch, const Group& group, Communicator& communicator);
+  void allgather(const Batch& batch, const Group& group, Communicator& communicator);
+  void reducescatter(const Batch& batch, const Group& group, Communicator& communicator);
+  void alltoall(const Batch::Item& item, const Group& group, Communicator& communicator);
 
   [[nodiscard]] const Decision& decision_of(const Batch::Item& item) const {
     return decisions_[item.decision];
@@ -47,6 +50,7 @@ class Executor {
 
   int rank_;
   std::unique_ptr<Backend> backend_;
+  GpuBackend& gpu_;
   size_t fusion_threshold_;
   std::map<int, Group> groups_;  // The process sets that this rank is in.
 
@@ -62,6 +66,8 @@ class Executor {
   std::vector<Piece> inputs_;
   std::vector<Piece> outputs_;
   std::vector<int> contributors_;
+  HostMemory host_memory_;
+  std::shared_ptr<Lane> lane_;  // While a batch is being queued on it.
   Staging staging_;
 };
 

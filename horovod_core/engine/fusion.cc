@@ -7,14 +7,19 @@
 namespace hvd {
 namespace {
 
+// From here on, packing a request and unpacking it costs a GPU more than a call of its own to NCCL.
+// An optimizer's bucket then also keeps its one block, in which it is reduced.
+constexpr size_t kLargeOnGpu = size_t{4} << 20;
+
 // Tensors may travel together if these are equal.
-auto kind_of(const Decision& decision, const TensorSpec& spec) {
+auto kind_of(const Decision& decision, const TensorSpec& spec, bool is_large) {
   const Call& call = decision.signature.call;
   // Only a reduction looks at the elements. To the rest they are bytes.
   const DType dtype = reduces(call.collective) ? spec.dtype : DType::uint8;
   return std::tuple(process_set_of(decision.key), call.collective, call.op, call.root,
                     std::bit_cast<uint64_t>(call.prescale), std::bit_cast<uint64_t>(call.postscale),
-                    dtype, spec.device_type);
+                    dtype, spec.device_type,
+ is_large && spec.device_type != HVD_CPU ? std::string_view(decision.key) : "");
 }
 
 // The same on every rank, even where their tensors differ in size.
@@ -31,15 +36,24 @@ size_t bytes_of(const Decision& decision, size_t tensor, const TensorSpec& spec)
   return static_cast<size_t>(total) * spec.row_bytes();
 }
 
+bool is_large_on_gpu(const Decision& decision) {
+  size_t bytes = 0;
+  decision.signature.for_each_tensor([&](size_t tensor, const TensorSpec& spec) {
+    if (spec.device_type != HVD_CPU) bytes += bytes_of(decision, tensor, spec);
+  });
+  return bytes >= kLargeOnGpu;
+}
+
 }  // namespace
 
 void fuse(std::span<const Decision> decisions, int rank, size_t threshold,
           std::vector<Batch>& batches) {
   batches.clear();
   // The newest batch of each kind. A lone tensor, the commonest case, has no use for it.
-  std::map<decltype(kind_of(decisions[0], {})), size_t> newest;
+  std::map<decltype(kind_of(decisions[0], {}, false)), size_t> newest;
   const auto kind_of_batch = [&](const Batch& batch) {
-    return kind_of(decisions[batch.items[0].decision], batch.items[0].spec);
+    const Decision& first = decisions[batch.items[0].decision];
+    return kind_of(first, batch.items[0].spec, is_large_on_gpu(first));
   };
 
   for (size_t d = 0; d < decisions.size(); ++d) {
@@ -49,12 +63,13 @@ void fuse(std::span<const Decision> decisions, int rank, size_t threshold,
         !decision.involves(rank)) {
       continue;
     }
+    const bool is_large = is_large_on_gpu(decision);
     decision.signature.for_each_tensor([&](size_t tensor, const TensorSpec& spec) {
       const size_t bytes = bytes_of(decision, tensor, spec);
       Batch* batch = nullptr;
       if (!batches.empty() && threshold > 0 && collective != Collective::alltoall) {
         if (newest.empty()) newest[kind_of_batch(batches[0])] = 0;
-        const auto [found, is_new] = newest.try_emplace(kind_of(decision, spec), batches.size());
+        const auto [found, is_new] = newest.try_emplace(kind_of(decision, spec, is_large), batches.size());
         if (!is_new) batch = &batches[found->second];
         if (batch != nullptr && (batch->bytes + bytes > threshold ||
                                  decisions[batch->items[0].decision].joined != decision.joined)) {

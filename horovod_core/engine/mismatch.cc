@@ -30,11 +30,12 @@ std::string contrast(std::span<const SentSignature> sent, const Aspect& aspect) 
   return text;
 }
 
-std::string describe_tensor(const TensorSpec& tensor, Collective collective) {
+std::string describe_tensor(const TensorSpec& tensor, Collective collective, bool with_device) {
   std::string shape = describe_list(tensor.shape);
   if (!moves_data(collective)) return shape;
   if (is_ragged(collective)) shape[1] = '*';
-  return concat(name_of(tensor.dtype), shape, tensor.device_type == HVD_CPU ? "" : " on a GPU");
+  const char* const place = tensor.device_type == HVD_CPU ? " on the CPU" : " on a GPU";
+  return concat(name_of(tensor.dtype), shape, with_device ? place : "");
 }
 
 const char* remedy(const TensorSpec& a, const TensorSpec& b, Collective collective) {
@@ -55,8 +56,10 @@ std::string explain_tensors(std::span<const SentSignature> sent) {
   if (!counts.empty()) return counts + "; group the same tensors on every rank";
 
   for (size_t t = 0; t < specs[0].size(); ++t) {
+    const bool devices_differ = std::ranges::any_of(
+        specs, [&](const auto& one) { return one[t].device_type != specs[0][t].device_type; });
     const Aspect tensor = [&](size_t i) {
-      return "sent " + describe_tensor(specs[i][t], collective);
+      return "sent " + describe_tensor(specs[i][t], collective, devices_differ);
     };
     for (size_t other = 1; other < sent.size(); ++other) {
       if (tensor(other) == tensor(0)) continue;

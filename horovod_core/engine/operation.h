@@ -4,9 +4,11 @@
 #include <optional>
 #include <vector>
 
+#include "backends/gpu/lane.h"
 #include "base/error.h"
 #include "base/resources.h"
 #include "base/waiting.h"
+#include "engine/gpu_use.h"
 #include "engine/signature.h"
 #include "kernels/strided.h"
 
@@ -17,6 +19,7 @@ struct LocalTensor {
   std::byte* input = nullptr;
   std::byte* output = nullptr;  // Null where the engine allocates the result.
   size_t input_bytes = 0;
+  int device = kHost;
   Layout input_layout;
   Layout output_layout;
   // Input and output are dense and ordered alike, though not row-major. If the same holds on every
@@ -26,7 +29,8 @@ struct LocalTensor {
 
 // A result whose size only negotiation tells.
 struct Result {
-  Buffer data;
+  Buffer data;  // It has one of these two, until it is taken.
+  std::unique_ptr<GpuBuffer> on_gpu;
   DType dtype = DType::uint8;
   std::vector<int64_t> shape;
   std::vector<int64_t> rows_by_rank;
@@ -38,6 +42,7 @@ struct Operation {
   Key key;
   Collective collective = Collective::barrier;
   RecycledVector<LocalTensor> tensors;
+  std::unique_ptr<GpuUse> gpu;  // Null if they are all in host memory.
 
   // Written by the driving thread. Anyone may read them once is_done().
   std::vector<Result> results;
@@ -51,6 +56,7 @@ struct Operation {
   std::optional<Clock::time_point> noticed;  // When a stall check first found it pending.
   int stall_warnings = 0;
 
+  // On a GPU, done means queued.
   // Release and acquire: the outputs and the outcome are written first.
   void mark_done() { done_.store(true, std::memory_order_release); }
   [[nodiscard]] bool is_done() const { return done_.load(std::memory_order_acquire); }

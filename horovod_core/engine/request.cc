@@ -11,9 +11,9 @@ TensorSpec read_tensor(const hvd_tensor& tensor) {
   if (tensor.dtype < 0 || tensor.dtype > HVD_COMPLEX128) {
     throw_invalid("dtype is ", tensor.dtype, ", which is not a hvd_dtype");
   }
-  if (tensor.device_type != HVD_CPU) {
-    throw_invalid("the tensor is not in host memory, and this build has no GPU back end; ",
-                  "move it to the CPU");
+  if (tensor.device_type != HVD_CPU && tensor.device_type != HVD_CUDA) {
+    throw_invalid("the tensor is neither in host memory nor on an NVIDIA GPU (its DLPack device ",
+                  "type is ", tensor.device_type, "); move it to the CPU");
   }
   if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) {
     throw_invalid("the tensor has ", tensor.ndim, " dimensions and no shape to go with them");
@@ -28,6 +28,10 @@ TensorSpec read_tensor(const hvd_tensor& tensor) {
   }
   if (bytes > 0 && tensor.data == nullptr) throw_invalid("the tensor has elements but no memory");
   return spec;
+}
+
+int device_of(const hvd_tensor& tensor) {
+  return tensor.device_type == HVD_CPU ? kHost : tensor.device_index;
 }
 
 Call read_call(const hvd_request& request, const Members& members) {
@@ -93,6 +97,9 @@ void read_output(const hvd_tensor& output, const TensorSpec& input, const Call& 
                   "; it must be like the input, ", name_of(input.dtype),
                   describe_list(input.shape));
   }
+  if (spec.device_type != input.device_type || device_of(output) != local.device) {
+    throw_invalid("the output is not on the input's device");
+  }
   local.output = static_cast<std::byte*>(output.data);
   local.output_layout = Layout(spec.shape, output.strides);
   if (local.output_layout.is_row_major()) return;
@@ -154,6 +161,11 @@ void read_request(const hvd_request& request, const Members& members, Operation&
     local.input = static_cast<std::byte*>(input.data);
     local.input_bytes = spec.bytes();
     local.input_layout = Layout(spec.shape, input.strides);
+    local.device = device_of(input);
+    if (input.device_type == HVD_CUDA) {
+      if (!operation.gpu) operation.gpu = std::make_unique<GpuUse>();
+      operation.gpu->mark_ready(input);
+    }
 
     if (keeps_shape(call.collective)) {
       read_output(request.outputs == nullptr ? input : request.outputs[i], spec, call, local);

@@ -107,6 +107,14 @@ bool Layout::is_expanded() const {
   return std::any_of(axes_.begin(), axes_.end(), [](Axis axis) { return axis.stride == 0; });
 }
 
+std::pair<int64_t, int64_t> Layout::reach() const {
+  std::pair<int64_t, int64_t> ends;
+  for (const auto& [size, stride] : axes_) {
+    (stride < 0 ? ends.first : ends.second) += (size - 1) * stride;
+  }
+  return ends;
+}
+
 uint64_t Layout::fingerprint() const {
   return std::hash<std::string_view>()(
       {reinterpret_cast<const char*>(axes_.data()), axes_.size() * sizeof(Axis)});

@@ -39,6 +39,12 @@ class Layout {
     bool operator==(const Axis&) const = default;
   };
 
+  // Outermost first. A row-major tensor has none.
+  [[nodiscard]] std::span<const Axis> axes() const { return axes_; }
+
+  // The offsets, in elements, of the lowest and the highest. Not for row-major tensors.
+  [[nodiscard]] std::pair<int64_t, int64_t> reach() const;
+
  private:
   std::vector<Axis> axes_;
 };

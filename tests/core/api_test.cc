@@ -38,7 +38,7 @@ class WorldOfOne : public testing::Test {
   std::vector<float> values = {1, 2, 3, 4};
   int64_t count = 2;
   int64_t stride = 2;
-  hvd_tensor tensor{values.data(), &count, &stride, 1, HVD_FLOAT32, HVD_CPU, 0};
+  hvd_tensor tensor{values.data(), &count, &stride, 1, HVD_FLOAT32, HVD_CPU, 0, nullptr};
   hvd_request request = hvd_request_defaults(HVD_ALLGATHER);
 };
 

@@ -139,7 +139,7 @@ template <typename Adjust>
 std::shared_ptr<Operation> start(Engine& engine, hvd_collective collective,
                                  std::vector<int32_t>& values, const Adjust& adjust) {
   const auto count = static_cast<int64_t>(values.size());
-  const hvd_tensor tensor{values.data(), &count, nullptr, 1, HVD_INT32, HVD_CPU, 0};
+  const hvd_tensor tensor{values.data(), &count, nullptr, 1, HVD_INT32, HVD_CPU, 0, nullptr};
   hvd_request request = hvd_request_defaults(collective);
   request.inputs = &tensor;
   request.tensor_count = collective < HVD_BARRIER ? 1 : 0;

@@ -157,7 +157,15 @@ typedef struct hvd_tensor {
   int32_t dtype;       /* A hvd_dtype. */
   int32_t device_type; /* A hvd_device_type. */
   int32_t device_index;
+  /* For an input on a GPU: a cudaStream_t, or NULL for the default stream. The operation follows
+   * what has been queued there so far, which must include any earlier use of the output. */
+  void* stream;
 } hvd_tensor;
+
+typedef struct hvd_stream {
+  int32_t device_index;
+  void* stream;
+} hvd_stream;
 
 /* ---- Collectives ---- */
 
@@ -205,7 +213,7 @@ typedef struct hvd_request {
    * valid until the operation is done, even if its handle is released first. */
   const hvd_tensor* inputs;
   /* For allreduce and broadcast; each is its input or lies apart from it. NULL means in place.
-   * The other collectives allocate their results: see hvd_take_output(). */
+   * The other collectives allocate their results: see hvd_describe_output(). */
   const hvd_tensor* outputs;
   int32_t tensor_count;
   int32_t op;        /* A hvd_reduce_op. */
@@ -244,6 +252,12 @@ HVD_API hvd_status hvd_submit(const hvd_request* request, hvd_handle* handle);
 /* Blocks until the operation is done, and returns its status. The calling thread does the work. */
 HVD_API hvd_status hvd_wait(hvd_handle handle);
 
+/* Like hvd_wait(), but does not wait for a GPU. It returns once the operation is queued there, and
+ * makes what is later queued on `streams` wait for it. Until hvd_is_done(), only those streams may
+ * use or reuse the tensors. If the job fails meanwhile, they go on with invalid results, and this
+ * rank's next call fails. */
+HVD_API hvd_status hvd_wait_on_streams(hvd_handle handle, const hvd_stream* streams, int32_t count);
+
 /* Whether the operation is done, successfully or not. Starts whatever is being held back. */
 HVD_API int hvd_poll(hvd_handle handle);
 
@@ -253,8 +267,14 @@ HVD_API int hvd_is_done(hvd_handle handle);
 /* Gives up the handle. A pending operation goes on. */
 HVD_API void hvd_release(hvd_handle handle);
 
-/* After allgather, alltoall or reducescatter: hands over result `index`, once. Free its `data` with
- * hvd_free(). Its `shape` is valid until the handle is released. */
+/* After allgather, alltoall or reducescatter: what result `index` is like, with no `data`. It is on
+ * its input's device. Its `shape` is valid until the handle is released. */
+HVD_API hvd_status hvd_describe_output(hvd_handle handle, int32_t index, hvd_tensor* output);
+
+/* Moves the result, once, into row-major memory on that device; on a GPU, by a copy on `stream`. */
+HVD_API hvd_status hvd_move_output(hvd_handle handle, int32_t index, void* data, void* stream);
+
+/* For a result in host memory: hands it over, once, with no copy. Free its `data` by hvd_free(). */
 HVD_API hvd_status hvd_take_output(hvd_handle handle, int32_t index, hvd_tensor* output);
 HVD_API void hvd_free(void* data);
 

@@ -11,7 +11,9 @@ namespace hvd {
 // Each piece is one tensor, with dot products of its own. Ranks are combined as a tree: 0 with 1,
 // 2 with 3, and so on, then those results likewise; an odd one out moves up unchanged. A rank that
 // has joined counts as zero, which leaves its partner as it is. The arithmetic is in double.
-void adasum(Communicator& communicator, int position, int size, Pieces input, Pieces output,
-            const Reduction& reduction);
+//
+// `teams` has a number for each rank. Ranks with the same are averaged first, and then count as one.
+void adasum(Communicator& communicator, int position, std::span<const size_t> teams, Pieces input,
+            Pieces output, const Reduction& reduction);
 
 }  // namespace hvd

@@ -1,5 +1,6 @@
-#include "engine/adasum.h"
+#include "backends/adasum.h"
 
+#include <map>
 #include <numeric>
 
 #include "base/resources.h"
@@ -31,7 +32,7 @@ double weight(double ab, double norm_squared) {
 
 // Combines vectors[r] and vectors[r + distance] into vectors[r], for each pair of one level.
 // `bounds` has where each tensor's slice starts, and then the end.
-void combine_level(Communicator& communicator, std::vector<std::vector<double>>& vectors,
+void combine_level(Communicator& communicator, size_t ranks, std::vector<std::vector<double>>& vectors,
                    size_t distance, std::span<const size_t> bounds) {
   const auto for_each_slice = [&](const auto& visit) {
     for (size_t left = 0; left + distance < vectors.size(); left += 2 * distance) {
@@ -55,7 +56,7 @@ void combine_level(Communicator& communicator, std::vector<std::vector<double>>&
   });
   const Piece all{reinterpret_cast<std::byte*>(products.data()),
                   products.size() * sizeof(Products)};
-  std::vector<int> everyone(vectors.size());
+  std::vector<int> everyone(ranks);
   std::iota(everyone.begin(), everyone.end(), 0);
   communicator.allreduce({&all, 1}, {&all, 1}, {.dtype = DType::float64}, everyone);
 
@@ -68,18 +69,39 @@ void combine_level(Communicator& communicator, std::vector<std::vector<double>>&
   });
 }
 
+// Each team's average, in the order of the teams' numbers.
+std::vector<std::vector<double>> averages_of(Pieces parts, DType dtype,
+                                             std::span<const size_t> teams) {
+  std::map<size_t, std::vector<Piece>> by_team;
+  for (size_t rank = 0; rank < teams.size(); ++rank) by_team[teams[rank]].push_back(parts[rank]);
+  std::vector<std::vector<double>> averages;
+  const size_t count = parts[0].size / size_of(dtype);
+  for (const auto& [team, members] : by_team) {
+    std::vector<double>& average = averages.emplace_back(count);
+    widen(dtype, members[0].data, average);
+    if (members.size() == 1) continue;
+    std::vector<double> values(count);
+    for (const Piece& member : std::span(members).subspan(1)) {
+      widen(dtype, member.data, values);
+      std::ranges::transform(average, values, average.begin(), std::plus());
+    }
+    for (double& value : average) value /= static_cast<double>(members.size());
+  }
+  return averages;
+}
+
 }  // namespace
 
-void adasum(Communicator& communicator, int position, int size, Pieces input, Pieces output,
+void adasum(Communicator& communicator, int position, std::span<const size_t> teams, Pieces input, Pieces output,
             const Reduction& reduction) {
   const DType dtype = real_part_of(reduction.dtype);
   const size_t element_bytes = size_of(dtype);
-  const auto ranks = static_cast<size_t>(size);
+  const size_t ranks = teams.size();
 
   // Zeros stand in for the tensors of a rank that has joined.
   std::vector<Piece> tensors(input.begin(), input.end());
   std::vector<std::byte> zeros;
-  if (std::any_of(input.begin(), input.end(), [](Piece p) { return !p.data && p.size > 0; })) {
+  if (is_absent(input)) {
     zeros.resize(total_size(input));
     for (Piece& tensor : tensors) tensor.data = zeros.data();
   }
@@ -106,10 +128,9 @@ void adasum(Communicator& communicator, int position, int size, Pieces input, Pi
   communicator.alltoall(std::vector<Pieces>(to_send.begin(), to_send.end()), part_lists,
                         total_size(to_send[0]));
 
-  std::vector<std::vector<double>> vectors(ranks, std::vector<double>(bounds.back()));
-  for (size_t rank = 0; rank < ranks; ++rank) widen(dtype, parts[rank].data, vectors[rank]);
-  for (size_t distance = 1; distance < ranks; distance *= 2) {
-    combine_level(communicator, vectors, distance, bounds);
+  std::vector<std::vector<double>> vectors = averages_of(parts, dtype, teams);
+  for (size_t distance = 1; distance < vectors.size(); distance *= 2) {
+    combine_level(communicator, ranks, vectors, distance, bounds);
   }
   // Scaling every input scales the result alike, so both factors can be applied here.
   for (double& value : vectors[0]) value *= reduction.prescale * reduction.postscale;

@@ -1,0 +1,164 @@
+#include "backends/gpu/route.h"
+
+#include <map>
+#include <numeric>
+
+#include "backends/cuda/libraries.h"
+#include "base/error.h"
+
+namespace hvd {
+namespace {
+
+template <size_t Size>
+class Text {
+ public:
+  Text() = default;
+  Text(std::string_view text) { text.copy(letters_.data(), Size - 1); }
+  [[nodiscard]] std::string get() const { return letters_.data(); }
+
+ private:
+  std::array<char, Size> letters_{};
+};
+
+using Reason = Text<512>;
+
+struct Card {
+  Reason why_no_nccl;
+  Reason why_no_kernels;
+  Text<16> version;
+  Text<128> seat;  // NCCL refuses two ranks of a host that have the same. Empty if it does not.
+  bool has_gpu = false;
+};
+
+template <typename T>
+Piece bytes_of(T& value) {
+  return {reinterpret_cast<std::byte*>(&value), sizeof(value)};
+}
+
+template <typename T>
+void broadcast(const GpuPeers& peers, T& value, int root) {
+  const Piece piece = bytes_of(value);
+  peers.on_host.broadcast({&piece, 1}, root);
+}
+
+Card own_card(const OwnGpu& own) {
+  Card card;
+  card.why_no_kernels = {own.why_no_kernels};
+  card.has_gpu = own.gpu != nullptr;
+  try {
+    if (own.gpu == nullptr) throw_invalid("it called join() before any operation on a GPU");
+    const auto& nccl = load_nccl();
+    card.version = {nccl.version};
+    constexpr int kFirstThatShares = 23000;
+    if (nccl.version_code < kFirstThatShares ||
+        environment_variable("NCCL_MULTI_RANK_GPU_ENABLE").value_or("0") == "0") {
+      card.seat = {own.gpu->bus_id() + environment_variable("NCCL_HOSTID").value_or("")};
+    }
+  } catch (const std::exception& error) {
+    card.why_no_nccl = {error.what()};
+  }
+  return card;
+}
+
+std::vector<Card> gather_cards(const GpuPeers& peers, Card own) {
+  std::vector<Card> cards(peers.size());
+  std::vector<Piece> pieces(cards.size());
+  std::vector<Pieces> lists(cards.size());
+  for (size_t i = 0; i < cards.size(); ++i) lists[i] = {&(pieces[i] = bytes_of(cards[i])), 1};
+  const Piece mine = bytes_of(own);
+  peers.on_host.allgather({&mine, 1}, lists);
+  return cards;
+}
+
+std::string find_obstacle(const GpuPeers& peers, std::span<const int> members,
+                          std::span<const Card> cards) {
+  std::map<std::pair<size_t, std::string>, int> seats;
+  for (size_t i = 0; i < cards.size(); ++i) {
+    const Card& card = cards[i];
+    if (!card.why_no_nccl.get().empty()) {
+      return concat("on rank ", members[i], ", ", card.why_no_nccl.get());
+    }
+    if (card.version.get() != cards[0].version.get()) {
+      return concat("rank ", members[i], " has NCCL ", card.version.get(), " and rank ", members[0],
+                    " has ", cards[0].version.get(), "; install one version on every host");
+    }
+    const auto [seat, is_free] = seats.try_emplace({peers.hosts[i], card.seat.get()}, members[i]);
+    if (!is_free && !card.seat.get().empty()) {
+      return concat("ranks ", seat->second, " and ", members[i], " use the same GPU; give each its ",
+                    "own, as by torch.cuda.set_device(hvd.local_rank())");
+    }
+  }
+  return "";
+}
+
+// Repeats `attempt` until it has given true on every member, or thrown on one. Returns the error,
+// on all of them: NCCL itself would leave the others waiting for the one that failed.
+template <typename Attempt>
+std::string until_all(const GpuPeers& peers, std::span<const int> members, const Watch& watch,
+                      const Attempt& attempt) {
+  std::vector<int> everyone(peers.size());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  constexpr int32_t kBusy = -1;
+  constexpr int32_t kDone = -2;
+  for (int32_t own = kBusy;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    watch();
+    Reason reason;
+    try {
+      if (own == kBusy && attempt()) own = kDone;
+    } catch (const std::exception& error) {
+      own = peers.position;
+      reason = {error.what()};
+    }
+    int32_t worst = own;
+    const Piece piece = bytes_of(worst);
+    peers.on_host.allreduce({&piece, 1}, {&piece, 1}, {DType::int32, ReduceOp::max}, everyone);
+    if (worst == kDone) return "";
+    if (worst == kBusy) continue;
+    broadcast(peers, reason, worst);
+    return concat("on rank ", members[static_cast<size_t>(worst)], ", ", reason.get(),
+                  "; NCCL_DEBUG=WARN shows more");
+  }
+}
+
+std::string connect(const GpuPeers& peers, std::span<const int> members, Duration timeout,
+                    const Watch& watch, std::unique_ptr<NcclHandle>& handle) {
+  const NcclPlugin& nccl = *load_nccl().plugin;
+  NcclPlugin::Id id{};
+  std::string failure = until_all(peers, members, watch, [&] {
+    if (peers.position == 0) id = nccl.make_id();
+    return true;
+  });
+  if (!failure.empty()) return failure;
+  broadcast(peers, id, 0);
+  const auto deadline = Clock::now() + timeout;
+  return until_all(peers, members, watch, [&] {
+    if (!handle) handle = nccl.connect(id, peers.position, static_cast<int>(peers.size()));
+    if (handle->is_ready()) return true;
+    if (Clock::now() < deadline) return false;
+    throw_invalid("NCCL has not connected the ranks within HOROVOD_START_TIMEOUT; set ",
+                  "NCCL_SOCKET_IFNAME to an interface that all hosts reach");
+  });
+}
+
+}  // namespace
+
+Route find_route(const GpuPeers& peers, std::span<const int> members, const OwnGpu& own,
+                 const Settings& settings, const Watch& watch) {
+  Route route;
+  if (settings.gpu_operations >= GpuOperations::cpu) return route;
+  const std::vector<Card> cards = gather_cards(peers, own_card(own));
+  for (size_t i = cards.size(); i-- > 0;) {
+    route.is_final &= cards[i].has_gpu;
+    const std::string reason = cards[i].why_no_kernels.get();
+    if (!reason.empty()) route.why_no_kernels = concat("on rank ", members[i], ", ", reason);
+  }
+  route.why_no_nccl = find_obstacle(peers, members, cards);
+  while (route.why_no_nccl.empty() && route.nccl.size() < settings.nccl_streams) {
+    route.why_no_nccl =
+        connect(peers, members, settings.start_timeout, watch, route.nccl.emplace_back());
+  }
+  if (!route.why_no_nccl.empty()) route.nccl.clear();
+  return route;
+}
+
+}  // namespace hvd

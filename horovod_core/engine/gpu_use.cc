@@ -1,0 +1,58 @@
+#include "engine/gpu_use.h"
+
+#include <algorithm>
+
+#include "backends/cuda/libraries.h"
+
+namespace hvd {
+
+void GpuUse::mark_ready(const hvd_tensor& tensor) {
+  for (const auto& [stream, event] : marks_) {
+    if (stream.device_index == tensor.device_index && stream.stream == tensor.stream) return;
+  }
+  try {
+    Gpu& gpu = load_cuda().plugin->gpu(tensor.device_index);
+    if (gpu.is_capturing(tensor.stream)) {
+      throw_invalid("its stream is being captured in a CUDA graph, whose replays the ranks could ",
+                    "not agree on; make this call outside the graph");
+    }
+    marks_.push_back({{tensor.device_index, tensor.stream}, gpu.record(tensor.stream)});
+  } catch (const std::exception& error) {
+    throw_invalid("the tensor is on a GPU, but ", error.what());
+  }
+}
+
+void GpuUse::list_ready(std::vector<const Event*>& events) const {
+  for (const Mark& mark : marks_) events.push_back(mark.event.get());
+}
+
+void GpuUse::add(const std::shared_ptr<const Flight>& flight) {
+  if (flights_.empty() || flights_.back() != flight) flights_.push_back(flight);
+}
+
+bool GpuUse::has_landed() const noexcept {
+  try {
+    return std::ranges::all_of(flights_, [](const auto& flight) { return flight->has_landed(); });
+  } catch (const std::exception&) {
+    return true;
+  }
+}
+
+bool GpuUse::has_failed() const {
+  return std::ranges::any_of(flights_, [](const auto& one) { return one->failure() != nullptr; });
+}
+
+void GpuUse::check() const {
+  for (const auto& flight : flights_) {
+    static_cast<void>(flight->has_landed());  // For the GPU's own errors.
+    if (const Outcome* cause = flight->failure()) throw Error(*cause);
+  }
+}
+
+Gpu& GpuUse::hold_back(hvd_stream stream) const {
+  Gpu& gpu = load_cuda().plugin->gpu(stream.device_index);
+  for (const auto& flight : flights_) gpu.await(flight->end(), stream.stream);
+  return gpu;
+}
+
+}  // namespace hvd
