@@ -2,16 +2,17 @@ import inspect
 
 import pytest
 
-from harness import BACKENDS, Pool
+from harness import BACKENDS, OTHER_BACKENDS, Pool
 
-POOLS = pytest.StashKey[dict[str, Pool]]()
+BY_NAME = BACKENDS | OTHER_BACKENDS
+POOLS = pytest.StashKey[dict[tuple, Pool]]()
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--backend",
         action="append",
-        choices=BACKENDS,
+        choices=BY_NAME,
         help="Run only the tests marked `ranks`, and all of them on this back end. Repeatable.",
     )
 
@@ -19,6 +20,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, **environment): runs on every rank of a job")
     config.addinivalue_line("markers", "backends(*names): also runs on these back ends, or on all")
+    config.addinivalue_line("markers", "only_on(*names): runs on no other back end")
+    config.addinivalue_line("markers", "not_on_nccl: needs the order of the CPU's arithmetic")
     config.stash[POOLS] = {}
 
 
@@ -32,9 +35,13 @@ def pytest_generate_tests(metafunc):
     if mark := metafunc.definition.get_closest_marker("ranks"):
         also = metafunc.definition.get_closest_marker("backends")
         own = ["shm"] if also is None else dict.fromkeys(["shm", *(also.args or BACKENDS)])
+        only = metafunc.definition.get_closest_marker("only_on")
+        names = only.args if only else metafunc.config.getoption("backend") or own
+        if metafunc.definition.get_closest_marker("not_on_nccl"):
+            names = [name for name in names if not BY_NAME[name].uses_nccl] or ["shm"]
         worlds = {
             f"np{size}" + f"-{name}" * (name != "shm"): (name, size)
-            for name in metafunc.config.getoption("backend") or own
+            for name in names
             for size in mark.args
         }
         metafunc.parametrize("world", worlds.values(), indirect=True, ids=worlds)
@@ -42,7 +49,11 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("backend"):
-        items[:] = [item for item in items if item.get_closest_marker("ranks")]
+        items[:] = [
+            item
+            for item in items
+            if item.get_closest_marker("ranks") and not item.get_closest_marker("only_on")
+        ]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -52,16 +63,14 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     pools, values = pyfuncitem.config.stash[POOLS], pyfuncitem.funcargs
     name, size = values["world"]
-    backend = BACKENDS[name]
-    if backend.launcher not in pools:
-        pools[backend.launcher] = Pool(backend.launcher)
+    backend = BY_NAME[name]
+    if backend.pool not in pools:
+        pools[backend.pool] = Pool(*backend.pool)
     arguments = {name: values[name] for name in inspect.signature(pyfuncitem.function).parameters}
     environment = {name: str(value) for name, value in mark.kwargs.items()}
-    failure = pools[backend.launcher].run(
-        backend, size, environment, pyfuncitem.function, arguments
-    )
+    failure = pools[backend.pool].run(backend, size, environment, pyfuncitem.function, arguments)
     if failure:
-        pools.pop(backend.launcher).close()
+        pools.pop(backend.pool).close()
         pytest.fail(failure, pytrace=False)
     return True
 

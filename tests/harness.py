@@ -6,6 +6,7 @@ this file, whose processes call `init()` and `shutdown()` around each.
 
 They run on shared memory, and on the other `BACKENDS` that `@pytest.mark.backends(...)` names, or
 on all if it names none. `pytest --backend NAME` runs every one of them on that back end instead.
+`@pytest.mark.only_on(...)` names all the back ends that a test is for.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ import tempfile
 import time
 import traceback
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Client, Listener, wait
 from pathlib import Path
 from unittest import mock
@@ -46,9 +47,29 @@ class Backend:
     operations: str = "auto"
     # A letter for each rank's host. Ranks with different names act as if on different hosts.
     hosts: str = "a" * POOL_SIZE
+    tensors: str = "cpu"  # Or "stand-in", or "cuda".
+    first_gpu: int = 0
+    variables: dict = field(default_factory=dict)
+
+    @property
+    def pool(self):
+        return self.launcher, self.tensors
+
+    @property
+    def uses_nccl(self):
+        return self.variables.get("HOROVOD_GPU_OPERATIONS") == "nccl"
 
     def environment(self, rank):
-        return {"HOROVOD_CPU_OPERATIONS": self.operations, "HOROVOD_HOSTNAME": self.hosts[rank]}
+        return self.variables | {
+            "HOROVOD_CPU_OPERATIONS": self.operations,
+            "HOROVOD_HOSTNAME": self.hosts[rank],
+            "PRETENCE_GPU": str(self.first_gpu + rank),
+        }
+
+
+def _on_stand_ins(operations="nccl", hosts="a" * POOL_SIZE, first_gpu=0, **variables):
+    variables["HOROVOD_GPU_OPERATIONS"] = operations
+    return Backend("horovodrun", "auto", hosts, "stand-in", first_gpu, variables)
 
 
 BACKENDS = {
@@ -59,6 +80,17 @@ BACKENDS = {
     "mpich": Backend("mpich", "mpi"),
     "shm+gloo": Backend("horovodrun", hosts="ababc"),
     "shm+mpi": Backend("openmpi5", hosts="abbaa"),
+    "nccl": _on_stand_ins(),
+    # A driver too old for our kernels; on other GPUs, since those above have loaded them.
+    "nccl-copies": _on_stand_ins(
+        first_gpu=8, STAND_IN_DRIVER_VERSION="11080", HOROVOD_NUM_NCCL_STREAMS="3"
+    ),
+    "staged": _on_stand_ins("cpu"),
+}
+# These run only where they are named.
+OTHER_BACKENDS = {
+    "nccl-hosts": _on_stand_ins(hosts="ababc"),
+    "gpu": Backend("horovodrun", tensors="cuda", variables={"HOROVOD_GPU_OPERATIONS": "nccl"}),
 }
 
 
@@ -106,14 +138,15 @@ def is_running(pid):
 
 
 class Pool:
-    def __init__(self, launcher):
+    def __init__(self, launcher, tensors):
         self._folder = tempfile.TemporaryDirectory()
         address = f"{self._folder.name}/socket"
         self._log = Path(self._folder.name, "log")
         self._logged = 0
+        program = [sys.executable, __file__, address, tensors]
         with Listener(address) as listener, self._log.open("w") as log:
             self._launcher = subprocess.Popen(
-                [*LAUNCHERS[launcher], "-np", str(POOL_SIZE), sys.executable, __file__, address],
+                [*LAUNCHERS[launcher], "-np", str(POOL_SIZE), *program],
                 env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -160,10 +193,23 @@ class Pool:
         self._folder.cleanup()
 
 
-def _serve(address):
+def _use_real_gpus():
+    import torch
+
+    rank, gpus = int(os.environ["HOROVOD_RANK"]), torch.cuda.device_count()
+    if gpus < POOL_SIZE:  # NCCL lets ranks share a GPU if it takes them to be on different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(rank % gpus)
+    torch.set_default_device("cuda")
+
+
+def _serve(address, tensors):
     import torch
     import torch._dynamo
 
+    from gpu import pretence
+
+    {"stand-in": pretence.install, "cuda": _use_real_gpus, "cpu": lambda: None}[tensors]()
     import horovod.torch as hvd
 
     gc.freeze()  # So that collecting after each test is quick.
@@ -187,6 +233,10 @@ def _serve(address):
                 torch.manual_seed(hvd.rank())
                 function(**arguments)
                 hvd.barrier()
+                if tensors == "stand-in":
+                    hvd.shutdown()
+                    gc.collect()
+                    pretence.check_at_rest()
         except BaseException:
             failure = traceback.format_exc(-6)
         hvd.shutdown()
@@ -194,4 +244,4 @@ def _serve(address):
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve(*sys.argv[1:])

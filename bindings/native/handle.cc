@@ -1,8 +1,8 @@
 #include "handle.h"
 
 #include <algorithm>
+#include <span>
 
-#include "tensors.h"
 #include "write_notes.h"
 
 namespace hvd::python {
@@ -33,8 +33,15 @@ void Handle::sweep_dropped() {
   all.erase(done, all.end());
 }
 
-Handle::Handle(const hvd_request& request, Owners owners, nb::object finish)
+Handle::Handle(const hvd_request& request, const TensorReader& reader, Owners owners,
+               nb::object finish)
     : result_(owners.outputs), owners_(std::move(owners)), finish_(std::move(finish)) {
+  for (const hvd_tensor& input : std::span(request.inputs, request.tensor_count)) {
+    const auto is_its = [&](hvd_stream one) { return one.device_index == input.device_index; };
+    if (input.device_type != HVD_CUDA || std::ranges::any_of(streams_, is_its)) continue;
+    streams_.push_back({input.device_index, input.stream});
+    current_stream_ = reader.current_stream();
+  }
   hvd_handle operation = nullptr;
   check(hvd_submit(&request, &operation));
   operation_.reset(operation);
@@ -42,7 +49,7 @@ Handle::Handle(const hvd_request& request, Owners owners, nb::object finish)
 }
 
 Handle::~Handle() {
-  if (hvd_is_done(operation_.get()) != 0) return;
+  if (!owners_.inputs.is_valid() || hvd_is_done(operation_.get()) != 0) return;
   dropped().push_back({std::move(operation_), std::move(owners_)});
 }
 
@@ -51,15 +58,34 @@ bool Handle::poll() const {
   return hvd_poll(operation_.get()) != 0;
 }
 
+// A framework gives freed memory only to later work on the same stream. So once that stream waits
+// for the operation, the tensors can go, though the GPU has yet to get to them.
+bool Handle::wait_on_streams() const {
+  std::vector<hvd_stream> current = streams_;
+  bool are_same = true;
+  for (auto& [device_index, stream] : current) {
+    void* const submitted_on = std::exchange(stream, stream_from(current_stream_, device_index));
+    are_same &= stream == submitted_on;
+  }
+  check_without_gil([&] {
+    return hvd_wait_on_streams(operation_.get(), current.data(),
+                               static_cast<int32_t>(current.size()));
+  });
+  return are_same;
+}
+
 nb::object Handle::wait() {
   WriteNotes::deliver();
   hvd_handle operation = operation_.get();
-  if (hvd_is_done(operation) != 0) {
+  bool can_let_go = true;
+  if (!streams_.empty()) {
+    can_let_go = wait_on_streams();
+  } else if (hvd_is_done(operation) != 0) {
     check(hvd_wait(operation));
   } else {
     check_without_gil([operation] { return hvd_wait(operation); });
   }
-  std::exchange(owners_, {});
+  if (can_let_go) std::exchange(owners_, {});
   sweep_dropped();
   if (!finish_.is_none()) {
     result_ = finish_(nb::find(this));
@@ -72,6 +98,21 @@ nb::object Handle::take_capsule(int index) const {
   hvd_tensor output{};
   check(hvd_take_output(operation_.get(), index, &output));
   return capsule_of(output);
+}
+
+std::vector<int64_t> Handle::output_shape(int index) const {
+  hvd_tensor output{};
+  check(hvd_describe_output(operation_.get(), index, &output));
+  return {output.shape, output.shape + output.ndim};
+}
+
+void Handle::move_output(int index, uintptr_t address) const {
+  hvd_tensor output{};
+  check(hvd_describe_output(operation_.get(), index, &output));
+  void* const stream =
+      output.device_type == HVD_CUDA ? stream_from(current_stream_, output.device_index) : nullptr;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): that is how Python holds a pointer.
+  check(hvd_move_output(operation_.get(), index, reinterpret_cast<void*>(address), stream));
 }
 
 nb::bytes Handle::take_bytes(int index) const {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "errors.h"
+#include "tensors.h"
 
 namespace hvd::python {
 
@@ -22,16 +22,19 @@ struct Owners {
 class Handle {
  public:
   // wait() gives the outputs; or, if `finish` is not None, what finish(handle) gave the first time.
-  Handle(const hvd_request& request, Owners owners, nb::object finish);
+  Handle(const hvd_request& request, const TensorReader& reader, Owners owners, nb::object finish);
   Handle(Handle&&) noexcept = default;
   Handle& operator=(Handle&&) = delete;
   ~Handle();
 
+  // For tensors on a GPU, it makes the current stream wait, and not the host.
   nb::object wait();
   [[nodiscard]] bool poll() const;
 
   // For `finish` to call.
   [[nodiscard]] nb::object take_capsule(int index) const;
+  [[nodiscard]] std::vector<int64_t> output_shape(int index) const;
+  void move_output(int index, uintptr_t address) const;  // On the current stream.
   [[nodiscard]] nb::bytes take_bytes(int index) const;
   [[nodiscard]] std::vector<int64_t> received_rows(int index) const;
   [[nodiscard]] int last_joined() const;
@@ -43,10 +46,15 @@ class Handle {
   struct Dropped;
   static std::vector<Dropped>& dropped();
 
+  // Returns whether the operation's memory may now be freed.
+  [[nodiscard]] bool wait_on_streams() const;
+
   Operation operation_{nullptr, hvd_release};
   nb::object result_;
   Owners owners_;
   nb::object finish_;
+  std::vector<hvd_stream> streams_;  // For each GPU, the one that was current on submission.
+  nb::object current_stream_;
 };
 
 }  // namespace hvd::python

@@ -85,11 +85,13 @@ void bind_operations(nb::module_& module) {
       .def("wait", &Handle::wait)
       .def("poll", &Handle::poll)
       .def("take_capsule", &Handle::take_capsule)
+      .def("output_shape", &Handle::output_shape)
+      .def("move_output", &Handle::move_output)
       .def("take_bytes", &Handle::take_bytes)
       .def("received_rows", &Handle::received_rows)
       .def("last_joined", &Handle::last_joined);
   nb::class_<TensorReader>(module, "Bridge")
-      .def(nb::init<nb::object, nb::object>())
+      .def(nb::init<nb::object, nb::object, nb::object>(), one, one, any)
       .def("fingerprint", fingerprint)
       .def("submit", submit, one, any, any, any, any, any, any, any, one, any, any);
   using Callable = nb::object;

@@ -139,7 +139,7 @@ Handle submit(const TensorReader& reader, int collective, nb::handle inputs, nb:
   request.inputs = input_views.data();
   request.outputs = output_views.data();
   request.tensor_count = input_views.count();
-  return {request, std::move(owners), nb::borrow(finish)};
+  return {request, reader, std::move(owners), nb::borrow(finish)};
 }
 
 nb::object QuickStart::start(int collective, nb::handle tensor, nb::handle name,
@@ -162,7 +162,7 @@ nb::object QuickStart::start(int collective, nb::handle tensor, nb::handle name,
   request.inputs = &input;
   request.outputs = &output;
   request.tensor_count = 1;
-  nb::object handle = nb::cast(Handle(request, std::move(owners), nb::none()));
+  nb::object handle = nb::cast(Handle(request, reader, std::move(owners), nb::none()));
   if (in_place && (flags & HVD_WAIT_FOLLOWS) == 0 && is_small(input)) {
     WriteNotes::save(mark_written, tensor);
   } else if (in_place) {

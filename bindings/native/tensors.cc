@@ -44,14 +44,16 @@ hvd_tensor view_of(const dlpack::Tensor& tensor, nb::handle object) {
           .ndim = tensor.ndim,
           .dtype = static_cast<int32_t>(type - kTypes.begin()),
           .device_type = tensor.device_type == kPinnedHost ? HVD_CPU : tensor.device_type,
-          .device_index = tensor.device_index};
+          .device_index = tensor.device_index,
+          .stream = nullptr};
 }
 
 hvd_tensor view_of_bytes(char* data, int64_t size, std::vector<nb::object>& owners) {
   // A view's shape must live somewhere; a bytes object's contents are aligned for it.
   const nb::bytes shape(&size, sizeof(size));
   owners.push_back(shape);
-  return {data, static_cast<const int64_t*>(shape.data()), nullptr, 1, HVD_UINT8, HVD_CPU, 0, nullptr};
+  return {data,   static_cast<const int64_t*>(shape.data()), nullptr, 1, HVD_UINT8, HVD_CPU, 0,
+          nullptr};
 }
 
 struct OwnedTensor {
@@ -62,8 +64,11 @@ struct OwnedTensor {
 
 }  // namespace
 
-TensorReader::TensorReader(nb::object tensor_class, nb::object to_capsule)
-    : tensor_class_(std::move(tensor_class)), to_capsule_(std::move(to_capsule)) {
+TensorReader::TensorReader(nb::object tensor_class, nb::object to_capsule,
+                           nb::object current_stream)
+    : tensor_class_(std::move(tensor_class)),
+      to_capsule_(std::move(to_capsule)),
+      current_stream_(std::move(current_stream)) {
   const nb::object table = nb::getattr(tensor_class_, dlpack::kExchangeAttribute, nb::none());
   if (PyCapsule_IsValid(table.ptr(), dlpack::kExchangeCapsuleName) == 0) return;
   const auto* api = static_cast<const dlpack::ExchangeApi*>(
@@ -72,7 +77,18 @@ TensorReader::TensorReader(nb::object tensor_class, nb::object to_capsule)
   if (api != nullptr && api->view_of_object != nullptr) exchange_ = api;
 }
 
+void* stream_from(const nb::object& current_stream, int32_t device_index) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): that is how Python holds a pointer.
+  return reinterpret_cast<void*>(nb::cast<uintptr_t>(current_stream(device_index)));
+}
+
 hvd_tensor TensorReader::read(nb::handle object, std::vector<nb::object>& owners) const {
+  hvd_tensor view = read_memory(object, owners);
+  if (view.device_type == HVD_CUDA) view.stream = stream_from(current_stream_, view.device_index);
+  return view;
+}
+
+hvd_tensor TensorReader::read_memory(nb::handle object, std::vector<nb::object>& owners) const {
   PyObject* const pointer = object.ptr();
   if (exchange_ != nullptr && is_tensor(object)) {
     dlpack::Tensor tensor{};

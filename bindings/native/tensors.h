@@ -13,21 +13,28 @@ class TensorReader {
  public:
   // `to_capsule(tensor)` gives a DLPack capsule, or (capsule of bytes, True) for a bool tensor. It
   // is called where `tensor_class` has no exchange table or the table fails, so it is also the
-  // place to raise a good error.
-  TensorReader(nb::object tensor_class, nb::object to_capsule);
+  // place to raise a good error. `current_stream(device_index)` gives a cudaStream_t, as an int.
+  TensorReader(nb::object tensor_class, nb::object to_capsule, nb::object current_stream);
 
   // bytes and bytearray are read as uint8. What must outlive the view is added to `owners`.
   hvd_tensor read(nb::handle object, std::vector<nb::object>& owners) const;
+
+  [[nodiscard]] const nb::object& current_stream() const { return current_stream_; }
 
   [[nodiscard]] bool is_tensor(nb::handle object) const {
     return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_class_.ptr()));
   }
 
  private:
+  hvd_tensor read_memory(nb::handle object, std::vector<nb::object>& owners) const;
+
   nb::object tensor_class_;
   nb::object to_capsule_;
+  nb::object current_stream_;
   const dlpack::ExchangeApi* exchange_ = nullptr;
 };
+
+void* stream_from(const nb::object& current_stream, int32_t device_index);
 
 size_t element_bytes(const hvd_tensor& tensor);
 

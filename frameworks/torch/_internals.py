@@ -47,6 +47,20 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def flatten_all(tensors: list[Tensor]) -> Tensor:
+    """Their elements in one row, by one call."""
+    return torch._C._nn.flatten_dense_tensors(tensors)
+
+
+def _current_stream(device_index: int) -> int:
+    return int(torch.cuda.current_stream(device_index).cuda_stream)
+
+
+# The cudaStream_t on which this thread queues a GPU's work.
+current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", _current_stream
+)
+
 # Lets a parameter that has no shape yet take hooks, which it keeps once it has one.
 even_if_lazy: Callable[[], contextlib.AbstractContextManager[Any]] = (
     torch._C.DisableTorchFunctionSubclass

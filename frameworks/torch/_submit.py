@@ -8,7 +8,8 @@ from horovod.common import _core
 from horovod.common._core import Handle
 from horovod.common.constants import ALLREDUCE, BROADCAST
 from horovod.common.process_sets import ProcessSet
-from horovod.torch._internals import mark_written
+from horovod.torch import _gpu
+from horovod.torch._internals import current_stream, mark_written
 from torch import Tensor
 from torch.utils import dlpack
 
@@ -37,7 +38,7 @@ def _to_capsule(tensor: Tensor) -> object:
     return dlpack.to_dlpack(tensor)
 
 
-_bridge = _core.Bridge(Tensor, _to_capsule)
+_bridge = _core.Bridge(Tensor, _to_capsule, current_stream)
 submit = _bridge.submit
 fingerprint = _bridge.fingerprint
 
@@ -54,9 +55,16 @@ def _resolved(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().resolve_neg()
 
 
-def _take_outputs(handle: Handle, inputs: Iterable[torch.dtype]) -> Tensors:
+def _take_outputs(
+    handle: Handle, kinds: Iterable[tuple[torch.dtype, torch.device | None]]
+) -> Tensors:
     outputs = []
-    for index, dtype in enumerate(inputs):
+    for index, (dtype, gpu) in enumerate(kinds):
+        if gpu is not None:
+            # In PyTorch's own memory, so that its rules for streams hold.
+            outputs.append(torch.empty(handle.output_shape(index), dtype=dtype, device=gpu))
+            handle.move_output(index, outputs[-1].data_ptr())
+            continue
         output = dlpack.from_dlpack(handle.take_capsule(index))
         outputs.append(output if output.dtype is dtype else output.view(dtype).data)
     return tuple(outputs)
@@ -97,10 +105,10 @@ def start(
             return present(results, handle)
 
     else:
-        dtypes = [tensor.dtype for tensor in inputs]
+        kinds = [(one.dtype, one.device if _gpu.holds(one) else None) for one in inputs]
 
         def finish(handle: Handle) -> Any:
-            return present(_take_outputs(handle, dtypes), handle)
+            return present(_take_outputs(handle, kinds), handle)
 
     # The memory, not just the tensor: a script may give a tensor other `.data` meanwhile.
     keep = [tensor.untyped_storage() for tensor in inputs]

@@ -132,13 +132,16 @@ def _copy_state(
         states,
         {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)},
         [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups],
-        {place: (tensor.shape, tensor.stride(), tensor.dtype) for place, tensor in bulk.items()},
+        {place: (one.shape, one.stride(), one.dtype, one.is_cpu) for place, one in bulk.items()},
     )
     states, other_state, settings, specs = broadcast_object(mine, root_rank, name, process_set)
-    for place, (shape, stride, dtype) in () if is_root else specs.items():
+    for place, (shape, stride, dtype, is_cpu) in () if is_root else specs.items():
         # With the root's strides where they are dense: fused optimizers depend on them.
         blank = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
-        bulk[place] = states[place[0]][place[1]] = torch.empty_like(blank, device="cpu")
+        device = (
+            "cpu" if is_cpu else parameters[place[0]].device
+        )  # This rank's GPU, not the root's.
+        bulk[place] = states[place[0]][place[1]] = torch.empty_like(blank, device=device)
     _broadcast_all(tuple(bulk.values()), root_rank, name, process_set)
     if is_root:
         return

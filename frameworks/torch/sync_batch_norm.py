@@ -57,7 +57,8 @@ class SyncBatchNorm(torch.nn.SyncBatchNorm):
 
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, variance = self._joint_statistics(values)
-        if not is_compiling() and count == 1:
+        # Reading the count would wait for a GPU, so this rank's own is looked at first.
+        if not is_compiling() and input.numel() <= self.num_features and count == 1:
             raise ValueError("SyncBatchNorm needs more than 1 value per channel over all ranks")
         self._update_running_statistics(count, mean.detach(), variance.detach())
 

@@ -177,7 +177,8 @@ hvd_status hvd_wait_on_streams(hvd_handle handle, const hvd_stream* streams, int
 
 int hvd_poll(hvd_handle handle) {
   const auto engine = session::engine_if_usable();
-  return !engine || handle == nullptr || (engine->poll(handle->self) && hvd_is_done(handle)) ? 1 : 0;
+  return !engine || handle == nullptr || (engine->poll(handle->self) && hvd_is_done(handle)) ? 1
+                                                                                             : 0;
 }
 
 int hvd_is_done(hvd_handle handle) {
@@ -203,7 +204,8 @@ hvd_status hvd_move_output(hvd_handle handle, int32_t index, void* data, void* s
     auto* const destination = static_cast<std::byte*>(data);
     if (bytes > 0) required(destination, "data");
     if (result.on_gpu) {
-      result.on_gpu->move_to(destination, handle->gpu->hold_back({like.device_index, stream}), stream);
+      result.on_gpu->move_to(destination, handle->gpu->hold_back({like.device_index, stream}),
+                             stream);
     } else {
       std::copy_n(result.data.get(), bytes, destination);
     }

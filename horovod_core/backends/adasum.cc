@@ -32,8 +32,9 @@ double weight(double ab, double norm_squared) {
 
 // Combines vectors[r] and vectors[r + distance] into vectors[r], for each pair of one level.
 // `bounds` has where each tensor's slice starts, and then the end.
-void combine_level(Communicator& communicator, size_t ranks, std::vector<std::vector<double>>& vectors,
-                   size_t distance, std::span<const size_t> bounds) {
+void combine_level(Communicator& communicator, size_t ranks,
+                   std::vector<std::vector<double>>& vectors, size_t distance,
+                   std::span<const size_t> bounds) {
   const auto for_each_slice = [&](const auto& visit) {
     for (size_t left = 0; left + distance < vectors.size(); left += 2 * distance) {
       for (size_t t = 0; t + 1 < bounds.size(); ++t) {
@@ -92,8 +93,8 @@ std::vector<std::vector<double>> averages_of(Pieces parts, DType dtype,
 
 }  // namespace
 
-void adasum(Communicator& communicator, int position, std::span<const size_t> teams, Pieces input, Pieces output,
-            const Reduction& reduction) {
+void adasum(Communicator& communicator, int position, std::span<const size_t> teams, Pieces input,
+            Pieces output, const Reduction& reduction) {
   const DType dtype = real_part_of(reduction.dtype);
   const size_t element_bytes = size_of(dtype);
   const size_t ranks = teams.size();

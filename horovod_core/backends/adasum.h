@@ -12,7 +12,8 @@ namespace hvd {
 // 2 with 3, and so on, then those results likewise; an odd one out moves up unchanged. A rank that
 // has joined counts as zero, which leaves its partner as it is. The arithmetic is in double.
 //
-// `teams` has a number for each rank. Ranks with the same are averaged first, and then count as one.
+// `teams` has a number for each rank. Ranks with the same are averaged first, and then count as
+// one.
 void adasum(Communicator& communicator, int position, std::span<const size_t> teams, Pieces input,
             Pieces output, const Reduction& reduction);
 

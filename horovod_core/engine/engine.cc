@@ -65,8 +65,8 @@ Engine::Engine(const Settings& settings, std::unique_ptr<Controller> controller,
       negotiator_(process_sets),
       gpu_(host_, settings),
       executor_(rank_, process_sets,
-                make_backend(settings, *controller_, host_, introduction.address_toward),
-                gpu_, settings.fusion_threshold),
+                make_backend(settings, *controller_, host_, introduction.address_toward), gpu_,
+                settings.fusion_threshold),
       ledger_(rank_, process_sets) {
   const auto core = choose_core(settings, host_);
   // After this, every rank holds its lock, so a death cannot go unseen.
@@ -291,7 +291,8 @@ bool Engine::step() {
 // The others may be waiting for us in the middle of a transfer, so the whole job fails.
 Outcome Engine::fail_job(const std::exception& error) {
   const Outcome cause{Status::system_error,
-                      concat(host_.topology().describe(rank_), " has failed: ", error.what()), rank_};
+                      concat(host_.topology().describe(rank_), " has failed: ", error.what()),
+                      rank_};
   host_.fail(cause);
   return host_.has_failed() ? host_.failure() : cause;
 }
@@ -426,7 +427,7 @@ void Engine::run_thread() {
     watches_gpu_ = gpu_.is_busy();
     const bool patrols = ledger_.pending_count() > 0 || watches_gpu_;
     const Duration timeout = lingering_ || channel_.is_backed_up() ? kLinger
-                             : patrols ? kPatrolInterval
+                             : patrols                             ? kPatrolInterval
                                                                    : kForever;
     lock.unlock();
     channel_.engine_bell().sleep_unless(

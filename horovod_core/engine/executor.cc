@@ -120,8 +120,13 @@ void Executor::run_batch(const Batch& batch) {
 
 void Executor::run_on_gpu(const Batch& batch, const Group& group) {
   const Decision& first = decision_of(batch.items[0]);
-  GpuBackend::Batch queued{process_set_of(first.key), group.members, *group.communicator,
-                           describe(first.signature.call.collective, first.key), kHost, {}, {}};
+  GpuBackend::Batch queued{process_set_of(first.key),
+                           group.members,
+                           *group.communicator,
+                           describe(first.signature.call.collective, first.key),
+                           kHost,
+                           {},
+                           {}};
   std::vector<GpuUse*> uses;
   for (const Batch::Item& item : batch.items) {
     const LocalTensor* const tensor = tensor_of(item);
@@ -134,11 +139,12 @@ void Executor::run_on_gpu(const Batch& batch, const Group& group) {
     queued.extents.push_back(extent_of(tensor->output, tensor->output_layout, *tensor, item.spec));
   }
   if (uses.size() > 1) queued.name += concat(" and ", uses.size() - 1, " more");
-  const auto flight = gpu_.run(std::move(queued), [&](const auto& lane, Communicator& communicator) {
-    lane_ = lane;
-    transfer(batch, group, lane ? static_cast<Memory&>(*lane) : host_memory_, communicator);
-    lane_.reset();
-  });
+  const auto flight =
+      gpu_.run(std::move(queued), [&](const auto& lane, Communicator& communicator) {
+        lane_ = lane;
+        transfer(batch, group, lane ? static_cast<Memory&>(*lane) : host_memory_, communicator);
+        lane_.reset();
+      });
   for (GpuUse* use : uses) use->add(flight);
 }
 
@@ -220,8 +226,7 @@ void Executor::broadcast(const Batch& batch, const Group& group, Communicator& c
         staging_.output(tensor, item.spec.dtype, decision_of(item).same_layout, input.data));
     if (root == rank_ && output.data != input.data) staging_.copy(input, output);
   }
-  communicator.broadcast(root == rank_ ? inputs_ : outputs_,
-                                position_in(group.members, root));
+  communicator.broadcast(root == rank_ ? inputs_ : outputs_, position_in(group.members, root));
 }
 
 void Executor::allgather(const Batch& batch, const Group& group, Communicator& communicator) {
@@ -265,7 +270,7 @@ void Executor::alltoall(const Batch::Item& item, const Group& group, Communicato
   int64_t most_rows = 0;
   for (const auto& rows : decision.rows) most_rows = std::max(most_rows, std::ranges::max(rows));
   communicator.alltoall(inputs.lists(), outputs.lists(),
-                               static_cast<size_t>(most_rows) * row_bytes);
+                        static_cast<size_t>(most_rows) * row_bytes);
 }
 
 }  // namespace hvd

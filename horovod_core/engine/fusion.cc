@@ -19,7 +19,7 @@ auto kind_of(const Decision& decision, const TensorSpec& spec, bool is_large) {
   return std::tuple(process_set_of(decision.key), call.collective, call.op, call.root,
                     std::bit_cast<uint64_t>(call.prescale), std::bit_cast<uint64_t>(call.postscale),
                     dtype, spec.device_type,
- is_large && spec.device_type != HVD_CPU ? std::string_view(decision.key) : "");
+                    is_large && spec.device_type != HVD_CPU ? std::string_view(decision.key) : "");
 }
 
 // The same on every rank, even where their tensors differ in size.
@@ -69,7 +69,8 @@ void fuse(std::span<const Decision> decisions, int rank, size_t threshold,
       Batch* batch = nullptr;
       if (!batches.empty() && threshold > 0 && collective != Collective::alltoall) {
         if (newest.empty()) newest[kind_of_batch(batches[0])] = 0;
-        const auto [found, is_new] = newest.try_emplace(kind_of(decision, spec, is_large), batches.size());
+        const auto [found, is_new] =
+            newest.try_emplace(kind_of(decision, spec, is_large), batches.size());
         if (!is_new) batch = &batches[found->second];
         if (batch != nullptr && (batch->bytes + bytes > threshold ||
                                  decisions[batch->items[0].decision].joined != decision.joined)) {

@@ -21,8 +21,9 @@ class Staging {
   Piece output(const LocalTensor& tensor, DType dtype, bool as_it_lies, std::byte* input);
 
   // Replaces with copies the pieces that share memory with another tensor's output, as tied weights
-  // do. A back end writes one tensor's result before it has read all of the next; and NCCL may round
-  // one element differently in two places, so the order of the writes must be the same on all ranks.
+  // do. A back end writes one tensor's result before it has read all of the next; and NCCL may
+  // round one element differently in two places, so the order of the writes must be the same on all
+  // ranks.
   void separate(std::span<Piece> inputs, std::span<Piece> outputs);
 
   void copy(Piece from, Piece to) { memory_->copy(to.data, from.data, to.size); }

@@ -23,3 +23,5 @@ add_executable(core_tests
 target_link_libraries(core_tests PRIVATE horovod_objects GTest::gmock GTest::gtest_main)
 target_compile_options(core_tests PRIVATE -O1)  # It builds in half the time.
 gtest_discover_tests(core_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300)
+
+add_subdirectory(../gpu ${PROJECT_BINARY_DIR}/tests/gpu)

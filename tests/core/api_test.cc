@@ -59,8 +59,8 @@ TEST_F(WorldOfOne, NamesWhatIsWrongWithARequest) {
   EXPECT_THAT(refusal(), HasSubstr("no memory"));
   count = -1;
   EXPECT_THAT(refusal(), HasSubstr("negative"));
-  tensor.device_type = HVD_CUDA;
-  EXPECT_THAT(refusal(), HasSubstr("no GPU back end"));
+  tensor.device_type = 10;
+  EXPECT_THAT(refusal(), HasSubstr("neither in host memory nor on an NVIDIA GPU"));
   tensor.dtype = 99;
   EXPECT_THAT(refusal(), HasSubstr("dtype is 99"));
   request.process_set = 5;

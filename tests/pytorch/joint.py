@@ -4,7 +4,7 @@ import contextlib
 import warnings
 
 import torch
-from support import assert_same_bits
+from support import assert_same_bits, default_device
 from torch import nn
 
 import horovod.torch as hvd
@@ -31,7 +31,8 @@ class Net(nn.Module):
 
 def batch(rank, step, dtype=torch.float64):
     generator = torch.Generator().manual_seed(1000 * step + rank)
-    return torch.randn(4, 9, generator=generator).to(dtype).split([6, 3], dim=1)
+    values = torch.randn(4, 9, generator=generator, device="cpu")
+    return values.to(default_device(), dtype).split([6, 3], dim=1)
 
 
 def mse(model, rank, step, *, dtype=torch.float64, **options):

@@ -1,5 +1,7 @@
 """Shared by the tests that run on ranks."""
 
+import os
+
 import pytest
 import torch
 
@@ -17,12 +19,21 @@ def needs_torch(major, minor, feature):
     return pytest.mark.skipif(too_old, reason=f"PyTorch {major}.{minor} brought {feature}")
 
 
+def default_device():
+    return torch.empty(0).device
+
+
+def uses_nccl():
+    """Whose arithmetic is its own: it rounds after each step, and divides before it adds."""
+    return os.environ.get("HOROVOD_GPU_OPERATIONS") == "nccl"
+
+
 def values_of(rank, shape, dtype=torch.float32, seed=0):
     """Small whole numbers, so that sums and products are exact in every type."""
     generator = torch.Generator().manual_seed(1000 * seed + rank)
     low, high = {torch.bool: (0, 2), torch.uint8: (0, 4)}.get(dtype, (-2, 3))
-    real, imaginary = torch.randint(low, high, (2, *shape), generator=generator)
-    return (real + 1j * imaginary if dtype.is_complex else real).to(dtype)
+    real, imaginary = torch.randint(low, high, (2, *shape), generator=generator, device="cpu")
+    return (real + 1j * imaginary if dtype.is_complex else real).to(default_device(), dtype)
 
 
 def everyones(shape, dtype=torch.float32, seed=0):

@@ -3,7 +3,16 @@ import os
 import numpy as np
 import pytest
 import torch
-from support import DTYPES, FLOATS, INTEGERS, assert_equal, assert_same_bits, everyones, values_of
+from support import (
+    DTYPES,
+    FLOATS,
+    INTEGERS,
+    assert_equal,
+    assert_same_bits,
+    everyones,
+    uses_nccl,
+    values_of,
+)
 
 import horovod.torch as hvd
 
@@ -28,6 +37,13 @@ def reduced(stack, op):
     return getattr(wide, method)(0).to(stack.dtype)
 
 
+def assert_reduced(actual, expected, op):
+    if op == hvd.Average and uses_nccl() and expected.dtype not in (torch.bool, *INTEGERS):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=2 * torch.finfo(actual.dtype).eps)
+    else:
+        assert_equal(actual, expected)
+
+
 def ops_for(dtype):
     return [hvd.Average, hvd.Sum, hvd.Product] + ([] if dtype.is_complex else [hvd.Min, hvd.Max])
 
@@ -39,14 +55,14 @@ def test_allreduce_in_every_form(dtype):
         mine = stack[hvd.rank()]
         for op in ops_for(dtype):
             expected, before = reduced(stack, op), mine.clone()
-            assert_equal(hvd.allreduce(mine, op=op), expected)
-            assert_equal(hvd.synchronize(hvd.allreduce_async(mine, op=op)), expected)
+            assert_reduced(hvd.allreduce(mine, op=op), expected, op)
+            assert_reduced(hvd.synchronize(hvd.allreduce_async(mine, op=op)), expected, op)
             assert_equal(mine, before)
             assert hvd.allreduce_(before, op=op) is before
-            assert_equal(before, expected)
+            assert_reduced(before, expected, op)
             copy = mine.clone()
             assert hvd.synchronize(hvd.allreduce_async_(copy, op=op)) is copy
-            assert_equal(copy, expected)
+            assert_reduced(copy, expected, op)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -69,8 +85,9 @@ def test_the_other_collectives(dtype):
             stack = everyones((rows, *tail), dtype)
             for op in ops_for(dtype):
                 expected = reduced(stack, op).tensor_split(size)[rank]
-                assert_equal(hvd.reducescatter(stack[rank], op=op), expected)
-                assert_equal(hvd.synchronize(hvd.reducescatter_async(stack[rank], op=op)), expected)
+                assert_reduced(hvd.reducescatter(stack[rank], op=op), expected, op)
+                handle = hvd.reducescatter_async(stack[rank], op=op)
+                assert_reduced(hvd.synchronize(handle), expected, op)
 
 
 def test_wide_unsigned_integers():
@@ -94,7 +111,7 @@ def test_alltoall_with_splits():
     splits = [[(30 * (s + 2 * r)) % 100 for r in range(size)] for s in range(size)]
     sent = [values_of(s, (sum(splits[s]), 3)) for s in range(size)]
     expected = torch.cat([sent[s].split(splits[s])[rank] for s in range(size)])
-    received = torch.tensor([splits[s][rank] for s in range(size)], dtype=torch.int32)
+    received = torch.tensor([splits[s][rank] for s in range(size)], dtype=torch.int32, device="cpu")
     for form in (list, torch.tensor, np.array):
         assert_equal(hvd.alltoall(sent[rank], form(splits[rank])), (expected, received))
     assert_equal(
@@ -130,9 +147,9 @@ def test_scales():
     scales = {"prescale_factor": -0.5, "postscale_factor": 4}
     for op in ops_for(torch.float64):
         expected = reduced(stack * -0.5, op) * 4
-        assert_equal(hvd.allreduce(stack[hvd.rank()], op=op, **scales), expected)
+        assert_reduced(hvd.allreduce(stack[hvd.rank()], op=op, **scales), expected, op)
         share = hvd.reducescatter(stack[hvd.rank()], op=op, **scales)
-        assert_equal(share, expected.tensor_split(hvd.size())[hvd.rank()])
+        assert_reduced(share, expected.tensor_split(hvd.size())[hvd.rank()], op)
     # Integers truncate after each factor.
     result = hvd.allreduce(torch.tensor([7, -7]), op=hvd.Sum, prescale_factor=0.5)
     assert result.tolist() == [3 * hvd.size(), -3 * hvd.size()]
@@ -162,18 +179,25 @@ def sum_in_order(mine):
     return sum(sum(host).to(mine.dtype).float() for host in by_host.values()).to(mine.dtype)
 
 
+@pytest.mark.not_on_nccl
 def test_16_bit_floats_are_summed_in_32_bits():
     for dtype, big in ((torch.float16, 2048), (torch.bfloat16, 256)):
         mine = torch.full((40,), big if hvd.rank() == 0 else 1, dtype=dtype)
         assert_equal(hvd.allreduce(mine, op=hvd.Sum), sum_in_order(mine))
 
 
+@pytest.mark.not_on_nccl
 def test_sums_are_in_rank_order_whatever_is_fused():
     mine = torch.randn(3001) * 10.0 ** torch.randint(-3, 4, (3001,))
     expected = sum_in_order(mine)
     assert_equal(hvd.allreduce(mine, op=hvd.Sum), expected)
     assert_equal(torch.cat(hvd.grouped_allreduce(mine.split(7), op=hvd.Sum)), expected)
-    assert_same_bits([hvd.allreduce(mine)])
+
+
+def test_every_rank_gets_the_same_bits():
+    mine = torch.randn(3001) * 10.0 ** torch.randint(-3, 4, (3001,))
+    for dtype in FLOATS:
+        assert_same_bits([hvd.allreduce(mine.to(dtype)), *hvd.grouped_allreduce(mine.split(77))])
 
 
 def test_nan_wins_min_and_max():

@@ -5,7 +5,7 @@ from torch.utils.checkpoint import checkpoint
 
 from horovod.torch import _internals
 from horovod.torch._optim import passes
-from horovod.torch._optim.gradient import checksum
+from horovod.torch._optim.checksums import checksum
 
 
 def test_writes_are_counted():

@@ -32,7 +32,7 @@ def _refuse(value: object) -> NoReturn:
     raise TypeError(f"expected bytes, not {type(value).__name__}")
 
 
-_bridge = _core.Bridge(bytes, _refuse)
+_bridge = _core.Bridge(bytes, _refuse, None)
 
 
 def _run(

@@ -50,6 +50,7 @@ class Agreement(NamedTuple):
     sparse: dict[int, int]
     buckets: bytes  # The highest state on any rank.
     arrivals: list[int]
+    has_diverged: bool = False  # Some are due only because the ranks hold different results.
 
 
 def compare(
@@ -101,6 +102,7 @@ def agree(own: Report, name: str, process_set: ProcessSet) -> Agreement:
     if not others and LOCAL not in first.states:  # As in nearly every step().
         return Agreement(active, [], {}, first.buckets, [])
     due = {i for report in everyone for i, state in enumerate(report.states) if state == LOCAL}
+    local_count = len(due)
     # A result that the ranks have treated differently is averaged, so that they cannot drift.
     for report in others:
         due.update(
@@ -121,4 +123,5 @@ def agree(own: Report, name: str, process_set: ProcessSet) -> Agreement:
         dict(sorted(sparse.items())),
         bytes(max(states) for states in zip(*(r.buckets for r in everyone), strict=True)),
         [i for report in everyone for i in report.arrivals],
+        len(due) > local_count,
     )

@@ -6,8 +6,6 @@ up, at any time. One that leaves after the ranks have agreed needs neither, and 
 """
 
 import contextlib
-import mmap
-import weakref
 from collections.abc import Container
 from typing import Any
 
@@ -17,63 +15,14 @@ from horovod.common._core import Handle
 from horovod.common.constants import ALLREDUCE, WAIT_FOLLOWS
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import ProcessSet
+from horovod.torch import _gpu
 from horovod.torch._internals import copy_all, mark_written, version_of
 from horovod.torch._optim.gradient import Gradient
 from horovod.torch._optim.options import Options
+from horovod.torch._optim.results import GpuResults, HostResults, blank_like
 from horovod.torch._submit import Tensors, start, submit
 from horovod.torch.compression import NoneCompressor
 from torch import Tensor
-
-# Below this, copying a result back is as quick as making a tensor on the bucket's memory.
-_SMALLEST_LOAN = 256 << 10
-
-
-def _blank_like(parameter: Tensor) -> Tensor:
-    """The dtype, shape and strides of a dense gradient, with no memory."""
-    dtype = getattr(parameter, "grad_dtype", None) if parameter.is_leaf else None
-    return torch.empty_like(parameter.detach(), dtype=dtype, device="meta")
-
-
-class ResultMemory:
-    """One block with a slot for each result, which it can lend out as a tensor.
-
-    A loan saves the copy back to `.grad`. While any is alive the block must not be written.
-    """
-
-    def __init__(self, parameters: list[Tensor]) -> None:
-        self._blanks = [_blank_like(parameter) for parameter in parameters]
-        self._extents: list[slice] = []
-        end = 0
-        for blank in self._blanks:
-            begin = -(-end // blank.element_size()) * blank.element_size()
-            end = begin + blank.numel() * blank.element_size()
-            self._extents.append(slice(begin, end))
-        block = mmap.mmap(-1, max(end, 1), flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # Only a hint, which not every kernel takes.
-            block.madvise(mmap.MADV_HUGEPAGE)
-        self._block = memoryview(block)
-        self._loans: list[weakref.ref[memoryview]] = []
-        self.slots = tuple(self._tensor(i, self._block[e]) for i, e in enumerate(self._extents))
-        self.is_large = [extent.stop - extent.start >= _SMALLEST_LOAN for extent in self._extents]
-
-    def _tensor(self, index: int, memory: memoryview) -> Tensor:
-        blank = self._blanks[index]
-        with torch.inference_mode(False):
-            if not memory:
-                return torch.empty_like(blank, device="cpu")
-            flat = torch.frombuffer(memory, dtype=blank.dtype)
-            # `.data`, because a view could not be detached in place, as older scripts do.
-            return flat.as_strided(blank.shape, blank.stride()).data
-
-    def lend(self, index: int) -> Tensor:
-        # The tensor's storage keeps this memoryview alive, whoever else comes to share it.
-        memory = self._block[self._extents[index]]
-        self._loans.append(weakref.ref(memory))
-        return self._tensor(index, memory)
-
-    def is_lent(self) -> bool:
-        self._loans = [loan for loan in self._loans if loan() is not None]
-        return bool(self._loans)
 
 
 class Bucket:
@@ -84,7 +33,7 @@ class Bucket:
         self.handle: Handle | None = None
         self._options = options
         self._parameters = [gradient.parameter for gradient in gradients]
-        self._memory: ResultMemory | None = None
+        self._memory: HostResults | GpuResults | None = None
         self._lends = True
         size = sum(parameter.numel() * parameter.element_size() for parameter in self._parameters)
         # A complex gradient may be lazily conjugated.
@@ -117,7 +66,7 @@ class Bucket:
         try:
             self._send_plain(parts, flags)
         except ValueError:
-            self._memory = None  # The model may have been cast or resized since it was made.
+            self._memory = None  # The model may have been cast, moved or resized since it was made.
             self._send_plain(parts, flags)
 
     def reduce_in_place(self, due: Container[Gradient]) -> bool:
@@ -132,6 +81,8 @@ class Bucket:
         for gradient in self.gradients:
             grad = gradient.parameter.grad
             if grad is None or not gradient.arrived or gradient not in due or grad.is_neg():
+                return False
+            if _gpu.holds(grad):  # There it would be packed and unpacked, and a bucket only packed.
                 return False
             grads.append(grad)
         tensors = tuple(grads)
@@ -151,8 +102,10 @@ class Bucket:
         return self.name, options.process_set, options.op, 1 / factor, factor
 
     def _send_plain(self, parts: list[Tensor | None], flags: int) -> None:
-        self._memory = self._memory or ResultMemory(self._parameters)
-        slots = self._memory.slots
+        if self._memory is None:
+            on_gpu = any(map(_gpu.holds, self._parameters))
+            self._memory = (GpuResults if on_gpu else HostResults)(self._parameters)
+        slots = self._memory.take_slots()
         inputs = tuple(
             slot.zero_() if part is None else part for part, slot in zip(parts, slots, strict=True)
         )
@@ -162,7 +115,7 @@ class Bucket:
     def _send_compressed(self, parts: list[Tensor | None], flags: int) -> None:
         pairs = [
             self._options.compression.compress(
-                torch.zeros_like(_blank_like(parameter), device=parameter.device)
+                torch.zeros_like(blank_like(parameter), device=parameter.device)
                 if part is None
                 else part.detach()
             )
@@ -214,18 +167,18 @@ class Bucket:
             parameter = gradient.parameter
             grad = parameter.grad
             if grad is None or grad.is_sparse:
-                blank = _blank_like(parameter)
+                blank = blank_like(parameter)
                 grad = parameter.grad = torch.empty_like(blank, device=parameter.device)
             # Only a tensor that autograd has just made is replaced: the script may hold any other.
             elif (
                 lender
-                and lender.is_large[index]
                 and gradient.arrived
                 and not version_of(grad)
                 and not grad.requires_grad
                 and grad.stride() == result.stride()
+                and (loan := lender.lend(index, result)) is not None
             ):
-                parameter.grad = lender.lend(index)
+                parameter.grad = loan
                 continue
             if self._has_odd_tensors:
                 grad.copy_(result)

@@ -7,7 +7,7 @@ from typing import Any, Final, Protocol
 
 import torch
 from horovod.torch._internals import accumulator_of, even_if_lazy, version_of
-from horovod.torch._submit import fingerprint
+from horovod.torch._optim.checksums import Sample, has_sample, sample_of
 from torch import Tensor
 
 # What a `.grad` holds. Plain ints, because an Enum is slow to read, and each step reads hundreds.
@@ -32,15 +32,6 @@ def _unfrozen(parameter: Tensor) -> Iterator[None]:
         parameter.requires_grad_(was_trainable)
 
 
-def checksum(grad: Tensor, whole: bool) -> int:
-    """A hash of its values or, unless `whole`, of a sample of them."""
-    if grad.is_sparse:
-        merged = grad.detach().coalesce()
-        return checksum(merged.indices(), whole) ^ checksum(merged.values(), whole)
-    found = fingerprint(grad, whole)
-    return checksum(grad.contiguous(), whole) if found is None else found
-
-
 _by_parameter: "weakref.WeakValueDictionary[int, Gradient]" = weakref.WeakValueDictionary()
 
 
@@ -62,7 +53,7 @@ class Gradient:
         self._result: weakref.ref[Tensor] | None = None  # The tensor that held the last result,
         self._version = 0  # its version then,
         self._stepped = False  # and whether the optimizer has used it since.
-        self._sample = 0  # Of its values then, where it is weighted.
+        self._sample: Sample = 0  # Of its values then, where it is weighted.
         self._by_hand = False  # The script, not autograd, made this rank's part of it.
         # If every rank multiplies a result by this, reducing it again gives it back.
         self._weight = 1.0
@@ -134,7 +125,7 @@ class Gradient:
         if self._result() is not grad or version_of(grad) != self._version:
             return LOCAL if self._stepped else EDITED
         # A write through `.data` leaves no trace, so where one is likely the values are checked.
-        if self._stepped and self._weight != 1 and checksum(grad, False) != self._sample:
+        if self._stepped and self._weight != 1 and not has_sample(grad, self._sample):
             return LOCAL
         return EDITED if self._stepped or self._by_hand else FINAL
 
@@ -169,7 +160,7 @@ class Gradient:
         grad = self.parameter.grad
         if grad is not None:
             self._version = version_of(grad)  # Some optimizers change it.
-            self._sample = checksum(grad, False) if self._weight != 1 else 0
+            self._sample = sample_of(grad) if self._weight != 1 else 0
         self._stepped = True
 
     def mark_cleared(self) -> None:

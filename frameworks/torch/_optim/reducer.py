@@ -16,18 +16,24 @@ from horovod.common.collectives import require_same
 from horovod.common.constants import URGENT, WAIT_FOLLOWS, WITHOUT_JOINED, YIELDING, Average, Sum
 from horovod.common.exceptions import HorovodMismatchError, OperationWithdrawn
 from horovod.common.job import Job
+from horovod.torch import _gpu
 from horovod.torch._internals import current_pass, never_compiled
 from horovod.torch._optim import passes
 from horovod.torch._optim.agreement import Agreement, Progress, Report, Sent, agree
 from horovod.torch._optim.bucket import Bucket
+from horovod.torch._optim.checksums import checksum, checksums_on_gpu
 from horovod.torch._optim.exchange import Closure, Exchange, Roster
-from horovod.torch._optim.gradient import EDITED, LOCAL, Gradient, checksum
+from horovod.torch._optim.gradient import EDITED, LOCAL, Gradient
 from horovod.torch._optim.options import Options, parameters_of
 from horovod.torch._optim.plan import Plan
 from horovod.torch._sparse import start_sparse_allreduce
 from horovod.torch.functions import describe_tensor
 from horovod.torch.mpi_ops import allreduce_
 from torch import Tensor
+
+# Reading a GPU's gradients makes the host wait. So those that seem untouched, as they also do after
+# a write through `.data`, are compared only this often, unless they have ever differed.
+_STEPS_BETWEEN_GPU_CHECKS = 100
 
 
 class Reducer(Exchange):
@@ -38,6 +44,7 @@ class Reducer(Exchange):
         self._gradients: dict[Gradient, str] = {}  # In the agreed order, with their names.
         self._plan = Plan("", [], options)
         self._steps = 0
+        self._has_diverged = False  # The ranks have changed a result in different ways.
         self._has_result = False  # An exchange has made gradients final since the last step,
         self._result_zeroed = False  # and the script has then zeroed them in place.
         # Passes since the last step or zero_grad() that reached any optimizer. From the one that
@@ -57,7 +64,7 @@ class Reducer(Exchange):
         self._plan = Plan("", [], self.options)
         self._full = None
         self._steps = 0
-        self._has_result = False
+        self._has_result = self._has_diverged = False
 
     def find_parameters(self, optimizer: torch.optim.Optimizer) -> None:
         found = parameters_of(optimizer)
@@ -161,16 +168,22 @@ class Reducer(Exchange):
     def _report(self, gradients: list[Gradient]) -> Report:
         states = bytearray(len(gradients))
         checksums, sparse_dims = [0] * len(gradients), {}
+        on_gpu = {}
+        checks_all = self._has_diverged or self._steps % _STEPS_BETWEEN_GPU_CHECKS < 2
         me = weakref.ref(self)
         for index, gradient in enumerate(gradients):
             grad = gradient.parameter.grad
             if grad is None or (gradient.owners[-1] is not me and gradient.owner() is not self):
                 continue
             state = states[index] = LOCAL if gradient.arrived else gradient.state(grad)
-            if state != LOCAL:
+            if state != LOCAL and not _gpu.holds(grad):
                 checksums[index] = checksum(grad, state == EDITED)
+            elif state == EDITED or (state != LOCAL and checks_all):
+                on_gpu[index] = grad
             if grad.is_sparse and not self.options.sparse_as_dense:
                 sparse_dims[index] = grad.sparse_dim()
+        for index, value in checksums_on_gpu(on_gpu).items() if on_gpu else ():
+            checksums[index] = value
         buckets = bytes(
             Sent.NO if bucket.handle is None else Sent.STALE if bucket.is_stale() else Sent.YES
             for bucket in self._plan.buckets
@@ -204,6 +217,7 @@ class Reducer(Exchange):
             if state == EDITED or index in due:
                 gradients[index].mark_final(weight)
         self._has_result = self._has_result or bool(due)
+        self._has_diverged |= agreement.has_diverged
         self._has_arrivals = self._result_zeroed = False
 
     def _weight(self, active: int) -> float:

@@ -115,7 +115,8 @@ std::shared_ptr<const Flight> GpuBackend::run(Batch batch, const Work& work) {
     work(lane, nccl);
   }
   auto flight = std::make_shared<Flight>(own_.gpu->record(lane->stream()));
-  pending_.push_back({flight, number, std::move(batch.name), std::move(batch.extents), Clock::now()});
+  pending_.push_back(
+      {flight, number, std::move(batch.name), std::move(batch.extents), Clock::now()});
   is_busy_.store(true, std::memory_order_relaxed);
   return flight;
 }

@@ -19,9 +19,9 @@ class GpuBackend {
     Communicator& on_host;
     std::string name;
     // These three are for this rank's own tensors, of which it has none if it has joined.
-    int device = kHost;                // The first's. The rank's first becomes its own GPU.
-    std::vector<const Event*> ready;   // What the framework has yet to do to them.
-    std::vector<Piece> extents;        // Their memory.
+    int device = kHost;               // The first's. The rank's first becomes its own GPU.
+    std::vector<const Event*> ready;  // What the framework has yet to do to them.
+    std::vector<Piece> extents;       // Their memory.
   };
 
   // Does a batch's work. The lane is null only on a rank that has joined.

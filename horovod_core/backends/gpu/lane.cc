@@ -73,7 +73,8 @@ void Lane::move_by_rows(const Strided& tensor, std::byte* packed, bool unpacks) 
   int64_t packed_step = width;
   for (size_t i = given.size(); i-- > 0; packed_step *= given[i].size) {
     Axis axis{given[i].size, given[i].stride * element, packed_step};
-    const bool fits = axis.tensor_step >= width && std::max(axis.tensor_step, packed_step) < INT32_MAX;
+    const bool fits =
+        axis.tensor_step >= width && std::max(axis.tensor_step, packed_step) < INT32_MAX;
     if (fits && axis.size > rows.size) std::swap(axis, rows);
     axes.push_back(axis);
   }
@@ -118,8 +119,9 @@ void Lane::move_fused(Pieces pieces, std::byte* packed, const Conversion& conver
     }
     return;
   }
-  FusedCopy fused{packed,           conversion.factor,   conversion.divisor, 0,
-                  conversion.dtype, conversion.encoding, unpacks,            conversion.nan_is_least};
+  FusedCopy fused{packed,  conversion.factor,      conversion.divisor,
+                  0,       conversion.dtype,       conversion.encoding,
+                  unpacks, conversion.nan_is_least};
   const auto launch = [&] {
     gpu_.launch(fused, stream_);
     fused.starts[0] = fused.starts[std::exchange(fused.tensor_count, 0)];

@@ -79,7 +79,8 @@ void NcclCommunicator::allreduce(Pieces input, Pieces output, const Reduction& r
   }
   const auto recipe = recipe_for(actual, contributors.size() == peers_.size(), has_kernels_);
   if (!recipe) {
-    return StagedCommunicator(peers_, &lane_, watch_).allreduce(input, output, actual, contributors);
+    return StagedCommunicator(peers_, &lane_, watch_)
+        .allreduce(input, output, actual, contributors);
   }
   std::byte* const target = target_for(output, recipe->after);
   const std::byte* const source = source_for(input, target, recipe->before);

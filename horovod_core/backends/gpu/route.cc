@@ -84,7 +84,8 @@ std::string find_obstacle(const GpuPeers& peers, std::span<const int> members,
     }
     const auto [seat, is_free] = seats.try_emplace({peers.hosts[i], card.seat.get()}, members[i]);
     if (!is_free && !card.seat.get().empty()) {
-      return concat("ranks ", seat->second, " and ", members[i], " use the same GPU; give each its ",
+      return concat("ranks ", seat->second, " and ", members[i],
+                    " use the same GPU; give each its ",
                     "own, as by torch.cuda.set_device(hvd.local_rank())");
     }
   }

@@ -80,8 +80,9 @@ void StagedCommunicator::allgather(Pieces input, Lists outputs) {
 void StagedCommunicator::broadcast(Pieces data, int root) {
   const bool sends = root == peers_.position;
   const Lists all(&data, 1);
-  through_host(sends ? all : Lists(), sends ? Lists() : all, false,
-               [&](Lists from, Lists to) { peers_.on_host.broadcast(sends ? from[0] : to[0], root); });
+  through_host(sends ? all : Lists(), sends ? Lists() : all, false, [&](Lists from, Lists to) {
+    peers_.on_host.broadcast(sends ? from[0] : to[0], root);
+  });
 }
 
 void StagedCommunicator::alltoall(Lists inputs, Lists outputs, size_t largest_share) {

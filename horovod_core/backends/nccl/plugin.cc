@@ -71,16 +71,19 @@ class Handle final : public NcclHandle {
     std::memcpy(&unique, id.data(), sizeof(unique));
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    const ncclResult_t result = api.ncclCommInitRankConfig(&comm_, size, unique, position, &config);
-    check(result, "connect the ranks");
+    // A communicator that has failed must be aborted too, so is_ready() reports this.
+    started_ = api.ncclCommInitRankConfig(&comm_, size, unique, position, &config);
   }
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
 
   // Also after flush(): ncclCommDestroy may wait for the other ranks of this host to call it.
-  ~Handle() override { api.ncclCommAbort(comm_); }
+  ~Handle() override {
+    if (comm_ != nullptr) api.ncclCommAbort(comm_);
+  }
 
   bool is_ready() override {
+    check(started_, doing_);
     ncclResult_t state = ncclSuccess;
     check(api.ncclCommGetAsyncError(comm_, &state), "report its state");
     check(state, doing_);
@@ -146,6 +149,7 @@ class Handle final : public NcclHandle {
   }
 
   ncclComm_t comm_ = nullptr;
+  ncclResult_t started_;
   std::optional<ncclRedOp_t> scaling_;  // Of the launch that has yet to take effect.
   const char* doing_ = "connect the ranks";
 };

@@ -1,7 +1,9 @@
-// The collectives on at::Tensor. They are not differentiable, and throw horovod::Exception.
+// The collectives on at::Tensor. They are not differentiable, and throw horovod::Exception. For
+// tensors on a GPU, waiting blocks the host until the GPU is done.
 #pragma once
 
 #include <ATen/ATen.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 #include <array>
@@ -35,11 +37,24 @@ inline hvd_dtype dtype_of(const at::Tensor& tensor) {
   return static_cast<hvd_dtype>(found - kNames.begin());
 }
 
+// Only the default stream can be named without CUDA's headers, so any other is waited for.
+inline void settle_stream(const at::Tensor& tensor) {
+  if (!tensor.is_cuda()) return;
+  const c10::impl::VirtualGuardImpl cuda(c10::DeviceType::CUDA);
+  const c10::Stream current = cuda.getStream(tensor.device());
+  if (current != cuda.getDefaultStream(tensor.device())) cuda.synchronizeStream(current);
+}
+
 inline hvd_tensor view_of(const at::Tensor& tensor) {
+  if (!tensor.is_cpu() && !tensor.is_cuda()) {
+    throw Exception(HVD_INVALID_ARGUMENT, "a tensor is on " + tensor.device().str() +
+                                              "; it must be on the CPU or on an NVIDIA GPU");
+  }
+  settle_stream(tensor);
   return {tensor.data_ptr(),       tensor.sizes().data(),
           tensor.strides().data(), static_cast<int32_t>(tensor.dim()),
           dtype_of(tensor),        tensor.is_cpu() ? HVD_CPU : HVD_CUDA,
-          tensor.get_device()};
+          tensor.get_device(),     nullptr};
 }
 
 inline hvd_request reduction(hvd_collective collective, hvd_reduce_op op) {
@@ -99,11 +114,7 @@ class Work {
   std::vector<at::Tensor> wait() {
     handle_.wait();
     while (outputs_.size() < inputs_.size()) {
-      hvd_tensor result{};
-      check(hvd_take_output(handle_.get(), static_cast<int32_t>(outputs_.size()), &result));
-      const at::IntArrayRef shape(result.shape, static_cast<size_t>(result.ndim));
-      outputs_.push_back(
-          at::from_blob(result.data, shape, hvd_free, inputs_[outputs_.size()].options()));
+      outputs_.push_back(take_output(outputs_.size()));
     }
     for (size_t i = 0; i < targets_.size(); ++i) {
       if (targets_[i].is_conj() || targets_[i].is_neg()) targets_[i].detach().copy_(outputs_[i]);
@@ -123,6 +134,21 @@ class Work {
   }
 
  private:
+  at::Tensor take_output(size_t position) {
+    const at::Tensor& input = inputs_[position];
+    const auto index = static_cast<int32_t>(position);
+    hvd_tensor result{};
+    check((input.is_cpu() ? hvd_take_output : hvd_describe_output)(handle_.get(), index, &result));
+    const at::IntArrayRef shape(result.shape, static_cast<size_t>(result.ndim));
+    if (input.is_cpu()) return at::from_blob(result.data, shape, hvd_free, input.options());
+    at::Tensor output = at::empty(shape, input.options());
+    detail::settle_stream(output);
+    check(hvd_move_output(handle_.get(), index, output.data_ptr(), nullptr));
+    const c10::impl::VirtualGuardImpl cuda(c10::DeviceType::CUDA);
+    cuda.synchronizeStream(cuda.getDefaultStream(input.device()));
+    return output;
+  }
+
   std::vector<at::Tensor> inputs_;
   std::vector<at::Tensor> outputs_;
   std::vector<at::Tensor> targets_;  // The caller's tensors, until wait() has updated them.

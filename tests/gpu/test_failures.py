@@ -1,0 +1,158 @@
+"""Jobs whose driver, NCCL or peers let them down. Each ends in a working job or a clear message."""
+
+import os
+import re
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from gpu import pretence
+from harness import ROOT, lines_of, run_script, succeed
+
+START = """
+import os, signal, time
+from gpu import pretence
+from gpu.bare import Sum
+from gpu.pretence import call
+from horovod.common import basics
+rank = int(os.environ["HOROVOD_RANK"])
+"""
+SUMS = "basics.init()\nprint(Sum('a').wait(), Sum('b').wait(), pretence.count('ncclAllReduce'))"
+
+
+def job(source, **variables):
+    environment = pretence.ENVIRONMENT | {"PYTHONPATH": str(ROOT / "tests")} | variables
+    return run_script(2, START + source, env=environment, timeout=60)
+
+
+def on_rank_1(**variables):
+    return f"if rank == 1: os.environ.update({variables!r})\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        (on_rank_1(HOROVOD_NCCL_LIBRARY="absent.so"), "on rank 1, NCCL cannot be loaded .*pip ins"),
+        (on_rank_1(STAND_IN_NCCL_VERSION="21304"), "it is NCCL 2.13, and 2.14 or later is needed"),
+        (on_rank_1(STAND_IN_NCCL_VERSION="22105"), "rank 1 has NCCL 2.21.5 and rank 0 has 2"),
+        (on_rank_1(STAND_IN_NCCL_INIT_FAILS="1"), "on rank 1, NCCL failed to connect the ranks"),
+        (on_rank_1(PRETENCE_GPU="0"), "ranks 0 and 1 use the same GPU; .*set_device"),
+    ],
+    ids=["absent", "old", "unlike", "fails", "shared"],
+)
+def test_with_no_usable_nccl_tensors_are_staged_with_one_warning(source, reason):
+    done = job(source + SUMS)
+    assert lines_of(done.stdout, 0) == lines_of(done.stdout, 1) == ["2.0 2.0 0"], done.stderr
+    (warning,) = done.stderr.splitlines()
+    assert re.search(f"staged through host memory.*{reason}", warning)
+
+
+def test_nccl_can_be_demanded():
+    done = job(SUMS, HOROVOD_GPU_OPERATIONS="NCCL", HOROVOD_NCCL_LIBRARY="absent.so")
+    assert done.returncode == 1
+    assert "HOROVOD_GPU_OPERATIONS is nccl, but NCCL cannot be used: on rank 0" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "os.environ['NCCL_HOSTID'] = str(rank)\n",
+        "os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE='1', STAND_IN_NCCL_VERSION='23000')\n",
+    ],
+    ids=["host id", "multi-rank"],
+)
+def test_ranks_share_a_gpu_where_nccl_allows_it(source):
+    done = job(source + SUMS, PRETENCE_GPU="0")
+    assert (lines_of(done.stdout, 1), done.stderr) == (["2.0 2.0 2"], "")
+
+
+def test_a_driver_older_than_the_toolkit_still_trains_on_nccl():
+    done = job(on_rank_1(STAND_IN_DRIVER_VERSION="11080") + SUMS)
+    assert lines_of(done.stdout, 1) == ["2.0 2.0 2"]
+    (warning,) = done.stderr.splitlines()
+    assert re.search("plain copies.*on rank 1, the driver refuses .*upgrade the driver", warning)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"HOROVOD_CUDA_LIBRARY": "absent.so"}, "NVIDIA's driver cannot be loaded"),
+        ({"STAND_IN_DRIVER_VERSION": "11020"}, "supports CUDA 11.2 at most; upgrade the driver"),
+        ({"STAND_IN_GPUS": "0"}, "the driver finds no GPU; check `nvidia-smi`"),
+        ({"PRETENCE_GPU": "40"}, "there is no GPU 40; this process sees 32"),
+    ],
+    ids=["absent", "old", "no GPU", "index"],
+)
+def test_a_gpu_that_cannot_be_used_is_refused_at_once(variables, message):
+    done = job(SUMS, **variables)
+    assert re.search(f"allreduce 'a': the tensor is on a GPU, but .*{message}", done.stderr)
+
+
+# Rank 1's GPU never gets to the operation, so rank 0's is stuck in NCCL.
+STUCK = """
+basics.init()
+Sum("first").wait()
+stream = call("make_stream", rank, 0)
+if rank == 1:
+    call("hold", stream)
+stuck = Sum("stuck", stream, prescale=2).wait_on(stream)
+"""
+
+
+def test_a_dead_peer_is_noticed_while_the_script_waits_only_for_its_gpu():
+    done = job(
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)"
+        + STUCK
+        + "if rank == 1: time.sleep(0.2); os.kill(os.getpid(), signal.SIGKILL)\n"
+        "call('synchronize', stream)\n"
+        "print(call('take_violations'), flush=True)\n"
+        "try: stuck.wait()\n"
+        "except RuntimeError as error: print(error)\n"
+        "Sum('next').wait()"
+    )
+    violations, error = lines_of(done.stdout, 0)
+    assert violations == "b''"
+    assert re.match("allreduce 'stuck': rank 1 .*(died|ended)", error)
+    errors = "\n".join(lines_of(done.stderr, 0, "stderr"))
+    assert "allreduce 'stuck' is aborted, so its results" in errors
+    assert re.search("RuntimeError: .*rank 1 .*has died", errors)
+
+
+def test_an_asynchronous_error_of_nccl_ends_every_rank():
+    done = job(
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "basics.init(); Sum('first').wait()\n"
+        "if rank == 0: call('hold_made_streams', 0, 1)\n"
+        "stuck = Sum('stuck').wait_on(call('make_stream', rank, 0))\n"
+        "if rank == 0: call('fail_nccl', 0); call('hold_made_streams', 0, 0)\n"
+        "stuck.wait()"
+    )
+    for rank in (0, 1):
+        last = lines_of(done.stderr, rank, "stderr")[-1]
+        assert "allreduce 'stuck': rank 0 has failed: NCCL failed to carry out" in last
+
+
+def test_a_stuck_gpu_is_reported_and_then_ends_the_job():
+    done = job(
+        STUCK + "time.sleep(60) if rank == 1 else stuck.wait()",
+        HOROVOD_STALL_CHECK_TIME_SECONDS="0.3",
+        HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="1",
+        HOROVOD_GLOO_TIMEOUT_SECONDS="1",
+    )
+    assert done.returncode == 1
+    assert re.search("rank 0 has waited . s for its GPU to finish allreduce 'stuck'", done.stderr)
+    assert re.search("RuntimeError: .*HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", done.stderr)
+
+
+@pytest.mark.parametrize("first", ["", "import torch"])
+def test_the_real_nccl_has_every_symbol(first):
+    source = f"{first}\nfrom horovod.common import _core\nprint(*_core.probe('nccl'), sep='|')"
+    environment = {k: v for k, v in os.environ.items() if k != "HOROVOD_NCCL_HOME"}
+    problem, path, version, _ = succeed(sys.executable, "-c", source, env=environment).split("|")
+    wheel = Path(find_spec("nvidia.nccl").submodule_search_locations[0])
+    assert problem == ""
+    assert Path(path).samefile(wheel / "lib" / "libnccl.so.2")
+    header = (wheel / "include" / "nccl.h").read_text()
+    assert version == ".".join(re.findall(r"#define NCCL_(?:MAJOR|MINOR|PATCH) (\d+)", header))
