@@ -64,7 +64,7 @@ class Sum:
         return elapsed / self._calls
 
 
-def _make_model(name: str) -> tuple[Any, tuple[int, ...]]:
+def make_model(name: str) -> tuple[Any, tuple[int, ...]]:
     """The model, and the shape of one rank's batch."""
     import torch
     from torch import nn
@@ -86,7 +86,7 @@ class Training:
         import torch
 
         self._contender = contender
-        self._model, shape = _make_model(name)
+        self._model, shape = make_model(name)
         inputs, targets = torch.randn(2, 2, *shape)
         optimizer = torch.optim.SGD(self._model.parameters(), lr=0.01)
         model, optimizer = contender.prepare_training(self._model, optimizer)
@@ -94,7 +94,7 @@ class Training:
             model, optimizer, inputs[contender.rank], targets[contender.rank]
         )
 
-        reference, _ = _make_model(name)
+        reference, _ = make_model(name)
         ranks = slice(None) if contender.exchanges else slice(contender.rank, contender.rank + 1)
         reference_step = self._stepper(
             reference,

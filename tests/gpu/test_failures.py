@@ -64,7 +64,7 @@ def test_nccl_can_be_demanded():
     ids=["host id", "multi-rank"],
 )
 def test_ranks_share_a_gpu_where_nccl_allows_it(source):
-    done = job(source + SUMS, PRETENCE_GPU="0")
+    done = job(source + SUMS, PRETENCE_GPU="0", HOROVOD_GPU_OPERATIONS="nccl")
     assert (lines_of(done.stdout, 1), done.stderr) == (["2.0 2.0 2"], "")
 
 
@@ -118,6 +118,25 @@ def test_a_dead_peer_is_noticed_while_the_script_waits_only_for_its_gpu():
     errors = "\n".join(lines_of(done.stderr, 0, "stderr"))
     assert "allreduce 'stuck' is aborted, so its results" in errors
     assert re.search("RuntimeError: .*rank 1 .*has died", errors)
+
+
+@pytest.mark.parametrize("operations", ["nccl", "cpu"])
+def test_an_error_is_raised_only_once_the_gpu_has_let_go_of_the_tensors(operations):
+    done = job(
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "basics.init(); Sum('first').wait()\n"
+        "call('hold_made_streams', rank, 1)\n"
+        "stream, freed = call('make_stream', rank, 0), []\n"
+        "stuck = Sum('stuck', prescale=2)\n"
+        "time.sleep(0.1)\n"
+        "if rank == 1: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "time.sleep(0.4)\n"
+        "pretence.later(0.2, lambda: (freed.append(1), call('hold_made_streams', 0, 0)))\n"
+        "try: stuck.wait_on(stream); stuck.wait()\n"
+        "except RuntimeError: print(freed)",
+        HOROVOD_GPU_OPERATIONS=operations,
+    )
+    assert lines_of(done.stdout, 0) == ["[1]"]
 
 
 def test_an_asynchronous_error_of_nccl_ends_every_rank():

@@ -104,17 +104,19 @@ def test_a_result_that_is_moved_on_yet_another_stream_is_waited_for():
     assert result.tolist() == [1] * 4
 
 
-@pytest.mark.parametrize("way", ["dropped", "other stream", "new data"])
+@pytest.mark.parametrize("way", ["dropped", "other stream", "new data", "new data in a group"])
 def test_tensors_live_until_the_gpu_is_done(way):
     with lanes_held():
         tensor = torch.ones(1000)
         memory = memory_of(tensor)
         calls = count("ncclAllReduce")
-        handle = hvd.allreduce_async(tensor)
+        handle = (
+            hvd.grouped_allreduce_async([tensor]) if "group" in way else hvd.allreduce_async(tensor)
+        )
         if way == "other stream":
             with on_stream():
                 output = memory_of(hvd.synchronize(handle))
-        if way == "new data":
+        if "new data" in way:
             tensor.data = torch.ones(1)
         del tensor, handle
         eventually(lambda: count("ncclAllReduce") > calls)
@@ -127,6 +129,27 @@ def test_tensors_live_until_the_gpu_is_done(way):
     for _ in range(5):
         hvd.barrier()
     assert memory.expired()
+
+
+@pytest.mark.ranks(2, HOROVOD_BUCKET_BYTES=1)
+def test_a_bucket_keeps_the_gradients_that_it_is_reading():
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(3)))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1))
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    alive = []
+
+    def replace_the_first_to_leave(_):
+        memory = memory_of(model[2].weight.grad)
+        model[2].weight.grad.data = torch.zeros(2, 2)
+        alive.append(not memory.expired())
+        call("hold_made_streams", own_gpu(), 0)
+
+    model[0].weight.register_hook(replace_the_first_to_leave)
+    with lanes_held():
+        model(torch.ones(2)).sum().backward()
+    assert alive == [True]
 
 
 def test_a_wait_on_the_same_stream_frees_tensors_at_once():
