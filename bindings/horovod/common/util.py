@@ -1,26 +1,46 @@
 """What this build contains."""
 
 import importlib.util
+import re
+import warnings
 
-from horovod.common import _core
+from horovod.common import _core, manifest
 
-# Horovod's optional parts that every build lacks, and why.
-_NOT_BUILT = {
-    "nccl": "this release has no GPU back end",
-    "cuda": "this release has no GPU back end",
-    "rocm": "AMD GPUs are not supported",
-    "ddl": "IBM has discontinued DDL",
-    "ccl": "oneCCL is not supported",
-}
+_PLUGINS = ("gloo", "openmpi", "mpich", "cuda", "nccl")
+_ADAPTER_FILES = {"pytorch": "torch/__init__.py", "libtorch": "include/horovod/torch.hpp"}
+_ADAPTER_OF_MODULE = {"torch": "pytorch", "tensorflow": "tensorflow", "mxnet": "mxnet"}
+# The plugin does not compile against an older nccl.h.
+_OLDEST_NCCL = 21400
 
 
 def why_not_built(part: str) -> str | None:
-    """The reason that an optional part is absent, or None if it is present."""
-    return _NOT_BUILT.get(part) or _core.why_not_built(part)
+    """The reason that "mpi", or one of `manifest.PARTS`, is absent; or None if it is present."""
+    if part == "mpi":
+        return why_not_built("mpich") and why_not_built("openmpi")
+    try:
+        entry = manifest.read()[part]
+    except manifest.ManifestError:
+        # Jobs need only the files, so those decide. `horovodrun --check-build` reports the fault.
+        if part in _PLUGINS:
+            return _core.why_not_built(part)
+        if part in _ADAPTER_FILES and (manifest.PACKAGE / _ADAPTER_FILES[part]).exists():
+            return None
+        return "only the build's manifest could tell, and it cannot be read"
+    if not entry.built:
+        return entry.reason or "it was left out of this build"
+    if part in _PLUGINS and _core.why_not_built(part):
+        return (
+            f"{part}.so was built, and is gone from {manifest.PATH.parent}; install horovod-ng "
+            "again, with `pip install --force-reinstall`"
+        )
+    return None
 
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
     """Whether the adapter for a framework, such as "torch", and the framework are installed."""
+    # An older Horovod may have left an adapter's folder in the package.
+    if ext_base_name in _ADAPTER_OF_MODULE and why_not_built(_ADAPTER_OF_MODULE[ext_base_name]):
+        return False
     return all(
         importlib.util.find_spec(module) is not None
         for module in (f"horovod.{ext_base_name}", ext_base_name)
@@ -35,8 +55,19 @@ def gloo_built(verbose: bool = False) -> bool:
     return why_not_built("gloo") is None
 
 
-def nccl_built(verbose: bool = False) -> bool:
-    return why_not_built("nccl") is None
+def nccl_built(verbose: bool = False) -> int:
+    """The version code of the NCCL headers that were used, as in 22809 for 2.28.9; or else 0."""
+    if why_not_built("nccl"):
+        return 0
+    try:
+        version = manifest.read()["nccl"].version
+        fault = f"the build's manifest gives {version!r} as NCCL's version"
+    except manifest.ManifestError as error:
+        version, fault = "", str(error)
+    if match := re.match(r"(\d+)\.(\d+)\.(\d+)", version):
+        return int(match[1]) * 10000 + int(match[2]) * 100 + int(match[3])
+    warnings.warn(f"nccl_built() returns the oldest version possible, since {fault}", stacklevel=2)
+    return _OLDEST_NCCL
 
 
 def cuda_built(verbose: bool = False) -> bool:
@@ -44,7 +75,8 @@ def cuda_built(verbose: bool = False) -> bool:
 
 
 def rocm_built(verbose: bool = False) -> bool:
-    return why_not_built("rocm") is None
+    """False: AMD GPUs are not supported."""
+    return False
 
 
 def ddl_built(verbose: bool = False) -> bool:
