@@ -68,6 +68,8 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         except ValueError as error:
             parser.exit(2, f"horovodrun: {error}\n")
     if not arguments.check_build:
+        if arguments.json:
+            parser.error("--json goes only with --check-build")
         if arguments.num_proc is None:
             parser.error("-np is required: how many ranks should run?")
         if not command or not command[0]:
@@ -154,9 +156,18 @@ def _make_parser() -> argparse.ArgumentParser:
         "-np", "--num-proc", type=_as_type(_process_count), metavar="N",
         help="How many ranks to start.",
     )  # fmt: skip
-    add("-cb", "--check-build", action="store_true", help="Show what this build contains.")
+    add(
+        "-cb", "--check-build", action="store_true",
+        help="Show what this build contains, what works on this host, and how to mend the rest. "
+        "With -H or --hostfile, show where the hosts differ.",
+    )  # fmt: skip
+    add("--json", action="store_true", help="With --check-build, print the report as JSON.")
     add("--config-file", metavar="FILE", help="Settings in YAML. A flag wins over the file.")
-    add("--verbose", action="store_true", help="Show what was chosen for the job, and why.")
+    add(
+        "--verbose", action="store_true",
+        help="Show what was chosen for the job, and why. With --check-build, also import each "
+        "framework and run a sum on each back end.",
+    )  # fmt: skip
     add(
         "--output-filename", metavar="DIR", help="Also save output as DIR/rank.N/stdout and stderr."
     )

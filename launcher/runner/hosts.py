@@ -43,21 +43,33 @@ def choose_hosts(hosts: str | None, hostfile: str | None, size: int) -> list[Hos
     They come from `hosts` or `hostfile`, or else from a Slurm or LSF allocation, or else are this
     host alone. Raises ValueError.
     """
-    if hosts is not None and hostfile is not None:
-        raise ValueError("both hosts and a hostfile were given; give only one")
-    if hosts is not None:
-        return _fill(_merge([("hosts", hosts)]), size, "hosts")
-    if hostfile is not None:
-        lines = read_text(hostfile, "hostfile", HOSTFILE_LIMIT).split("\n")
-        entries = (
-            (f"{hostfile}:{number}", line.partition("#")[0]) for number, line in enumerate(lines, 1)
-        )
-        return _fill(_merge(entries), size, f"the hostfile {hostfile}")
+    if hosts is not None or hostfile is not None:
+        return _fill(listed_hosts(hosts, hostfile), size, _source(hostfile))
     slots = allocated_slots(size) or {"localhost": size}
     try:
         return [Host(_checked_name(name), count) for name, count in slots.items()]
     except ValueError as error:
         raise ValueError(f"the allocation's list of hosts: {error}") from None
+
+
+def listed_hosts(hosts: str | None, hostfile: str | None) -> list[Host]:
+    """Every host that one of the two lists, once, with all its slots. Raises ValueError."""
+    if hosts is not None and hostfile is not None:
+        raise ValueError("both hosts and a hostfile were given; give only one")
+    if hostfile is None:
+        found = _merge([("hosts", hosts or "")])
+    else:
+        lines = read_text(hostfile, "hostfile", HOSTFILE_LIMIT).split("\n")
+        found = _merge(
+            (f"{hostfile}:{number}", line.partition("#")[0]) for number, line in enumerate(lines, 1)
+        )
+    if not found:
+        raise ValueError(f"{_source(hostfile)} lists no host")
+    return found
+
+
+def _source(hostfile: str | None) -> str:
+    return "hosts" if hostfile is None else f"the hostfile {hostfile}"
 
 
 def _merge(lines: Iterable[tuple[str, str]]) -> list[Host]:
@@ -83,8 +95,6 @@ def _merge(lines: Iterable[tuple[str, str]]) -> list[Host]:
 
 
 def _fill(hosts: list[Host], size: int, source: str) -> list[Host]:
-    if not hosts:
-        raise ValueError(f"{source} lists no host")
     chosen = []
     left = size
     for host in hosts:

@@ -1,5 +1,6 @@
 """The `horovodrun` command."""
 
+import argparse
 import functools
 import os
 import signal
@@ -8,7 +9,6 @@ from collections.abc import Callable, Sequence
 
 from horovod.common import _core
 from horovod.runner.arguments import parse, settings_of
-from horovod.runner.check_build import build_report
 from horovod.runner.controller import choose_controller
 from horovod.runner.hosts import choose_hosts
 from horovod.runner.job import Job, run_job, run_ranks
@@ -32,39 +32,47 @@ def launch(spec: JobSpec, prepare: Callable[[Job], None] | None = None) -> Endin
     return run_job(spec, run, prepare)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parse(argv)
-    if arguments.check_build:
-        print(build_report())
-        return 0
+def _spec_of(arguments: argparse.Namespace) -> JobSpec:
     command = arguments.command
     # A whole command line in quotes goes to the shell.
     if len(command) == 1 and " " in command[0] and not os.path.exists(command[0]):
         command = ["/bin/sh", "-c", command[0]]
-    try:
-        if arguments.jsrun:
-            raise ValueError(
-                "--jsrun is not supported; leave it out, and inside an LSF allocation horovodrun "
-                "takes the hosts from LSF and reaches them through ssh"
-            )
-        spec = JobSpec(
-            command,
-            choose_hosts(arguments.hosts, arguments.hostfile, arguments.num_proc),
-            settings_of(arguments) | arguments.variables,
-            output_directory=arguments.output_filename or None,
-            timestamps=arguments.timestamps,
-            verbose=arguments.verbose,
-            ssh_port=arguments.ssh_port,
-            ssh_identity_file=arguments.ssh_identity_file,
-            mpi_args=arguments.mpi_args,
-            binding_args=arguments.binding_args,
-            tcp=arguments.tcp,
+    if arguments.jsrun:
+        raise ValueError(
+            "--jsrun is not supported; leave it out, and inside an LSF allocation horovodrun "
+            "takes the hosts from LSF and reaches them through ssh"
         )
-        ending = launch(spec)
+    return JobSpec(
+        command,
+        choose_hosts(arguments.hosts, arguments.hostfile, arguments.num_proc),
+        settings_of(arguments) | arguments.variables,
+        output_directory=arguments.output_filename or None,
+        timestamps=arguments.timestamps,
+        verbose=arguments.verbose,
+        ssh_port=arguments.ssh_port,
+        ssh_identity_file=arguments.ssh_identity_file,
+        mpi_args=arguments.mpi_args,
+        binding_args=arguments.binding_args,
+        tcp=arguments.tcp,
+    )
+
+
+def _check_build(arguments: argparse.Namespace) -> Ending:
+    # Here, so that a job's start does not pay for the import.
+    from horovod.runner.check_build.command import check_build
+
+    return check_build(arguments)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
+    try:
+        ending = _check_build(arguments) if arguments.check_build else launch(_spec_of(arguments))
     except ValueError as error:
         ending = Ending(2, str(error))
     except OSError as error:
-        ending = Ending(1, f"cannot start the job: {error}")
+        doing = "check the build" if arguments.check_build else "start the job"
+        ending = Ending(1, f"cannot {doing}: {error}")
     except KeyboardInterrupt:  # Before the job, or after it while a slow reader takes its output.
         ending = Ending(128 + signal.SIGINT, "stopped by SIGINT")
     tell_user(ending.message)
