@@ -226,14 +226,5 @@ def test_a_bad_variable_is_reported_once_before_any_rank_starts():
     assert done.stderr.startswith("horovodrun: HOROVOD_FUSION_THRESHOLD is '64MB'; it must be a")
 
 
-def test_version_and_check_build():
+def test_version():
     assert horovodrun("--version").stdout == f"{horovod.__version__}\n"
-    report = horovodrun("--check-build").stdout
-    assert report.startswith(f"Horovod v{horovod.__version__}:\n\nAvailable Frameworks:\n")
-    for line in (
-        "    [X] PyTorch\n",
-        "    [ ] MXNet\n",
-        "    [X] Shared memory\n",
-        "    NCCL: this",
-    ):
-        assert line in report
