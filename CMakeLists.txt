@@ -30,6 +30,11 @@ else()
   set(HOROVOD_INCLUDEDIR ${CMAKE_INSTALL_INCLUDEDIR})
 endif()
 
+include(cmake/parts.cmake)
+if(horovod_errors)  # Here, so that no call stack follows the message.
+  message(FATAL_ERROR "${horovod_errors}")
+endif()
+
 add_subdirectory(horovod_core)
 add_subdirectory(frameworks)
 if(SKBUILD)

@@ -1,12 +1,29 @@
-if(SKBUILD)
-  install(DIRECTORY torch DESTINATION horovod PATTERN __pycache__ EXCLUDE)
-endif()
+# The adapters that cmake/adapters.cmake has chosen.
 
-# Header-only: a program compiles it against its own LibTorch, so no ABI is fixed here.
-add_library(libtorch INTERFACE)
-add_library(horovod::libtorch ALIAS libtorch)
-target_include_directories(libtorch INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/libtorch>)
-target_link_libraries(libtorch INTERFACE horovod)
-target_compile_features(libtorch INTERFACE cxx_std_17)
-install(TARGETS libtorch EXPORT horovod-targets)
-install(DIRECTORY libtorch/horovod DESTINATION ${HOROVOD_INCLUDEDIR})
+# The target horovod_<part> lays out `folder` as the package horovod.<folder>.
+function(horovod_python_package part folder)
+  horovod_get(built ${part} built)
+  if(built)
+    set(staged ${CMAKE_CURRENT_BINARY_DIR}/${folder})
+    add_custom_target(horovod_${part} ALL
+      COMMAND ${CMAKE_COMMAND} -E rm -rf ${staged}
+      COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/${folder} ${staged}
+      VERBATIM)
+    install(DIRECTORY ${staged} DESTINATION horovod PATTERN __pycache__ EXCLUDE)
+  endif()
+endfunction()
+
+horovod_python_package(pytorch torch)
+
+horovod_get(built libtorch built)
+if(built)
+  # Header-only: a program compiles it against its own LibTorch, so no ABI is fixed here.
+  add_library(libtorch INTERFACE)
+  add_library(horovod::libtorch ALIAS libtorch)
+  target_include_directories(libtorch INTERFACE
+    $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/libtorch>)
+  target_link_libraries(libtorch INTERFACE horovod)
+  target_compile_features(libtorch INTERFACE cxx_std_17)
+  install(TARGETS libtorch EXPORT horovod-targets)
+  install(DIRECTORY libtorch/horovod DESTINATION ${HOROVOD_INCLUDEDIR})
+endif()

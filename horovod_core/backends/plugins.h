@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 
 namespace hvd {
@@ -11,7 +12,17 @@ namespace hvd {
 // The folder of the core's library.
 std::filesystem::path library_folder();
 
-// For "gloo", "openmpi", "mpich", or "mpi" for either: why it is absent, and how to add it.
+struct ManifestEntry {
+  std::string_view name;
+  std::string_view plugin;  // The one that holds the part, if any does.
+  bool built;
+  std::string_view reason;
+};
+
+// What manifest.json says. CMake writes this function too, so the core needs to read no file.
+std::span<const ManifestEntry> manifest();
+
+// For a part in the manifest, or "mpi" for either family: why it is absent, and how to add it.
 std::optional<std::string> why_not_built(std::string_view plugin);
 
 // The object that a plugin exports. With `prefers_own_symbols`, it binds to its own libraries even
