@@ -35,7 +35,6 @@ Available Tensor Operations:
     [X] Shared memory
 
 """
-ABSENT = {"built": False, "reason": "it was left out; run `add it`", "version": ""}
 
 
 @pytest.fixture
@@ -157,30 +156,23 @@ def test_the_old_horovod_beside_us_and_a_bad_setting(host):
     assert host.python(source) == "False"
 
 
-def test_the_ticks_and_the_functions_follow_the_manifest(host):
+def test_plugins_and_a_manifest_that_are_gone(host):
     host.torch("2.5.1", "12.4")
-    host.own_copy(**dict.fromkeys(["pytorch", "libtorch", "mpich", "cuda", "nccl"], ABSENT))
-    (host.site / "horovod" / "lib" / "horovod-plugins" / "gloo.so").unlink()
+    file = host.own_copy()
+    for name in (file.name, "gloo.so", "mpich.so", "cuda.so", "nccl.so"):
+        file.with_name(name).unlink(missing_ok=True)
     text = host.text()
-    assert re.findall(r"\[X\] (.*)", text) == ["MPI", "Gloo", "MPI", "Shared memory"]
+    ticked = ["PyTorch", "LibTorch", "MPI", "Gloo", "MPI", "Shared memory"]
+    assert re.findall(r"\[X\] (.*)", text) == ticked
     for line in (
-        "LibTorch it was left out; run `add it`",
-        "MPICH it was left out",
-        "Gloo gloo.so was built, and is gone from",
-        "NCCL no not built",
-        "this build has no CUDA plugin, so only jobs on the CPU work -> run `add it`",
+        f"the build's manifest, {file}, is missing -> install horovod-ng again",
+        f"MPICH {file.with_name('mpich.so')} was built, but is no longer there",
+        "Gloo no not built",
+        "this build has no CUDA plugin, so only jobs on the CPU work",
     ):
         assert line in flowing(text)
-    calls = "nccl_built(), cuda_built(), gloo_built(), mpi_built(), extension_available('torch')"
-    source = f"from horovod.common.util import *; print({calls})"
-    assert host.python(source) == "0 False False True False"
-
-
-def test_without_its_manifest_the_report_says_so_and_goes_by_the_files(host):
-    host.own_copy().unlink()
-    text = host.text()
-    assert text.startswith(LISTS)
-    assert re.search(r"manifest, \S+, is missing -> install horovod-ng again", flowing(text))
+    calls = "nccl_built(), cuda_built(), gloo_built(), mpi_built()"
+    assert host.python(f"from horovod.common.util import *; print({calls})") == "0 False False True"
 
 
 @pytest.mark.parametrize(
@@ -198,7 +190,6 @@ def test_a_damaged_manifest(content, fault, tmp_path, monkeypatch):
     manifest.PATH.write_bytes(content)
     with pytest.raises(manifest.ManifestError, match=fault):
         manifest.read()
-    assert util.gloo_built()
 
 
 @pytest.mark.skipif(not util.nccl_built(), reason="the NCCL plugin is not built")

@@ -6,8 +6,6 @@ import warnings
 
 from horovod.common import _core, manifest
 
-_PLUGINS = ("gloo", "openmpi", "mpich", "cuda", "nccl")
-_ADAPTER_FILES = {"pytorch": "torch/__init__.py", "libtorch": "include/horovod/torch.hpp"}
 _ADAPTER_OF_MODULE = {"torch": "pytorch", "tensorflow": "tensorflow", "mxnet": "mxnet"}
 # The plugin does not compile against an older nccl.h.
 _OLDEST_NCCL = 21400
@@ -15,25 +13,8 @@ _OLDEST_NCCL = 21400
 
 def why_not_built(part: str) -> str | None:
     """The reason that "mpi", or one of `manifest.PARTS`, is absent; or None if it is present."""
-    if part == "mpi":
-        return why_not_built("mpich") and why_not_built("openmpi")
-    try:
-        entry = manifest.read()[part]
-    except manifest.ManifestError:
-        # Jobs need only the files, so those decide. `horovodrun --check-build` reports the fault.
-        if part in _PLUGINS:
-            return _core.why_not_built(part)
-        if part in _ADAPTER_FILES and (manifest.PACKAGE / _ADAPTER_FILES[part]).exists():
-            return None
-        return "only the build's manifest could tell, and it cannot be read"
-    if not entry.built:
-        return entry.reason or "it was left out of this build"
-    if part in _PLUGINS and _core.why_not_built(part):
-        return (
-            f"{part}.so was built, and is gone from {manifest.PATH.parent}; install horovod-ng "
-            "again, with `pip install --force-reinstall`"
-        )
-    return None
+    # The core holds a copy of the manifest's reasons, and also notices a plugin that is gone.
+    return _core.why_not_built(part)
 
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
