@@ -140,6 +140,8 @@ class CheckedHost:
         """Puts a copy of horovod-ng first, changes parts of its manifest, and returns that file."""
         package = self.site / "horovod"
         shutil.copytree(Path(horovod.__file__).parent, package)
+        for bundled in Path(horovod.__file__).parents[1].glob("horovod*.libs"):
+            (self.site / bundled.name).symlink_to(bundled)
         file = package / "lib" / "horovod-plugins" / "manifest.json"
         content = json.loads(file.read_text())
         for part, fields in changes.items():

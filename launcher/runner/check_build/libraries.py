@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from horovod.common import manifest
 from horovod.runner.check_build import children
 from horovod.runner.check_build.build import Build
 from horovod.runner.check_build.facts import Status, split_message, status
@@ -51,6 +52,12 @@ def _mpi_package(build: Build) -> str:
     return "openmpi" if build.has("openmpi") else "mpich"
 
 
+def _remedy(choices: dict[str, str], part: str, build: Build) -> str:
+    if part == "gloo" and any(manifest.PACKAGE.parent.glob("horovod*.libs/libgloo*")):
+        return "the wheel holds its own Gloo; install it again with `pip install --force-reinstall`"
+    return choices[part].format(mpi=_mpi_package(build))
+
+
 def probe(part: str, build: Build, loaded: Path | None = None) -> Library:
     """`loaded` is a library that a job's framework will have loaded by the time of `init()`."""
     if not build.has(part):
@@ -59,7 +66,7 @@ def probe(part: str, build: Build, loaded: Path | None = None) -> Library:
     try:
         message, path, version, gpus = children.ask(source, children.SECONDS_TO_LOAD)
     except children.ChildError as error:
-        remedy = _AFTER_A_CRASH[part].format(mpi=_mpi_package(build))
+        remedy = _remedy(_AFTER_A_CRASH, part, build)
         return Library(f"a process that loaded it {error}", remedy)
     problem, remedy = split_message(re.sub(r"^init: (this job needs MPI, but )?", "", message))
     if problem and not path:
@@ -67,7 +74,7 @@ def probe(part: str, build: Build, loaded: Path | None = None) -> Library:
         if part != "gloo" and os.environ.get(variable):
             remedy = f"correct {variable}, which chose that file, or run `unset {variable}`"
         elif part in _WHEN_MISSING and "`" not in remedy:
-            remedy = _WHEN_MISSING[part].format(mpi=_mpi_package(build))
+            remedy = _remedy(_WHEN_MISSING, part, build)
     return Library(problem, remedy, path, " ".join(version.split()), gpus)
 
 
