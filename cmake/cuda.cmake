@@ -167,9 +167,37 @@ function(horovod_find_cuda)
   set(horovod_cuda_remedy "${remedy}" PARENT_SCOPE)
 endfunction()
 
+# Sets `variable` to the first of CUDA's files that the headers include, however deeply, and the
+# folders lack. What a header includes depends on its version, so the compiler is asked.
+function(horovod_lacking_cuda_header variable headers folders)
+  list(TRANSFORM headers REPLACE "(.+)" "#include <\\1>\n")
+  set(source ${PROJECT_BINARY_DIR}/CMakeFiles/horovod_headers.cc)
+  file(WRITE ${source} ${headers})
+  list(TRANSFORM folders PREPEND -I OUTPUT_VARIABLE includes)
+  separate_arguments(flags UNIX_COMMAND "${CMAKE_CXX_COMPILER_ARG1} ${CMAKE_CXX_FLAGS}")
+  execute_process(
+    COMMAND ${CMAKE_COMMAND} -E env LC_ALL=C ${CMAKE_CXX_COMPILER} ${flags} -M ${includes} ${source}
+    OUTPUT_VARIABLE used ERROR_VARIABLE output TIMEOUT 120)
+  if(output MATCHES "fatal error: '?([^:' ]+)(: No such file|' file not found)")
+    set(${variable} ${CMAKE_MATCH_1} PARENT_SCOPE)
+    return()
+  endif()
+  # The compiler's own folders may have filled a gap, from a toolkit of another version.
+  string(REGEX MATCHALL "/(cuda_[a-z0-9_]+\\.h|crt/[a-z_]+\\.h|nv/target)" used "${used}")
+  list(TRANSFORM used REPLACE "^/(.*)" "\\1")
+  set(${variable} "" PARENT_SCOPE)
+  foreach(header IN LISTS used)
+    horovod_first_with(found ${header} ${folders})
+    if(NOT found)
+      set(${variable} ${header} PARENT_SCOPE)
+      return()
+    endif()
+  endforeach()
+endfunction()
+
 # Returns from the calling function, having recorded why, unless the toolkit has the headers.
 macro(horovod_return_without_cuda_headers part headers folders)
-  horovod_lacking_header(lacking "${headers}" "${folders}")
+  horovod_lacking_cuda_header(lacking "${headers}" "${folders}")
   if(lacking)
     horovod_missing(${part} PROBLEM "the CUDA Toolkit lacked ${lacking}"
       SEARCHED ${HOROVOD_CUDA_INCLUDE_DIR} REMEDY "${horovod_cuda_remedy}")

@@ -5,6 +5,7 @@
 # A -D definition, or else the environment's value.
 function(horovod_setting variable name)
   if(DEFINED CACHE{${name}} AND NOT "$CACHE{${name}}" MATCHES "-NOTFOUND$")
+    set(used "${${name}}")  # Only this kind of read stops CMake from calling the definition unused.
     set(${variable} "$CACHE{${name}}" PARENT_SCOPE)
   else()
     set(${variable} "$ENV{${name}}" PARENT_SCOPE)

@@ -75,19 +75,3 @@ function(horovod_first_error variable output)
   endif()
   set(${variable} "${line}" PARENT_SCOPE)
 endfunction()
-
-# Sets `variable` to the first file that the headers include, however deeply, and the folders lack.
-# What a header includes depends on its version, so the compiler is asked.
-function(horovod_lacking_header variable headers folders)
-  list(TRANSFORM headers REPLACE "(.+)" "#include <\\1>\n")
-  set(source ${PROJECT_BINARY_DIR}/CMakeFiles/horovod_headers.cc)
-  file(WRITE ${source} ${headers})
-  list(TRANSFORM folders PREPEND -isystem)
-  list(REMOVE_ITEM folders -isystem/usr/include)  # It must stay behind the compiler's own.
-  separate_arguments(flags UNIX_COMMAND "${CMAKE_CXX_COMPILER_ARG1} ${CMAKE_CXX_FLAGS}")
-  execute_process(
-    COMMAND ${CMAKE_COMMAND} -E env LC_ALL=C ${CMAKE_CXX_COMPILER} ${flags} -M ${folders} ${source}
-    OUTPUT_QUIET ERROR_VARIABLE output TIMEOUT 120)
-  string(REGEX MATCH "fatal error: '?([^:' ]+)(: No such file|' file not found)" found "${output}")
-  set(${variable} "${CMAKE_MATCH_1}" PARENT_SCOPE)
-endfunction()
