@@ -40,6 +40,10 @@ function(horovod_find_gloo)
     horovod_missing(gloo PROBLEM "${header} was not found" SEARCHED ${include_folders}
       REMEDY "${remedy}")
     return()
+  elseif(include STREQUAL horovod_unreachable)
+    horovod_missing(gloo PROBLEM "the system's Gloo was of no use to a compiler with its own sysroot"
+      REMEDY "set CXX to the system's g++")
+    return()
   endif()
   horovod_read_version(version ${include}/gloo/config.h
     GLOO_VERSION_MAJOR GLOO_VERSION_MINOR GLOO_VERSION_PATCH)

@@ -3,6 +3,10 @@
 set(HOROVOD_PARTS
   pytorch libtorch tensorflow mxnet gloo openmpi mpich cuda cuda_kernels nccl ccl ddl)
 
+if(POLICY CMP0174)  # A field may be given as empty.
+  cmake_policy(SET CMP0174 NEW)
+endif()
+
 set(horovod_reinstall "install horovod-ng again with `pip install --force-reinstall --no-cache-dir`")
 
 # Adds to what stops the build once everything has been looked for. CMake does not reflow a line

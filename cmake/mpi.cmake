@@ -13,8 +13,9 @@ function(horovod_find_mpi family title)
     horovod_prefix_of(of_mpicc mpicc)
     set(folders ${horovod_environments} ${of_mpicc} $ENV{MPI_HOME} $ENV{I_MPI_ROOT} /usr/local)
     list(TRANSFORM folders APPEND /include)
-    list(APPEND folders /usr/include/${CMAKE_LIBRARY_ARCHITECTURE}/${family}
+    list(APPEND folders /usr/include/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu/${family}
       /usr/include/${family}-${CMAKE_SYSTEM_PROCESSOR} /usr/include)
+    list(REMOVE_ITEM folders "${horovod_unreachable}")
   endif()
   foreach(folder IN LISTS folders)
     if(EXISTS ${folder}/mpi.h)

@@ -1,5 +1,11 @@
 # Looking for headers. The folders are always a plain list, so that a failure can name them.
 
+# A compiler with a C library of its own, such as conda's, cannot use headers in the system's folder.
+set(horovod_unreachable "")
+if(NOT "/usr/include" IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
+  set(horovod_unreachable /usr/include)
+endif()
+
 # Sets horovod_environments to the prefixes of the environment that is being installed into and of
 # the active ones, and horovod_sites to their folders of Python packages.
 function(horovod_find_environments)

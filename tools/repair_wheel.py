@@ -56,7 +56,7 @@ def package_of(library: Path) -> str:
                 return package
     sys.exit(
         f"{name}.{rest} is from no Debian package, so its licence is unknown. Build the wheel on "
-        "Debian or Ubuntu with `apt install libgloo-dev`, or use `pip wheel .` for this system only."
+        "Debian or Ubuntu with `apt install libgloo-dev`, or run `pip wheel .` for this system."
     )
 
 

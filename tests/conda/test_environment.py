@@ -28,6 +28,7 @@ def test_the_environment_has_everything_together(tmp_path):
     manifest = next(prefix.glob("lib/*/site-packages/horovod/lib/horovod-plugins/manifest.json"))
     parts = json.loads(manifest.read_text())["parts"]
     assert parts["openmpi"]["version"] in run("mpirun", "--version")
+    assert "set CXX to the system's g++" in parts["gloo"]["reason"]
     report = run("horovodrun", "--check-build")
     assert "[X] PyTorch\n" in report
     assert "[ ] TensorFlow\n" in report
