@@ -103,7 +103,8 @@ def test_pip_install_of_a_folder(source, tmp_path):
 def test_pip_install_of_a_git_url(source, tmp_path):
     names = ("LIBTORCH", "GLOO", "MPI", "CUDA")
     without = [f"--config-settings=cmake.define.HOROVOD_WITHOUT_{name}=1" for name in names]
-    installed = Installation(tmp_path, *without, f"git+file://{source}")
+    unoptimized = "--config-settings=cmake.build-type=None"  # It builds much sooner.
+    installed = Installation(tmp_path, *without, unoptimized, f"git+file://{source}")
     assert installed.built == {"pytorch"}
     assert installed.plugin_files() == set()
     assert list(installed.site.glob("horovod/include/horovod/torch*")) == []
