@@ -1,5 +1,11 @@
 # Looking for headers. The folders are always a plain list, so that a failure can name them.
 
+# A compiler with a C library of its own, such as conda's, cannot use headers in the system's folder.
+set(horovod_unreachable "")
+if(NOT "/usr/include" IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
+  set(horovod_unreachable /usr/include)
+endif()
+
 # Sets horovod_environments to the prefixes of the environment that is being installed into and of
 # the active ones, and horovod_sites to their folders of Python packages.
 function(horovod_find_environments)
@@ -74,20 +80,4 @@ function(horovod_first_error variable output)
     string(REGEX REPLACE "\n.*" "" line "${output}")
   endif()
   set(${variable} "${line}" PARENT_SCOPE)
-endfunction()
-
-# Sets `variable` to the first file that the headers include, however deeply, and the folders lack.
-# What a header includes depends on its version, so the compiler is asked.
-function(horovod_lacking_header variable headers folders)
-  list(TRANSFORM headers REPLACE "(.+)" "#include <\\1>\n")
-  set(source ${PROJECT_BINARY_DIR}/CMakeFiles/horovod_headers.cc)
-  file(WRITE ${source} ${headers})
-  list(TRANSFORM folders PREPEND -isystem)
-  list(REMOVE_ITEM folders -isystem/usr/include)  # It must stay behind the compiler's own.
-  separate_arguments(flags UNIX_COMMAND "${CMAKE_CXX_COMPILER_ARG1} ${CMAKE_CXX_FLAGS}")
-  execute_process(
-    COMMAND ${CMAKE_COMMAND} -E env LC_ALL=C ${CMAKE_CXX_COMPILER} ${flags} -M ${folders} ${source}
-    OUTPUT_QUIET ERROR_VARIABLE output TIMEOUT 120)
-  string(REGEX MATCH "fatal error: '?([^:' ]+)(: No such file|' file not found)" found "${output}")
-  set(${variable} "${CMAKE_MATCH_1}" PARENT_SCOPE)
 endfunction()
