@@ -21,7 +21,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, **environment): runs on every rank of a job")
     config.addinivalue_line("markers", "backends(*names): also runs on these back ends, or on all")
     config.addinivalue_line("markers", "only_on(*names): runs on no other back end")
-    config.addinivalue_line("markers", "not_on_nccl: needs the order of the CPU's arithmetic")
+    config.addinivalue_line("markers", "on_cpu: is about what only the CPU's back ends do")
     config.stash[POOLS] = {}
 
 
@@ -37,14 +37,16 @@ def pytest_generate_tests(metafunc):
         own = ["shm"] if also is None else dict.fromkeys(["shm", *(also.args or BACKENDS)])
         only = metafunc.definition.get_closest_marker("only_on")
         names = only.args if only else metafunc.config.getoption("backend") or own
-        if metafunc.definition.get_closest_marker("not_on_nccl"):
-            names = [name for name in names if not BY_NAME[name].uses_nccl] or ["shm"]
+        if metafunc.definition.get_closest_marker("on_cpu"):
+            names = [name for name in names if BY_NAME[name].tensors == "cpu"]
         worlds = {
             f"np{size}" + f"-{name}" * (name != "shm"): (name, size)
             for name in names
             for size in mark.args
         }
-        metafunc.parametrize("world", worlds.values(), indirect=True, ids=worlds)
+        metafunc.parametrize(
+            "world", list(worlds.values()) or [None], indirect=True, ids=list(worlds) or None
+        )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -52,7 +54,9 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [
             item
             for item in items
-            if item.get_closest_marker("ranks") and not item.get_closest_marker("only_on")
+            if item.get_closest_marker("ranks")
+            and item.callspec.params["world"]
+            and not item.get_closest_marker("only_on")
         ]
 
 

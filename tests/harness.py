@@ -55,10 +55,6 @@ class Backend:
     def pool(self):
         return self.launcher, self.tensors
 
-    @property
-    def uses_nccl(self):
-        return self.variables.get("HOROVOD_GPU_OPERATIONS") == "nccl"
-
     def environment(self, rank):
         return self.variables | {
             "HOROVOD_CPU_OPERATIONS": self.operations,

@@ -150,7 +150,8 @@ void warn_of_idle_variables() {
     const std::string_view assignment = *entry;
     if (!assignment.starts_with("HOROVOD_")) continue;
     const std::string_view name = assignment.substr(0, assignment.find('='));
-    if (std::ranges::any_of(kTable, [&](const auto& row) { return name == row.variable; })) continue;
+    if (std::ranges::any_of(kTable, [&](const auto& row) { return name == row.variable; }))
+      continue;
     for (const hvd_setting& row : kTable) {
       if (edit_distance(name, row.variable) <= 2) {
         log(LogLevel::warning, name, " is not a setting; did you mean ", row.variable, "?");

@@ -7,7 +7,7 @@ from support import COMPLEX, FLOATS, assert_same_bits
 
 import horovod.torch as hvd
 
-pytestmark = pytest.mark.ranks(1, 2, 3, 4, 5, HOROVOD_SHM_CHUNK_BYTES=256)
+pytestmark = [pytest.mark.ranks(1, 2, 3, 4, 5, HOROVOD_SHM_CHUNK_BYTES=256), pytest.mark.on_cpu]
 
 
 def adasum(tensors):

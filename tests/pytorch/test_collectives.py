@@ -179,14 +179,14 @@ def sum_in_order(mine):
     return sum(sum(host).to(mine.dtype).float() for host in by_host.values()).to(mine.dtype)
 
 
-@pytest.mark.not_on_nccl
+@pytest.mark.on_cpu
 def test_16_bit_floats_are_summed_in_32_bits():
     for dtype, big in ((torch.float16, 2048), (torch.bfloat16, 256)):
         mine = torch.full((40,), big if hvd.rank() == 0 else 1, dtype=dtype)
         assert_equal(hvd.allreduce(mine, op=hvd.Sum), sum_in_order(mine))
 
 
-@pytest.mark.not_on_nccl
+@pytest.mark.on_cpu
 def test_sums_are_in_rank_order_whatever_is_fused():
     mine = torch.randn(3001) * 10.0 ** torch.randint(-3, 4, (3001,))
     expected = sum_in_order(mine)
