@@ -20,6 +20,7 @@ RUNTIME_HEADERS = (
     *("builtin", "channel", "cuda.", "cuda_", "device", "driver"),
     *("library", "math", "sm_", "surface", "texture", "vector"),
 )
+CONDA_INCLUDE = f"targets/{os.uname().machine.replace('aarch64', 'sbsa')}-linux/include"
 NO_KERNELS = {"HOROVOD_WITHOUT_CUDA_KERNELS": 1}  # Trying nvcc is most of a run's time.
 NO_CUDA = {"HOROVOD_WITHOUT_CUDA": 1}
 
@@ -216,20 +217,27 @@ def test_either_family_is_mpi(configure, tmp_path):
     "header", ["cuda_runtime.h", "crt/host_config.h", "cuda_fp16.h", "cuda_bf16.h", "nv/target"]
 )
 def test_a_partial_conda_toolkit(header, configure, make_toolkit, everything, tmp_path):
-    machine = os.uname().machine.replace("aarch64", "sbsa")
-    include = f"targets/{machine}-linux/include"
-    home = make_toolkit(tmp_path, header, include=include)
+    home = make_toolkit(tmp_path, header, include=CONDA_INCLUDE)
     (home / "conda-meta").mkdir()
     version = everything.parts["cuda"]["version"]
     remedy = f"conda-forge cuda-nvcc cuda-cudart-dev cuda-cccl cuda-version={version}`"
 
     outcome = configure(HOROVOD_CUDA_HOME=home, HOROVOD_GPU_OPERATIONS="NCCL")
-    outcome.stopped(f"lacked {header}", f"Searched: {home / include}", remedy)
+    outcome.stopped(f"lacked {header}", f"Searched: {home / CONDA_INCLUDE}", remedy)
     outcome = configure(HOROVOD_CUDA_HOME=home)
     assert outcome.built & GPU_PARTS == {"cuda"}
     for part in ("nccl", "cuda_kernels"):
         assert header in outcome.parts[part]["reason"]
         assert remedy in outcome.parts[part]["reason"]
+
+
+def test_a_whole_conda_toolkit(configure, make_toolkit, tmp_path):
+    home = make_toolkit(tmp_path, include=CONDA_INCLUDE)
+    (home / "include").mkdir()
+    (home / CONDA_INCLUDE / "nccl.h").rename(home / "include" / "nccl.h")
+    outcome = configure(**NO_KERNELS, HOROVOD_CUDA_HOME=home)
+    assert origin(outcome, "cuda") == home / CONDA_INCLUDE
+    assert origin(outcome, "nccl") == home / "include"
 
 
 def test_the_part_of_a_toolkit_that_pytorch_brings(configure, make_toolkit, everything, tmp_path):
