@@ -148,10 +148,8 @@ def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
                 for a in averages
             ]
         starts = ctx.saved_tensors[0][:, :position].sum(dim=1)
-        return [
-            average.index_select(0, starts[i] + torch.arange(rows[i])).reshape(ctx.shapes[i])
-            for i, average in enumerate(averages)
-        ]
+        own = [starts[i] + torch.arange(rows[i], device=a.device) for i, a in enumerate(averages)]
+        return [a.index_select(0, own[i]).reshape(ctx.shapes[i]) for i, a in enumerate(averages)]
 
     selects = call.argument in (Min, Max, Product)
     scale = call.prescale * call.postscale

@@ -5,3 +5,7 @@ from torch import Tensor
 
 def holds(tensor: Tensor) -> bool:
     return tensor.is_cuda
+
+
+def index_of(tensor: Tensor) -> int:
+    return tensor.get_device()

@@ -54,6 +54,15 @@ Operation& succeeded(hvd_handle handle) {
   return operation;
 }
 
+// CUDA and NCCL each install a hook that ends them, when they are first used.
+enum class GpuStage : uint8_t { submitted, queued };
+
+template <GpuStage Stage>
+void stop_before_gpu_libraries(const Operation& operation) {
+  static std::once_flag once;
+  if (operation.gpu) std::call_once(once, session::stop_first_at_exit);
+}
+
 Operation& wait(hvd_handle handle, bool for_gpu) {
   Operation& operation = required(handle, "handle");
   // A shutdown completes every operation before it lets go of the engine.
@@ -63,6 +72,7 @@ Operation& wait(hvd_handle handle, bool for_gpu) {
   } else if (!operation.is_done()) {
     session::engine()->wait(operation);
   }
+  stop_before_gpu_libraries<GpuStage::queued>(operation);
   // Nothing may write to the tensors once an error has been given.
   if (operation.gpu && (for_gpu || operation.gpu->has_failed())) {
     Engine::wait_for_gpu(operation, engine.get());
@@ -160,6 +170,7 @@ hvd_status hvd_submit(const hvd_request* request, hvd_handle* handle) {
     session::engine()->submit(sized(request, "request"), shared);
     address->self = std::move(shared);
     result = address;
+    stop_before_gpu_libraries<GpuStage::submitted>(*address);
   });
 }
 

@@ -131,6 +131,10 @@ void stop() {
   state().engine.reset();
 }
 
+void stop_first_at_exit() {
+  if (std::atexit(stop) != 0) throw Error(Status::system_error, "atexit failed");
+}
+
 bool is_started() {
   const std::lock_guard access(state().access);
   return state().engine != nullptr;

@@ -12,6 +12,9 @@ namespace hvd::session {
 void start(const hvd_init_options& options);
 void stop();
 
+// Has exit() call stop() before it runs the hooks that libraries have installed so far.
+void stop_first_at_exit();
+
 [[nodiscard]] bool is_started();
 
 // These throw before start(). In a forked child, only engine() does.

@@ -4,6 +4,7 @@
 
 #include "backends/choice.h"
 #include "base/signals.h"
+#include "engine/request.h"
 #include "engine/stall.h"
 #include "trace/log.h"
 
@@ -110,6 +111,7 @@ void Engine::send_soon() {
 }
 
 void Engine::submit(const hvd_request& request, const std::shared_ptr<Operation>& operation) {
+  receive_request(request, *operation);
   const Lock lock(mutex_);
   check_open();
   ledger_.submit(request, operation);

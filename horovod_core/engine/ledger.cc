@@ -26,11 +26,7 @@ Ledger::ProcessSet& Ledger::own_process_set(int id) {
 }
 
 void Ledger::submit(const hvd_request& request, const std::shared_ptr<Operation>& operation) {
-  if (request.collective < 0 || request.collective > HVD_JOIN) {
-    throw_invalid("collective is ", request.collective, ", which is not a hvd_collective");
-  }
-  const auto collective = operation->collective = static_cast<Collective>(request.collective);
-  const bool named = request.name != nullptr && collective != Collective::join;
+  const Collective collective = operation->collective;
   ProcessSet* set = nullptr;
   try {
     // The others no longer wait for this rank, so its request could meet the wrong one of theirs.
@@ -38,11 +34,10 @@ void Ledger::submit(const hvd_request& request, const std::shared_ptr<Operation>
     set = &own_process_set(request.process_set);
     read_request(request, set->members, *operation, announcement_);
   } catch (const Error& error) {
-    throw_invalid(name_of(collective), named ? concat(" '", request.name, "'") : "", ": ",
-                  error.what());
+    refuse(request, error);
   }
 
-  if (named) {
+  if (request.name != nullptr && collective != Collective::join) {
     operation->key = make_key(request.process_set, request.name);
   } else if (collective == Collective::join) {
     operation->key = make_key(request.process_set, Series::join, 0);

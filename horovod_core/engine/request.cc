@@ -143,11 +143,34 @@ void check_count(const hvd_request& request, Collective collective) {
 
 }  // namespace
 
+void refuse(const hvd_request& request, const Error& reason) {
+  const auto collective = static_cast<Collective>(request.collective);
+  const bool named = request.name != nullptr && collective != Collective::join;
+  throw_invalid(name_of(collective), named ? concat(" '", request.name, "'") : "", ": ",
+                reason.what());
+}
+
+void receive_request(const hvd_request& request, Operation& operation) {
+  if (request.collective < 0 || request.collective > HVD_JOIN) {
+    throw_invalid("collective is ", request.collective, ", which is not a hvd_collective");
+  }
+  operation.collective = static_cast<Collective>(request.collective);
+  try {
+    check_count(request, operation.collective);
+    for (const auto& input : std::span(request.inputs, static_cast<size_t>(request.tensor_count))) {
+      if (input.device_type != HVD_CUDA) continue;
+      if (!operation.gpu) operation.gpu = std::make_unique<GpuUse>();
+      operation.gpu->mark_ready(input);
+    }
+  } catch (const Error& error) {
+    refuse(request, error);
+  }
+}
+
 void read_request(const hvd_request& request, const Members& members, Operation& operation,
                   Announcement& announcement) {
   Signature& signature = announcement.signature;
   const Call call = signature.call = read_call(request, members);
-  check_count(request, call.collective);
   signature.words.clear();
   announcement.rows.clear();
   announcement.layout = 0;
@@ -162,10 +185,6 @@ void read_request(const hvd_request& request, const Members& members, Operation&
     local.input_bytes = spec.bytes();
     local.input_layout = Layout(spec.shape, input.strides);
     local.device = device_of(input);
-    if (input.device_type == HVD_CUDA) {
-      if (!operation.gpu) operation.gpu = std::make_unique<GpuUse>();
-      operation.gpu->mark_ready(input);
-    }
 
     if (keeps_shape(call.collective)) {
       read_output(request.outputs == nullptr ? input : request.outputs[i], spec, call, local);

@@ -8,7 +8,14 @@
 
 namespace hvd {
 
-// Checks a caller's request against its process set, and turns it into what this rank keeps and
+// Notes the collective, and how far the caller has got on its streams. A stuck GPU may block this,
+// so the caller holds no lock.
+void receive_request(const hvd_request& request, Operation& operation);
+
+// Throws the reason, with the request's name.
+[[noreturn]] void refuse(const hvd_request& request, const Error& reason);
+
+// Checks a received request against its process set, and turns it into what this rank keeps and
 // what it tells the others. The message of what it throws does not name the operation.
 void read_request(const hvd_request& request, const Members& members, Operation& operation,
                   Announcement& announcement);

@@ -107,6 +107,7 @@ def install():
     from horovod.torch import _gpu
 
     _gpu.holds = lambda tensor: gpu_of(tensor) is not None
+    _gpu.index_of = gpu_of
 
 
 def check_at_rest():

@@ -101,7 +101,8 @@ stuck = Sum("stuck", stream, prescale=2).wait_on(stream)
 """
 
 
-def test_a_dead_peer_is_noticed_while_the_script_waits_only_for_its_gpu():
+@pytest.mark.parametrize("streams", ["1", "3"])
+def test_a_dead_peer_is_noticed_while_the_script_waits_only_for_its_gpu(streams):
     done = job(
         "signal.signal(signal.SIGTERM, signal.SIG_IGN)"
         + STUCK
@@ -110,7 +111,8 @@ def test_a_dead_peer_is_noticed_while_the_script_waits_only_for_its_gpu():
         "print(call('take_violations'), flush=True)\n"
         "try: stuck.wait()\n"
         "except RuntimeError as error: print(error)\n"
-        "Sum('next').wait()"
+        "Sum('next').wait()",
+        HOROVOD_NUM_NCCL_STREAMS=streams,
     )
     violations, error = lines_of(done.stdout, 0)
     assert violations == "b''"
@@ -163,6 +165,11 @@ def test_a_stuck_gpu_is_reported_and_then_ends_the_job():
     assert done.returncode == 1
     assert re.search("rank 0 has waited . s for its GPU to finish allreduce 'stuck'", done.stderr)
     assert re.search("RuntimeError: .*HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", done.stderr)
+
+
+def test_a_program_that_never_shuts_down_is_done_with_the_gpu_before_cuda_ends():
+    done = job(SUMS + "\nimport atexit; atexit._clear()")
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("first", ["", "import torch"])

@@ -152,6 +152,34 @@ def test_a_bucket_keeps_the_gradients_that_it_is_reading():
     assert alive == [True]
 
 
+@pytest.mark.ranks(2, HOROVOD_BUCKET_BYTES=1)
+@pytest.mark.parametrize("has_side_stream", [False, True])
+def test_a_bucket_leaves_early_only_from_the_stream_that_makes_its_gradients(has_side_stream):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(2)))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1))
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    side, left = contextlib.ExitStack(), []
+    calls = count("ncclAllReduce")
+
+    def enter_side_stream(_):
+        side.enter_context(on_stream())
+
+    def see_what_has_left(_):
+        hvd.barrier()  # Operations are carried out in order.
+        left.append(count("ncclAllReduce") - calls)
+
+    if has_side_stream:
+        model[1].weight.register_hook(enter_side_stream)
+        model[1].weight.register_post_accumulate_grad_hook(lambda _: side.close())
+    model[0].weight.register_post_accumulate_grad_hook(see_what_has_left)
+    model(torch.ones(2)).sum().backward()
+    assert left == [0 if has_side_stream else 1]
+    grads = hvd.allgather(model[1].weight.grad[None])
+    assert torch.equal(*grads)
+
+
 def test_a_wait_on_the_same_stream_frees_tensors_at_once():
     """As the framework would reuse them only for later work on that stream."""
     block = bytearray(4000)  # This memory is not given back, unlike PyTorch's on the CPU.

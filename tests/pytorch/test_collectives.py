@@ -9,6 +9,7 @@ from support import (
     INTEGERS,
     assert_equal,
     assert_same_bits,
+    default_device,
     everyones,
     uses_nccl,
     values_of,
@@ -97,7 +98,7 @@ def test_wide_unsigned_integers():
             with pytest.raises(TypeError, match="ndarray"):
                 hvd.allreduce(np.ones(1, name))
             continue
-        mine = torch.from_numpy(np.array([top - hvd.rank()], name))
+        mine = torch.from_numpy(np.array([top - hvd.rank()], name)).to(default_device())
         assert hvd.allreduce(mine, op=hvd.Min).item() == top - hvd.size() + 1
         assert hvd.allreduce(mine).item() == sum(top - r for r in range(hvd.size())) // hvd.size()
 

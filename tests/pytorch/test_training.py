@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 from joint import Net, Run, assert_like_one_process, batch, mse
-from support import assert_same_bits, needs_torch
+from support import assert_same_bits, default_device, needs_torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
@@ -415,7 +415,9 @@ def test_a_kept_gradient_keeps_its_value():
                 model.branch.weight.grad[3:],
                 model.last.bias.grad,
             ):
-                kept.append((grad.detach().numpy() if step % 2 else grad, grad.clone()))
+                kept.append(
+                    (grad.detach().numpy() if step % 2 and grad.is_cpu else grad, grad.clone())
+                )
     assert all(torch.equal(torch.as_tensor(grad), copy) for grad, copy in kept)
 
 
@@ -485,7 +487,7 @@ def test_grad_scaler_with_an_infinity_on_one_rank(fused):
     def script(run):
         model = run.model(lambda: Net().float())
         optimizer = run.wrap(torch.optim.Adam(model.parameters(), 0.001, fused=fused))
-        scaler = torch.amp.GradScaler("cpu")
+        scaler = torch.amp.GradScaler(default_device().type)
         for step in range(5):
             optimizer.zero_grad()
             spoilt = {1: torch.inf} if step == 2 else {}

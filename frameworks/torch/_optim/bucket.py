@@ -16,7 +16,7 @@ from horovod.common.constants import ALLREDUCE, WAIT_FOLLOWS
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import ProcessSet
 from horovod.torch import _gpu
-from horovod.torch._internals import copy_all, mark_written, version_of
+from horovod.torch._internals import copy_all, current_stream, mark_written, version_of
 from horovod.torch._optim.gradient import Gradient
 from horovod.torch._optim.options import Options
 from horovod.torch._optim.results import GpuResults, HostResults, blank_like
@@ -43,6 +43,15 @@ class Bucket:
         self._has_odd_tensors = False
         self._sent: list[tuple[Tensor | None, int]] = []  # Each `.grad` and its version, as sent.
         self._contexts: list[Any] = []
+        self._streams: set[tuple[int, int]] = set()  # Where this pass's gradients are being made.
+
+    def note_stream(self, gradient: Gradient) -> None:
+        gpu = _gpu.index_of(gradient.parameter)
+        self._streams.add((gpu, current_stream(gpu)))
+
+    def can_leave_early(self) -> bool:
+        """A transfer follows only the current streams. Autograd joins the others when it ends."""
+        return self.handle is None and all(current_stream(gpu) == s for gpu, s in self._streams)
 
     def send(self, flags: int) -> None:
         self._sent = []
@@ -125,9 +134,10 @@ class Bucket:
         inputs = tuple(compressed for compressed, _ in pairs)
         self.handle = start(ALLREDUCE, inputs, *self._arguments(), flags=flags)
 
-    def expire(self) -> None:
-        """The script is about to run, and may change the gradients in ways that leave no trace."""
-        self._sent = []
+    def end_pass(self) -> None:
+        self.awaited = len(self.gradients)
+        self._streams.clear()
+        self._sent = []  # The script may now change the gradients in ways that leave no trace.
 
     def is_stale(self) -> bool:
         """Whether a gradient may have changed since it was sent."""

@@ -88,12 +88,14 @@ class Reducer(Exchange):
         # A full bucket leaves one gradient later, when the script's own hooks are done with it.
         if self._full is not None:
             bucket, self._full = self._full, None
-            if bucket.handle is None and self._passes + 1 >= self.options.passes_per_step:
+            if bucket.can_leave_early() and self._passes + 1 >= self.options.passes_per_step:
                 with torch.no_grad():
                     bucket.send(URGENT)
+        planned = self._plan.bucket_of.get(gradient)
+        if planned is not None and _gpu.holds(gradient.parameter):
+            planned.note_stream(gradient)
         if gradient not in self._arrivals:
             self._arrivals[gradient] = None
-            planned = self._plan.bucket_of.get(gradient)
             if planned is not None:
                 planned.awaited -= 1
                 if planned.awaited == 0:
@@ -143,8 +145,7 @@ class Reducer(Exchange):
         self._arrivals = {}
         self._full = None
         for bucket in self._plan.buckets:
-            bucket.awaited = len(bucket.gradients)
-            bucket.expire()
+            bucket.end_pass()
 
     def _warn_once(self, cause: str) -> None:
         if not self._has_warned:

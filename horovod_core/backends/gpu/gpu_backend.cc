@@ -1,5 +1,7 @@
 #include "backends/gpu/gpu_backend.h"
 
+#include <future>
+
 #include "backends/cuda/libraries.h"
 #include "backends/gpu/nccl_communicator.h"
 #include "trace/log.h"
@@ -25,6 +27,19 @@ bool overlap(Pieces first, Pieces second) {
       return std::less()(a.data, b.data + b.size) && std::less()(b.data, a.data + a.size);
     });
   });
+}
+
+// NCCL's abort ends a communicator's own kernels, but then waits for the whole GPU. So it returns
+// only once those that are stuck beside it are being aborted too.
+void abort_together(Gpu& gpu, std::span<std::unique_ptr<NcclHandle>> handles) {
+  std::vector<std::future<void>> aborts;
+  for (auto& handle : handles) {
+    aborts.push_back(std::async(std::launch::async, [&] {
+      const InContext context(gpu);
+      handle.reset();
+    }));
+  }
+  for (auto& abort : aborts) abort.get();
 }
 
 }  // namespace
@@ -53,6 +68,7 @@ GpuBackend::Set& GpuBackend::set_for(const Batch& batch) {
     if (member == topology.rank()) peers.position = static_cast<int>(peers.size());
     peers.hosts.push_back(topology.host_of(member));
   }
+  drain();  // Connecting waits for the whole GPU, and so does giving up on it.
   Route route = find_route(peers, batch.members, own_, settings_, watch_);
   sets_.erase(batch.process_set);
   Set& set = sets_.emplace(batch.process_set, Set{peers, std::move(route)}).first->second;
@@ -128,6 +144,10 @@ void GpuBackend::retire() {
   }
 }
 
+void GpuBackend::drain() {
+  poll_until([this] { return retire(), pending_.empty(); }, watch_);
+}
+
 void GpuBackend::patrol() {
   if (own_.gpu == nullptr) return;
   const InContext context(*own_.gpu);
@@ -153,11 +173,12 @@ void GpuBackend::patrol() {
 
 // A kernel may end while NCCL still holds its data for a rank on another host.
 void GpuBackend::flush(Set& set) {
-  poll_until([this] { return retire(), pending_.empty(); }, watch_);
-  for (const auto& nccl : set.route.nccl) nccl->flush();
+  drain();
   // NCCL may also be waiting for ranks that will not close for a long time yet.
   const auto deadline = Clock::now() + settings_.network_timeout;
   for (const auto& nccl : set.route.nccl) {
+    if (Clock::now() >= deadline) return;
+    nccl->flush();
     poll_until([&] { return nccl->is_ready() || Clock::now() >= deadline; }, watch_);
   }
 }
@@ -203,8 +224,10 @@ void GpuBackend::abort() noexcept {
         "computed from them, are invalid: ", cause.message);
   }
   try {
-    const InContext context(*own_.gpu);
+    std::vector<std::unique_ptr<NcclHandle>> handles;
+    for (auto& [id, set] : sets_) std::ranges::move(set.route.nccl, std::back_inserter(handles));
     sets_.clear();
+    abort_together(*own_.gpu, handles);
     // Until the lanes are empty they may write to tensors. They may be behind the framework's work.
     const auto deadline = Clock::now() + settings_.network_timeout;
     for (const auto& lane : lanes_) {

@@ -63,6 +63,7 @@ class GpuBackend {
   void report(const Set& set);
   void await_overlaps(const Batch& batch, size_t lane);
   void retire();
+  void drain();
   void flush(Set& set);
   void abort() noexcept;
 

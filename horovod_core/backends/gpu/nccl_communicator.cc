@@ -66,7 +66,9 @@ void NcclCommunicator::launch(std::vector<NcclCall> calls, const NcclArithmetic&
   std::erase_if(calls, [](const NcclCall& call) { return call.count == 0; });
   if (calls.empty()) return;
   nccl_.launch(calls, arithmetic, lane_.stream());
-  poll_until([&] { return nccl_.is_ready(); }, watch_);
+  // NCCL's own thread queues the kernel, mostly in less time than the shortest sleep takes.
+  const auto is_queued = [&] { return nccl_.is_ready(); };
+  if (!spin_until(is_queued, std::chrono::milliseconds(1), true)) poll_until(is_queued, watch_);
 }
 
 void NcclCommunicator::allreduce(Pieces input, Pieces output, const Reduction& reduction,
@@ -95,8 +97,9 @@ void NcclCommunicator::reducescatter(std::span<const Pieces> inputs, Pieces outp
     return StagedCommunicator(peers_, &lane_, watch_).reducescatter(inputs, output, reduction);
   }
   const Shares shares(inputs);
-  const std::byte* const source = source_for(shares.pieces(), nullptr, recipe->before);
   std::byte* const target = target_for(output, recipe->after);
+  const std::byte* const source =
+      source_for(shares.pieces(), peers_.size() == 1 ? target : nullptr, recipe->before);
   std::vector<NcclCall> calls;
   if (shares.are_equal()) {
     calls.push_back({Kind::reducescatter, source, target, recipe->count(shares.size(0))});

@@ -35,13 +35,15 @@ struct NcclArithmetic {
   double factor = 1;
 };
 
-// No call waits for another rank. Destroying it aborts whatever it has running on the GPU.
+// No call waits for another rank. Destroying it aborts whatever it has running on the GPU, and then
+// waits for all else that runs there.
 class NcclHandle {
  public:
   virtual ~NcclHandle() = default;
 
   // Whether the last call has taken effect. Until then, nothing else may be done with it, or be
-  // queued on its stream. Throws if NCCL has met an error, at whatever time.
+  // queued on its stream, and its thread may start no call on another. Throws if NCCL has met an
+  // error, at whatever time.
   virtual bool is_ready() = 0;
 
   // Queues the calls as one group.

@@ -20,7 +20,7 @@ static_assert(sizeof(ncclUniqueId) == sizeof(NcclPlugin::Id));
 // clang-format off
 #define HVD_NCCL_FUNCTIONS(X)                                                                     \
   X(ncclGetUniqueId) X(ncclCommInitRankConfig) X(ncclCommGetAsyncError) X(ncclCommFinalize)       \
-  X(ncclCommAbort) X(ncclGetErrorString) X(ncclGetLastError)                                      \
+  X(ncclCommAbort) X(ncclCommCount) X(ncclGetErrorString) X(ncclGetLastError)                     \
   X(ncclRedOpCreatePreMulSum) X(ncclRedOpDestroy) X(ncclGroupStart) X(ncclGroupEnd)               \
   X(ncclAllReduce) X(ncclReduce) X(ncclReduceScatter) X(ncclAllGather) X(ncclBroadcast)           \
   X(ncclSend) X(ncclRecv)
@@ -88,6 +88,10 @@ class Handle final : public NcclHandle {
     check(api.ncclCommGetAsyncError(comm_, &state), "report its state");
     check(state, doing_);
     if (state == ncclInProgress) return false;
+    // NCCL 2.19 to 2.25 keep a call's state in its thread until the next call that is not a poll,
+    // and crash if that comes from another thread, or is for another communicator.
+    int size = 0;
+    if (std::exchange(is_in_call_, false)) check(api.ncclCommCount(comm_, &size), doing_);
     if (scaling_) check(api.ncclRedOpDestroy(*std::exchange(scaling_, {}), comm_), "free an op");
     return true;
   }
@@ -95,6 +99,7 @@ class Handle final : public NcclHandle {
   void launch(std::span<const NcclCall> calls, const NcclArithmetic& arithmetic,
               Stream stream) override {
     doing_ = "carry out an operation";
+    is_in_call_ = true;
     const ncclDataType_t type = type_of(arithmetic.dtype);
     if (arithmetic.factor != 1) scaling_ = make_scaling(arithmetic.factor, type);
     const ncclRedOp_t op = scaling_.value_or(op_of(arithmetic.op));
@@ -111,6 +116,7 @@ class Handle final : public NcclHandle {
 
   void flush() override {
     doing_ = "finish";
+    is_in_call_ = true;
     check(api.ncclCommFinalize(comm_), doing_);
   }
 
@@ -150,6 +156,7 @@ class Handle final : public NcclHandle {
 
   ncclComm_t comm_ = nullptr;
   ncclResult_t started_;
+  bool is_in_call_ = true;
   std::optional<ncclRedOp_t> scaling_;  // Of the launch that has yet to take effect.
   const char* doing_ = "connect the ranks";
 };

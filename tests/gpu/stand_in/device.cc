@@ -1,6 +1,7 @@
 #include "device.h"
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
@@ -68,6 +69,7 @@ struct State {
 };
 
 State& state = *new State;  // NOLINT(*-owning-memory): never destroyed.
+std::atomic<bool> has_ended;
 
 // They need no destructors, since the driver is also called by those of static objects.
 thread_local int contexts[64];
@@ -226,7 +228,14 @@ void violation(std::string_view where, std::string_view what) {
   append_line(state.violations, line);
 }
 
-void count_call(const char* name) { add_to_count(current_or_first_gpu(), name, 1); }
+void count_call(const char* name) {
+  if (has_ended) violation(name, "the library has ended, since the process is exiting");
+  add_to_count(current_or_first_gpu(), name, 1);
+}
+
+void end_at_exit() {
+  require(std::atexit([] { has_ended = true; }) == 0, "atexit failed");
+}
 
 void add_to_count(int gpu, const char* what, int64_t change) {
   const std::lock_guard lock(state.mutex);

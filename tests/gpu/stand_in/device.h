@@ -39,6 +39,7 @@ void require(bool holds, const Parts&... parts) {
 
 void violation(std::string_view where, std::string_view what);
 void count_call(const char* name);
+void end_at_exit();  // From then on, each call is reported on standard error.
 void add_to_count(int gpu, const char* what, int64_t change);
 void record_range(const char* name);
 void on_nccl_failure(void (*fail)(int gpu));

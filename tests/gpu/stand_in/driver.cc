@@ -108,7 +108,12 @@ CUresult describe_error(CUresult error, const char** text) {
   return CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult init(unsigned /*flags*/) { return gpu_count() > 0 ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
+CUresult init(unsigned /*flags*/) {
+  static std::once_flag started;
+  std::call_once(started, end_at_exit);
+  return gpu_count() > 0 ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+}
+
 CUresult count_devices(int* count) { return give(count, gpu_count()); }
 CUresult get_device(CUdevice* device, int index) { return give_for(index, device, index); }
 

@@ -29,6 +29,8 @@ struct Communicator {
   uint64_t finished = 0;
   std::thread::id caller;  // The thread that is in a call, or in a group, with it.
   int claims = 0;
+  // The thread that holds the state of a call that was in progress, as in NCCL 2.19 to 2.25.
+  std::thread::id keeper;
   std::map<int, Arithmetic> ops;
   std::condition_variable changed;
 };
@@ -82,9 +84,16 @@ class Claim {
     require(current_gpu() == comm->self.gpu, "the current context is not the communicator's");
     std::unique_lock lock(library.mutex);
     require(comm->phase != Phase::finalized, "the communicator was finalized");
+    end_last_call();
     require(comm->phase == Phase::ready,
             "the last call is in progress; poll ncclCommGetAsyncError until it succeeds");
     return lock;
+  }
+
+  void end_last_call() const {
+    const std::thread::id keeper = std::exchange(comm->keeper, {});
+    require(keeper == std::thread::id() || keeper == std::this_thread::get_id(),
+            "another thread began the last call, and has made none since");
   }
 
   CommunicatorPtr comm;
@@ -223,6 +232,7 @@ ncclResult_t launch(const Group& group) {
     return ncclSuccess;
   }
   comm->phase = Phase::launching;
+  comm->keeper = std::this_thread::get_id();
   comm->is_helper_busy = true;
   comm->launching_on = group.stream;
   add_unconfirmed_launches(*group.stream, 1);
@@ -367,6 +377,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
     comm->self = {rank, size, current_gpu(), may_share ? 1 : 0,
                   std::hash<std::string>()(text_setting("NCCL_HOSTID"))};
     on_nccl_failure(fail_gpu);
+    static std::once_flag started;
+    std::call_once(started, end_at_exit);
     add_to_count(comm->self.gpu, "live communicators", 1);
     const std::lock_guard lock(library.mutex);
     *handle = handle_of<ncclComm_t>(library.last_number += 16);
@@ -393,6 +405,18 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* result) {
   });
 }
 
+ncclResult_t ncclCommCount(ncclComm_t handle, int* size) {
+  return entry("ncclCommCount", [&] {
+    const Claim claim(handle);
+    const std::lock_guard lock(library.mutex);
+    require(claim.comm->phase == Phase::ready || claim.comm->phase == Phase::finalized,
+            "the last call is in progress");
+    claim.end_last_call();
+    *size = claim.comm->self.size;
+    return ncclSuccess;
+  });
+}
+
 ncclResult_t ncclCommFinalize(ncclComm_t handle) {
   return entry("ncclCommFinalize", [&] {
     const Claim claim(handle);
@@ -402,7 +426,8 @@ ncclResult_t ncclCommFinalize(ncclComm_t handle) {
   });
 }
 
-// It does not wait for the streams, which may write garbage until they have passed its operations.
+// It waits for the operations of the GPU's other communicators, as NCCL's does. It does not wait
+// for its own, which may write garbage until the streams have passed them.
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
   return entry("ncclCommAbort", [&] {
     if (handle == nullptr) return ncclSuccess;
@@ -416,6 +441,13 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
     if (comm.phase == Phase::launching) {
       comm.changed.wait(lock, [&] { return !comm.is_helper_busy; });
       confirm_launch(comm);
+    }
+    const auto is_in_the_way = [&](const auto& pair) {
+      const Communicator& other = *pair.second;
+      return other.self.gpu == comm.self.gpu && other.finished < other.launched;
+    };
+    while (std::any_of(library.communicators.begin(), library.communicators.end(), is_in_the_way)) {
+      comm.changed.wait_for(lock, std::chrono::milliseconds(1));
     }
     add_to_count(comm.self.gpu, "live communicators", -1);
     require(current_gpu() == comm.self.gpu, "the current context is not the communicator's");
