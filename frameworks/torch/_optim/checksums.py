@@ -43,7 +43,7 @@ def has_sample(grad: Tensor, sample: Sample) -> bool:
     now = sample_of(grad)
     if isinstance(now, Tensor) and isinstance(sample, Tensor):
         return now.device == sample.device and torch.equal(now, sample)
-    return type(now) is type(sample) and now == sample
+    return type(now) is type(sample) and bool(now == sample)
 
 
 def _runs(grads: dict[int, Tensor]) -> Iterator[list[tuple[int, Tensor]]]:

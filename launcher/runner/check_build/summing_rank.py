@@ -17,7 +17,7 @@ def _values(factor: int) -> bytearray:
 
 
 def _sum_bytes(data: bytearray) -> bytearray:
-    bridge = _core.Bridge(bytes, id)  # It converts tensors, and is given none.
+    bridge = _core.Bridge(bytes, id, None)  # It converts tensors, and is given none.
     bridge.submit(
         ALLREDUCE, data, None, "trial", global_process_set, Sum, 1.0, 1.0, WAIT_FOLLOWS, None, None
     ).wait()
