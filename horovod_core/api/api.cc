@@ -3,6 +3,7 @@
 
 #include "api/probe.h"
 #include "api/session.h"
+#include "backends/cuda/libraries.h"
 #include "backends/plugins.h"
 #include "engine/request.h"
 
@@ -215,8 +216,8 @@ hvd_status hvd_move_output(hvd_handle handle, int32_t index, void* data, void* s
     auto* const destination = static_cast<std::byte*>(data);
     if (bytes > 0) required(destination, "data");
     if (result.on_gpu) {
-      result.on_gpu->move_to(destination, handle->gpu->hold_back({like.device_index, stream}),
-                             stream);
+      handle->gpu->hold_back({like.device_index, stream});
+      result.on_gpu->move_to(destination, load_cuda().plugin->gpu(like.device_index), stream);
     } else {
       std::copy_n(result.data.get(), bytes, destination);
     }

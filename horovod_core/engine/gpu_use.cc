@@ -49,10 +49,9 @@ void GpuUse::check() const {
   }
 }
 
-Gpu& GpuUse::hold_back(hvd_stream stream) const {
+void GpuUse::hold_back(hvd_stream stream) const {
   Gpu& gpu = load_cuda().plugin->gpu(stream.device_index);
   for (const auto& flight : flights_) gpu.await(flight->end(), stream.stream);
-  return gpu;
 }
 
 }  // namespace hvd

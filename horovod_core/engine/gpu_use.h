@@ -26,8 +26,8 @@ class GpuUse {
   // Throws why the results are worthless, if they are known to be.
   void check() const;
 
-  // Makes what is queued on a stream from now on wait for the results. Returns that stream's GPU.
-  Gpu& hold_back(hvd_stream stream) const;
+  // Makes what is queued on a stream from now on wait for the results.
+  void hold_back(hvd_stream stream) const;
 
  private:
   struct Mark {

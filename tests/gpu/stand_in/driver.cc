@@ -75,7 +75,7 @@ int driver_version() { return static_cast<int>(setting("STAND_IN_DRIVER_VERSION"
 
 template <typename T, typename Value>
 CUresult give(T* out, Value value) {
-  *out = value;
+  *out = std::move(value);
   return CUDA_SUCCESS;
 }
 
