@@ -113,6 +113,7 @@ void bind_information(nb::module_& module) {
     check(hvd_probe(part, &found));
     return nb::make_tuple(found.problem, found.path, found.version, found.gpu_count);
   });
+  module.def("has_launched_peers", [] { return hvd_has_launched_peers() != 0; });
   module.def("best_cpu_kernels", hvd_best_cpu_kernels);
   nb::class_<hvd_counters>(module, "Counters")
       .def_ro("operations", &hvd_counters::operations)

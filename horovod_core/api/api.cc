@@ -5,6 +5,7 @@
 #include "api/session.h"
 #include "backends/cuda/libraries.h"
 #include "backends/plugins.h"
+#include "control/launch.h"
 #include "engine/request.h"
 
 // The caller's share in an operation is `self`, so a handle costs no allocation of its own.
@@ -122,6 +123,12 @@ hvd_status hvd_shutdown() { return guarded(session::stop); }
 
 int hvd_is_initialized() { return session::is_started() ? 1 : 0; }
 
+int hvd_has_launched_peers() {
+  int size = 0;
+  guarded([&] { size = Launch::from_environment().size; });
+  return size != 1 ? 1 : 0;
+}
+
 hvd_status hvd_get_place(hvd_place* place) {
   return guarded([&] { required(place, "place") = session::place(); });
 }
@@ -162,6 +169,25 @@ hvd_status hvd_remove_process_set(int32_t id) {
   });
 }
 
+hvd_status hvd_get_process_set(int32_t id, int32_t* size, int32_t* position) {
+  return guarded([&] {
+    const Members members = session::engine()->members_of(id);
+    const auto found = std::ranges::find(members, session::place().rank);
+    required(size, "size") = static_cast<int32_t>(members.size());
+    required(position, "position") =
+        found == members.end() ? -1 : static_cast<int32_t>(found - members.begin());
+  });
+}
+
+hvd_status hvd_current_gpu(int32_t* device_index) {
+  return guarded(
+      [&] { required(device_index, "device_index") = load_cuda().plugin->current_gpu(); });
+}
+
+hvd_status hvd_synchronize_gpu(int32_t device_index) {
+  return guarded([&] { load_cuda().plugin->gpu(device_index).synchronize(); });
+}
+
 hvd_status hvd_submit(const hvd_request* request, hvd_handle* handle) {
   return guarded([&] {
     hvd_handle& result = required(handle, "handle");
@@ -196,6 +222,13 @@ int hvd_poll(hvd_handle handle) {
 int hvd_is_done(hvd_handle handle) {
   if (handle == nullptr) return 1;
   return handle->is_done() && (!handle->gpu || handle->gpu->has_landed()) ? 1 : 0;
+}
+
+void hvd_notify(hvd_handle handle, void (*function)(void*), void* argument) {
+  const auto engine = session::engine_if_usable();
+  if (!engine || handle == nullptr || !engine->notify(*handle, {function, argument})) {
+    function(argument);
+  }
 }
 
 void hvd_release(hvd_handle handle) {

@@ -227,6 +227,17 @@ bool Engine::poll(const std::shared_ptr<Operation>& operation) {
   return false;
 }
 
+bool Engine::notify(Operation& operation, Listener listener) {
+  const Lock lock(mutex_);
+  if (!operation.is_done()) operation.listener = listener;
+  return !operation.is_done();
+}
+
+Members Engine::members_of(int process_set) {
+  const Lock lock(mutex_);
+  return ledger_.members_of(process_set);
+}
+
 void Engine::shut_down() {
   Lock lock(mutex_);
   if (!refusal_) {

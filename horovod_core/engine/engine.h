@@ -38,6 +38,11 @@ class Engine {
 
   bool poll(const std::shared_ptr<Operation>& operation);
 
+  // Returns false, and does nothing, if the operation is already done.
+  bool notify(Operation& operation, Listener listener);
+
+  Members members_of(int process_set);
+
   // Adds or removes a process set, and returns its id.
   int change_membership(Collective collective, std::span<const int> argument);
 

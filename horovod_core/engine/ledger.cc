@@ -12,17 +12,21 @@ Ledger::Ledger(int rank, const std::vector<Members>& process_sets) : rank_(rank)
   }
 }
 
-Ledger::ProcessSet& Ledger::own_process_set(int id) {
-  const auto found = process_sets_.find(id);
+const Members& Ledger::members_of(int process_set) const {
+  const auto found = process_sets_.find(process_set);
   if (found == process_sets_.end()) {
-    throw_invalid("there is no process set ", id, "; add it with add_process_set() first");
+    throw_invalid("there is no process set ", process_set, "; add it with add_process_set() first");
   }
-  const Members& members = found->second.members;
+  return found->second.members;
+}
+
+Ledger::ProcessSet& Ledger::own_process_set(int id) {
+  const Members& members = members_of(id);
   if (!std::binary_search(members.begin(), members.end(), rank_)) {
     throw_invalid("rank ", rank_, " is not in process set ", id, ", which has ",
                   describe_ranks(members), "; call it only where process_set.included()");
   }
-  return found->second;
+  return process_sets_.at(id);
 }
 
 void Ledger::submit(const hvd_request& request, const std::shared_ptr<Operation>& operation) {

@@ -21,6 +21,8 @@ class Ledger {
   void submit_membership(Collective collective, std::span<const int> argument,
                          const std::shared_ptr<Operation>& operation);
 
+  [[nodiscard]] const Members& members_of(int process_set) const;
+
   void declare_blocked(Operation& operation, bool blocked);
   void declare_leaving() { write_leave(outbox_); }
 

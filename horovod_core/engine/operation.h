@@ -36,6 +36,11 @@ struct Result {
   std::vector<int64_t> rows_by_rank;
 };
 
+struct Listener {
+  void (*function)(void*) = nullptr;
+  void* argument = nullptr;
+};
+
 // One request on this rank, from submission until its handle is released.
 struct Operation {
   // Fixed on submission.
@@ -55,10 +60,14 @@ struct Operation {
   bool reported_deadlock = false;
   std::optional<Clock::time_point> noticed;  // When a stall check first found it pending.
   int stall_warnings = 0;
+  Listener listener;
 
   // On a GPU, done means queued.
   // Release and acquire: the outputs and the outcome are written first.
-  void mark_done() { done_.store(true, std::memory_order_release); }
+  void mark_done() {
+    done_.store(true, std::memory_order_release);
+    if (listener.function != nullptr) listener.function(listener.argument);
+  }
   [[nodiscard]] bool is_done() const { return done_.load(std::memory_order_acquire); }
 
  private:

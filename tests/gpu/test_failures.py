@@ -172,6 +172,25 @@ def test_a_program_that_never_shuts_down_is_done_with_the_gpu_before_cuda_ends()
     assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_a_framework_that_hides_its_streams_can_wait_for_its_whole_gpu():
+    done = job(
+        "from ctypes import *; from gpu.bare import core, check\n"
+        "check(core.hvd_synchronize_gpu(5))\n"
+        "driver, context, index = CDLL(os.environ['HOROVOD_CUDA_LIBRARY']), c_void_p(), c_int()\n"
+        "def find(name):\n"
+        "    address = c_void_p()\n"
+        "    driver.cuGetProcAddress(name, byref(address), 11030, c_uint64(1))\n"
+        "    return CFUNCTYPE(c_int)(address.value)\n"
+        "find(b'cuDevicePrimaryCtxRetain')(byref(context), 5); find(b'cuCtxPushCurrent')(context)\n"
+        "check(core.hvd_current_gpu(byref(index)))\n"
+        "hold, freed = call('hold', call('make_stream', 5, 0)), []\n"
+        "pretence.later(0.1, lambda: (freed.append(1), call('release', hold)))\n"
+        "check(core.hvd_synchronize_gpu(index))\n"
+        "print(index.value, freed)"
+    )
+    assert lines_of(done.stdout, 0) == ["5 [1]"], done.stderr
+
+
 @pytest.mark.parametrize("first", ["", "import torch"])
 def test_the_real_nccl_has_every_symbol(first):
     source = f"{first}\nfrom horovod.common import _core\nprint(*_core.probe('nccl'), sep='|')"

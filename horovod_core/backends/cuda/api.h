@@ -14,6 +14,7 @@ inline constexpr int kOldestDriver = 11030;
   X(cuInit) X(cuGetErrorName) X(cuGetErrorString)                                                 \
   X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetAttribute) X(cuDeviceGetPCIBusId)               \
   X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent)                              \
+  X(cuCtxGetDevice) X(cuCtxSynchronize)                                                           \
   X(cuCtxGetStreamPriorityRange) X(cuThreadExchangeStreamCaptureMode)                             \
   X(cuStreamCreateWithPriority) X(cuStreamDestroy) X(cuStreamIsCapturing) X(cuStreamWaitEvent)    \
   X(cuEventCreate) X(cuEventRecord) X(cuEventQuery)                                               \

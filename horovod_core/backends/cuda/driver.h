@@ -44,6 +44,8 @@ class Gpu {
   virtual void destroy_stream(Stream stream) noexcept = 0;
   virtual bool is_capturing(Stream stream) = 0;
 
+  virtual void synchronize() = 0;  // Waits for all of its streams.
+
   virtual std::unique_ptr<Event> record(Stream stream) = 0;
   virtual void await(const Event& event, Stream stream) = 0;  // It may be another GPU's.
 
@@ -77,6 +79,7 @@ struct CudaPlugin {
   // version of CUDA that it supports, as 1000 * major + 10 * minor. Call it before the others.
   int (*bind)(void* library);
   int (*count_gpus)();
+  int (*current_gpu)();
   Gpu& (*gpu)(int index);  // Never destroyed.
 
   // A range that NVTX's profilers show. Nested, on each thread.

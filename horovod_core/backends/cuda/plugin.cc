@@ -138,6 +138,11 @@ class CudaGpu final : public Gpu {
     return status != CU_STREAM_CAPTURE_STATUS_NONE;
   }
 
+  void synchronize() override {
+    const InContext scope(*this);
+    check(api.cuCtxSynchronize(), "finish its work");
+  }
+
   std::unique_ptr<Event> record(Stream stream) override {
     const InContext scope(*this);
     auto event = std::make_unique<CudaEvent>(*this);
@@ -322,6 +327,17 @@ int count_gpus() {
   return count;
 }
 
+int current_gpu() {
+  CUdevice device = 0;
+  check(api.cuCtxGetDevice(&device), "find the current GPU");
+  const int count = count_gpus();
+  for (int index = 0; index < count; ++index) {
+    CUdevice candidate = 0;
+    if (api.cuDeviceGet(&candidate, index) == CUDA_SUCCESS && candidate == device) return index;
+  }
+  refuse("the current context is on no visible GPU");
+}
+
 Gpu& gpu(int index) {
   static std::mutex mutex;
   static auto* const kGpus = new std::map<int, CudaGpu>;  // NOLINT(*-owning-memory)
@@ -340,7 +356,7 @@ void push_range(const char* /*name*/) {}
 void pop_range() {}
 #endif
 
-constexpr CudaPlugin kPlugin{bind, count_gpus, gpu, push_range, pop_range};
+constexpr CudaPlugin kPlugin{bind, count_gpus, current_gpu, gpu, push_range, pop_range};
 
 }  // namespace
 }  // namespace hvd

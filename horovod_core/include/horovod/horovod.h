@@ -81,6 +81,9 @@ HVD_API hvd_status hvd_shutdown(void);
 
 HVD_API int hvd_is_initialized(void);
 
+/* Whether the environment says, or may mean, that a launcher has started several ranks. */
+HVD_API int hvd_has_launched_peers(void);
+
 typedef struct hvd_place {
   int32_t rank, size;
   int32_t local_rank, local_size; /* Among the ranks on this host. */
@@ -125,6 +128,9 @@ enum { HVD_GLOBAL_PROCESS_SET = 0 };
 HVD_API hvd_status hvd_add_process_set(hvd_rank_list ranks, int32_t* id);
 HVD_API hvd_status hvd_remove_process_set(int32_t id);
 
+/* How many ranks it has, and this rank's position among them, or -1. */
+HVD_API hvd_status hvd_get_process_set(int32_t id, int32_t* size, int32_t* position);
+
 /* ---- Tensors ---- */
 
 typedef enum hvd_dtype {
@@ -166,6 +172,11 @@ typedef struct hvd_stream {
   int32_t device_index;
   void* stream;
 } hvd_stream;
+
+/* For a framework that does not tell its streams: the GPU whose context is current on this thread,
+ * and a wait for all that has been queued on a GPU. */
+HVD_API hvd_status hvd_current_gpu(int32_t* device_index);
+HVD_API hvd_status hvd_synchronize_gpu(int32_t device_index);
 
 /* ---- Collectives ---- */
 
@@ -263,6 +274,11 @@ HVD_API int hvd_poll(hvd_handle handle);
 
 /* Like hvd_poll(), with no effect at all: for deciding when memory may be freed. */
 HVD_API int hvd_is_done(hvd_handle handle);
+
+/* Has `function(argument)` called once, as soon as hvd_wait() would wait for nothing but a GPU. It
+ * may run on any thread, under a lock of ours, so it must be brief and call nothing of ours. Call
+ * this at most once for a handle. */
+HVD_API void hvd_notify(hvd_handle handle, void (*function)(void*), void* argument);
 
 /* Gives up the handle. A pending operation goes on. */
 HVD_API void hvd_release(hvd_handle handle);

@@ -346,6 +346,16 @@ void wait_for(const Point& point) {
   point.stream->changed.wait(lock, [&] { return point.stream->finished >= point.items; });
 }
 
+void wait_for_gpu(int gpu) {
+  std::vector<Point> ends;
+  std::unique_lock lock(state.mutex);
+  for (const auto& [number, stream] : state.streams) {
+    if (stream->gpu == gpu) ends.push_back({stream, stream->queued});
+  }
+  lock.unlock();
+  for (const Point& end : ends) wait_for(end);
+}
+
 std::byte* allocate(int gpu, size_t bytes, const StreamPtr& stream) {
   std::byte* const data = add_allocation(gpu, bytes, false);
   if (data == nullptr) return nullptr;
@@ -375,12 +385,8 @@ void free_pinned(std::byte* data) {
   const int gpu = current_gpu();
   std::unique_lock lock(state.mutex);
   Allocation& allocation = give_back(data, true);
-  std::vector<Point> ends;
-  for (const auto& [number, stream] : state.streams) {
-    if (stream->gpu == gpu) ends.push_back({stream, stream->queued});
-  }
   lock.unlock();
-  for (const Point& end : ends) wait_for(end);
+  wait_for_gpu(gpu);
   retire(data, allocation);
 }
 

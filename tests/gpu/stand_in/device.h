@@ -75,6 +75,7 @@ Point enqueue(const StreamPtr& stream, std::function<void()> work,
               std::chrono::microseconds delay = random_delay());
 bool is_reached(const Point& point);
 void wait_for(const Point& point);
+void wait_for_gpu(int gpu);  // For what has been queued on any of its streams.
 
 struct Range {
   const std::byte* data = nullptr;

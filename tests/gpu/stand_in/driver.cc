@@ -141,6 +141,13 @@ CUresult pop_current(CUcontext* context) {
   return context == nullptr ? CUDA_SUCCESS : give(context, popped);
 }
 
+CUresult get_current(CUdevice* device) { return give(device, current_gpu()); }
+
+CUresult synchronize_context() {
+  wait_for_gpu(current_gpu());
+  return CUDA_SUCCESS;
+}
+
 CUresult get_priorities(int* least, int* greatest) {
   current_gpu();
   *least = 0;
@@ -392,6 +399,8 @@ const Table& table =
                STAND_IN_ENTRY(cuDevicePrimaryCtxRetain, retain_context),
                STAND_IN_ENTRY(cuCtxPushCurrent, push_current),
                STAND_IN_ENTRY(cuCtxPopCurrent, pop_current),
+               STAND_IN_ENTRY(cuCtxGetDevice, get_current),
+               STAND_IN_ENTRY(cuCtxSynchronize, synchronize_context),
                STAND_IN_ENTRY(cuCtxGetStreamPriorityRange, get_priorities),
                STAND_IN_ENTRY(cuThreadExchangeStreamCaptureMode, exchange_capture_mode),
                STAND_IN_ENTRY(cuStreamCreateWithPriority, create_stream),
