@@ -64,11 +64,3 @@ class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
-
-
-def check_compression(compression: Any) -> None:
-    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
-        raise TypeError(
-            f"compression is {compression!r}; it must be Compression.none, .fp16 or .bf16, or have "
-            "compress() and decompress()"
-        )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from horovod.common import collectives
 from horovod.common._core import Handle
+from horovod.common.arguments import check_compression
 from horovod.common.basics import (
     cross_rank,
     cross_size,
@@ -62,7 +63,7 @@ from horovod.torch._functional import Call, run
 from horovod.torch._internals import is_compiling
 from horovod.torch._sparse import start_sparse_allreduce
 from horovod.torch._submit import Tensors, as_group, check_tensor, only, start, start_one
-from horovod.torch.compression import Compression, NoneCompressor, check_compression
+from horovod.torch.compression import Compression, NoneCompressor
 from torch import Tensor
 
 __all__ = [

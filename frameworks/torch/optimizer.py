@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
 
 import torch
+from horovod.common.arguments import check_passes, read_groups
 from horovod.common.constants import Adasum, Average
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch import _internals
 from horovod.torch._optim.adasum import AdasumExchange
 from horovod.torch._optim.exchange import Exchange
-from horovod.torch._optim.options import Options, check_passes, read_groups, read_names
+from horovod.torch._optim.options import Options, read_names
 from horovod.torch._optim.reducer import Reducer
 from horovod.torch.compression import Compression
 from torch import Tensor
@@ -192,7 +193,7 @@ def DistributedOptimizer(
         backward_passes_per_step,
         op,
         gradient_predivide_factor,
-        read_groups(groups, num_groups),
+        read_groups(groups, num_groups, torch.is_tensor),
         bool(sparse_as_dense),
         process_set,
     )

@@ -1,28 +1,23 @@
 """The arguments of DistributedOptimizer, checked."""
 
-import math
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any
 
 import torch
-from horovod.common.constants import Adasum, Average, Max, Min, Product, Sum
+from horovod.common.arguments import (
+    check_compression,
+    check_passes,
+    check_process_set,
+    check_reduction,
+)
 from horovod.common.process_sets import ProcessSet
-from horovod.torch.compression import check_compression
 from torch import Tensor
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def check_passes(passes: Any) -> int:
-    if not isinstance(passes, Integral) or int(passes) < 1:
-        raise ValueError(f"backward_passes_per_step is {passes!r}; it must be an int, at least 1")
-    return int(passes)
 
 
 def read_names(
@@ -49,23 +44,6 @@ def read_names(
     return [(str(name), parameter) for name, parameter in pairs]
 
 
-def read_groups(groups: Any, num_groups: int) -> int | list[list[Tensor]] | None:
-    if num_groups != 0:
-        warnings.warn("num_groups is deprecated; pass groups", DeprecationWarning, 3)
-        groups = num_groups if groups is None else groups
-    if groups is None:
-        return None
-    if isinstance(groups, Integral) and int(groups) >= 0:
-        return int(groups) or None
-    if isinstance(groups, list | tuple) and all(
-        isinstance(group, Iterable) and not isinstance(group, Tensor) for group in groups
-    ):
-        lists = [list(group) for group in groups]
-        if all(isinstance(parameter, Tensor) for group in lists for parameter in group):
-            return lists
-    raise ValueError("groups must be a non-negative int, or a list of lists of parameters")
-
-
 @dataclass
 class Options:
     names: list[tuple[str, Tensor]]
@@ -80,17 +58,8 @@ class Options:
     def __post_init__(self) -> None:
         check_compression(self.compression)
         self.passes_per_step = check_passes(self.passes_per_step)
-        if self.op not in (Average, Sum, Adasum, Min, Max, Product):
-            raise ValueError(
-                f"op is {self.op!r}; it must be Average, Sum, Adasum, Min, Max or Product"
-            )
-        factor: object = self.predivide_factor
-        if not isinstance(factor, Real) or not 0 < float(factor) < math.inf:
-            raise ValueError(f"gradient_predivide_factor is {factor!r}; it must be above 0")
-        if factor != 1 and self.op != Average:
-            raise ValueError("gradient_predivide_factor needs op=Average")
-        if not isinstance(self.process_set, ProcessSet):
-            raise TypeError(f"process_set must be a ProcessSet, not {self.process_set!r}")
+        check_reduction(self.op, self.predivide_factor)
+        check_process_set(self.process_set)
 
     def ordered(self, parameters: list[Tensor]) -> list[tuple[str, Tensor]]:
         """Each parameter once, with its name, in an order that is the same on every rank."""

@@ -1,0 +1,26 @@
+"""Importing a framework, where a script would take an ImportError to mean "train alone"."""
+
+import contextlib
+from collections.abc import Iterator
+
+from horovod.common import _core
+
+
+@contextlib.contextmanager
+def loading(adapter: str, framework: str) -> Iterator[None]:
+    """What goes wrong in here is an ImportError only if that cannot hide a failed job.
+
+    A framework that is simply absent stays one, since libraries try each adapter in turn.
+    """
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == framework:
+            raise ModuleNotFoundError(
+                f"{adapter} needs {framework}; run `pip install {framework}`", name=framework
+            ) from None
+        kind = RuntimeError if _core.has_launched_peers() else ImportError
+        raise kind(
+            f"{adapter} cannot be used: {error} ({type(error).__name__}); run `pip install "
+            f"--upgrade --force-reinstall {framework}`, or see `horovodrun --check-build`"
+        ) from error
