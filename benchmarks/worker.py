@@ -6,14 +6,22 @@ import json
 import os
 import socket
 import sys
+from collections.abc import Callable
+from typing import Protocol
 
 import contenders
 from workloads import SUMS, Sum, Training
 
 
-def main() -> None:
-    contender: contenders.Contender = getattr(contenders, sys.argv[1])()
-    prepared: dict[str, Sum | Training] = {}
+class Workload(Protocol):
+    def sample(self) -> float: ...
+
+    def fingerprint(self) -> float:
+        """What must be equal on all ranks."""
+
+
+def serve(prepare: Callable[[str], Workload]) -> None:
+    prepared: dict[str, Workload] = {}
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(os.path.join(os.environ["BENCHMARK_FOLDER"], "driver"))
         lines = connection.makefile("rw")
@@ -22,14 +30,19 @@ def main() -> None:
             name, count = json.loads(line)
             if name not in prepared:
                 prepared.clear()
-                prepared[name] = (Sum if name in SUMS else Training)(contender, name)
+                prepared[name] = prepare(name)
             workload = prepared[name]
             samples = [workload.sample() for _ in range(count)]
-            fingerprint = workload.fingerprint() if isinstance(workload, Training) else 0
+            fingerprint = workload.fingerprint()
             print(
                 json.dumps({"samples": samples, "fingerprint": fingerprint}), file=lines, flush=True
             )
             del workload
+
+
+def main() -> None:
+    contender: contenders.Contender = getattr(contenders, sys.argv[1])()
+    serve(lambda name: Sum(contender, name) if name in SUMS else Training(contender, name))
 
 
 if __name__ == "__main__":

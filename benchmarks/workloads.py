@@ -63,6 +63,9 @@ class Sum:
                 raise AssertionError(f"tensor {index} has a wrong sum")
         return elapsed / self._calls
 
+    def fingerprint(self) -> float:
+        return 0
+
 
 def make_model(name: str) -> tuple[Any, tuple[int, ...]]:
     """The model, and the shape of one rank's batch."""

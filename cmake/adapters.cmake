@@ -1,6 +1,6 @@
 # Which frameworks' adapters are built. None needs its framework to be installed.
 
-# One that is written in Python, in frameworks/.
+# One that is a Python package, in frameworks/.
 function(horovod_python_adapter part)
   horovod_return_if_omitted(${part})
   if(SKBUILD)
@@ -17,5 +17,5 @@ endfunction()
 
 horovod_python_adapter(pytorch)
 horovod_header_adapter(libtorch)
-horovod_omitted(tensorflow "this release has no adapter for TensorFlow")
+horovod_python_adapter(tensorflow)
 horovod_omitted(mxnet "MXNet has been retired")

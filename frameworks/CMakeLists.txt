@@ -1,19 +1,31 @@
 # The adapters that cmake/adapters.cmake has chosen.
 
-# The target horovod_<part> lays out `folder` as the package horovod.<folder>.
-function(horovod_python_package part folder)
-  horovod_get(built ${part} built)
-  if(built)
-    set(staged ${CMAKE_CURRENT_BINARY_DIR}/${folder})
-    add_custom_target(horovod_${part} ALL
-      COMMAND ${CMAKE_COMMAND} -E rm -rf ${staged}
-      COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/${folder} ${staged}
-      VERBATIM)
-    install(DIRECTORY ${staged} DESTINATION horovod PATTERN __pycache__ EXCLUDE)
-  endif()
+# The target horovod_<name> lays out `folder` as the package horovod.<folder>.
+function(horovod_python_package name folder)
+  set(staged ${CMAKE_CURRENT_BINARY_DIR}/packages/${folder})
+  add_custom_target(horovod_${name} ALL
+    COMMAND ${CMAKE_COMMAND} -E rm -rf ${staged}
+    COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/${folder} ${staged}
+    VERBATIM)
+  install(DIRECTORY ${staged} DESTINATION horovod
+    PATTERN __pycache__ EXCLUDE PATTERN native EXCLUDE)
 endfunction()
 
-horovod_python_package(pytorch torch)
+horovod_get(has_pytorch pytorch built)
+if(has_pytorch)
+  horovod_python_package(pytorch torch)
+endif()
+
+horovod_get(has_tensorflow tensorflow built)
+if(has_tensorflow)
+  horovod_python_package(tensorflow tensorflow)
+  add_subdirectory(tensorflow/native)
+endif()
+
+# Keras runs on either.
+if(has_pytorch OR has_tensorflow)
+  horovod_python_package(keras keras)
+endif()
 
 horovod_get(built libtorch built)
 if(built)

@@ -27,6 +27,8 @@ from unittest import mock
 
 import psutil
 
+from gpu import pretence
+
 ROOT = Path(__file__).parent.parent
 HOROVODRUN = str(Path(sys.executable).with_name("horovodrun"))
 POOL_SIZE = 5
@@ -41,13 +43,21 @@ LAUNCHERS = {
 }
 
 
+# The variables that choose each. TensorFlow's own tests run on the first.
+KERASES = {
+    "tensorflow": {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0"},
+    "tf-keras": {"TF_USE_LEGACY_KERAS": "1"},
+    "keras-torch": {"KERAS_BACKEND": "torch", "TF_USE_LEGACY_KERAS": "0"},
+}
+
+
 @dataclass(frozen=True)
 class Backend:
     launcher: str
     operations: str = "auto"
     # A letter for each rank's host. Ranks with different names act as if on different hosts.
     hosts: str = "a" * POOL_SIZE
-    tensors: str = "cpu"  # Or "stand-in", or "cuda".
+    tensors: str = "cpu"  # PyTorch's: that, "stand-in" or "cuda". Or one of KERASES.
     first_gpu: int = 0
     variables: dict = field(default_factory=dict)
 
@@ -87,6 +97,8 @@ BACKENDS = {
 OTHER_BACKENDS = {
     "nccl-hosts": _on_stand_ins(hosts="ababc"),
     "gpu": Backend("horovodrun", tensors="cuda", variables={"HOROVOD_GPU_OPERATIONS": "nccl"}),
+    **{name: Backend("horovodrun", tensors=name) for name in KERASES},
+    "tensorflow-gloo": Backend("horovodrun", hosts="abaaa", tensors="tensorflow"),
 }
 
 
@@ -140,9 +152,10 @@ class Pool:
         self._log = Path(self._folder.name, "log")
         self._logged = 0
         program = [sys.executable, __file__, address, tensors]
+        size = 3 if tensors in KERASES else POOL_SIZE
         with Listener(address) as listener, self._log.open("w") as log:
             self._launcher = subprocess.Popen(
-                [*LAUNCHERS[launcher], "-np", str(POOL_SIZE), *program],
+                [*LAUNCHERS[launcher], "-np", str(size), *program],
                 env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -150,7 +163,7 @@ class Pool:
             )
             listener._listener._socket.settimeout(1)
             connections = []
-            while len(connections) < POOL_SIZE:
+            while len(connections) < size:
                 assert self._launcher.poll() is None, self._log.read_text()
                 with contextlib.suppress(TimeoutError):
                     connections.append(listener.accept())
@@ -199,14 +212,28 @@ def _use_real_gpus():
     torch.set_default_device("cuda")
 
 
-def _serve(address, tensors):
+def _load_pytorch(tensors):
     import torch
     import torch._dynamo
 
-    from gpu import pretence
-
     {"stand-in": pretence.install, "cuda": _use_real_gpus, "cpu": lambda: None}[tensors]()
-    import horovod.torch as hvd
+    import horovod.torch  # noqa: F401
+
+    return torch.manual_seed
+
+
+def _load_keras(name):
+    # With one thread between ops, an op that blocked it would deadlock the tests.
+    os.environ.update(KERASES[name], TF_NUM_INTEROP_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
+    from horovod.keras._flavour import keras
+
+    return keras.utils.set_random_seed
+
+
+def _serve(address, tensors):
+    seed = (_load_keras if tensors in KERASES else _load_pytorch)(tensors)
+    from horovod.common import basics as hvd
+    from horovod.common.collectives import barrier
 
     gc.freeze()  # So that collecting after each test is quick.
     hvd.init()  # MPI starts only with all of its ranks.
@@ -226,9 +253,9 @@ def _serve(address, tensors):
                     "error", "backward.. returned|optimizer.step|Seems|Detected"
                 )
                 hvd.init(comm=range(size))
-                torch.manual_seed(hvd.rank())
+                seed(hvd.rank())
                 function(**arguments)
-                hvd.barrier()
+                barrier()
                 if tensors == "stand-in":
                     hvd.shutdown()
                     gc.collect()

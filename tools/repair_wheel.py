@@ -16,6 +16,7 @@ import tempfile
 from pathlib import Path
 
 PRIVATE_PREFIX = "horovod_"
+FRAMEWORK = "libtensorflow_framework.so.2"  # It comes with whichever TensorFlow is installed.
 
 
 def run(*command: str | Path) -> str:
@@ -82,7 +83,15 @@ def add_notice(package: str, notices: Path) -> None:
 def repair(wheel: Path, destination: Path) -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        run("auditwheel", "repair", "--wheel-dir", scratch / "repaired", wheel)
+        run(
+            "auditwheel",
+            "repair",
+            "--exclude",
+            FRAMEWORK,
+            "--wheel-dir",
+            scratch / "repaired",
+            wheel,
+        )
         (repaired,) = (scratch / "repaired").iterdir()
         run("wheel", "unpack", "--dest", scratch / "unpacked", repaired)
         (tree,) = (scratch / "unpacked").iterdir()

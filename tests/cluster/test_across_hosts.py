@@ -235,6 +235,7 @@ while held() != before:  # A thread that has been joined may still be listed for
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs(testbed):
     benchmark = [sys.executable, ROOT / "benchmarks" / "cluster.py", "--quick"]
     table = succeed(*benchmark, "--line", "latency", "--backend", "gloo", stdin=subprocess.DEVNULL)

@@ -9,9 +9,11 @@ from harness import ROOT, lines_of, succeed
 JOB = """
 import torch
 from mpi4py import MPI
+import horovod.tensorflow
 import horovod.torch as hvd
 hvd.init()
 total = hvd.allreduce(torch.tensor(hvd.rank() + 1.0), op=hvd.Sum)
+assert horovod.tensorflow.allreduce(total.item()) == total.item()
 print(total.item(), MPI.COMM_WORLD.Get_size(), hvd.mpi_enabled())
 """
 
@@ -31,8 +33,7 @@ def test_the_environment_has_everything_together(tmp_path):
     assert "set CXX to the system's g++" in parts["gloo"]["reason"]
     report = run("horovodrun", "--check-build")
     assert "[X] PyTorch\n" in report
-    assert "[ ] TensorFlow\n" in report
-    assert "no adapter" in report
+    assert "[X] TensorFlow\n" in report
 
     job = ["python", "-c", JOB]
     assert lines_of(run("horovodrun", "-np", 2, *job), 1) == ["3.0 1 False"]

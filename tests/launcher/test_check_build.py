@@ -17,7 +17,7 @@ from horovod.runner.check_build.text import report_text
 LISTS = f"""Horovod v{horovod.__version__}:
 
 Available Frameworks:
-    [ ] TensorFlow
+    [X] TensorFlow
     [X] PyTorch
     [ ] MXNet
     [X] LibTorch
@@ -50,7 +50,7 @@ def test_the_real_environment_and_the_same_facts_as_json():
     assert text.startswith(LISTS)
     assert text == report_text(report) + "\n"
     assert (report["format"], report["installation"], report["trials"]) == (1, [], {})
-    assert {"TensorFlow", "MXNet", "DDL", "CCL"} <= report["not_built"].keys()
+    assert {"MXNet", "DDL", "CCL"} <= report["not_built"].keys()
     assert report["here"]["PyTorch"]["version"] == torch.__version__
     assert report["cuda"]["versions"]["PyTorch"]["cuda"] == (torch.version.cuda or "")
     for name in ("Gloo", "MPI"):
@@ -61,23 +61,22 @@ def test_the_real_environment_and_the_same_facts_as_json():
         assert report["cuda"]["versions"]["NCCL"]["cuda"][:2] == torch.version.cuda[:2]
 
 
-def test_tensorflow_is_installed_and_unticked_with_the_reason_and_nothing_is_imported(host):
+def test_frameworks_are_found_without_an_import(host):
     trace = f"open({str(host.folder / 'imported')!r}, 'w')"
     host.torch("2.5.1", None, on_import=trace)
     host.tensorflow("2.19.0", "12.5.1", on_import=trace)
     text = host.text()
     assert text.startswith(LISTS)
-    assert f"TensorFlow {flowing(manifest.read()['tensorflow'].reason)}" in flowing(text)
-    assert (
-        f"TensorFlow no 2.19.0, for CUDA 12.5, {host.site}/tensorflow it is installed, but its "
-        "adapter is not built"
-    ) in flowing(text)
+    assert f"MXNet {flowing(manifest.read()['mxnet'].reason)}" in flowing(text)
+    assert f"TensorFlow yes 2.19.0, for CUDA 12.5, {host.site}/tensorflow" in flowing(text)
     assert "PyTorch yes 2.5.1, for the CPU" in flowing(text)
     assert not (host.folder / "imported").exists()
 
 
 def test_a_framework_that_is_too_old_or_damaged(host):
     host.torch("1.13.1+cu117", "11.7")
+    host.tensorflow("2.9.3", None)
+    assert "older than 2.15 -> run `pip install --upgrade tensorflow-cpu`" in flowing(host.text())
     status = host.report()["here"]["PyTorch"]
     assert (status["usable"], status["remedy"]) == (False, "run `pip install --upgrade torch`")
     (host.site / "torch" / "version.py").unlink()
@@ -102,7 +101,8 @@ def test_frameworks_that_crash_or_raise_and_a_sum_that_fails(host):
         "PyTorch no 2.5.1+cpu",
         "import torch failed a process that imported it was killed by SIGSEGV "
         "-> run `pip install --force-reinstall torch==2.5.1`",
-        "import tensorflow failed `import tensorflow` raised OSError: libx.so: (X) TensorFlow "
+        "import tensorflow failed `import tensorflow, horovod.tensorflow` raised OSError: libx.so: "
+        "(X) TensorFlow "
         "-> run `pip install --force-reinstall tensorflow-cpu==2.19.0`",
         "sum on Shared memory passed",
         f"sum on MPI failed {mpirun} is neither Open MPI's nor MPICH's",
@@ -148,14 +148,14 @@ def test_libraries_that_crash_or_hang_as_they_load(host):
 def test_the_old_horovod_beside_us_and_a_bad_setting(host):
     host.own_copy()
     host.distribution("horovod", "0.28.1")
-    host.tensorflow("2.19.0", None)
-    write(host.site / "horovod" / "tensorflow" / "__init__.py")
+    write(host.site / "mxnet.py")
+    write(host.site / "horovod" / "mxnet" / "__init__.py")
     text = host.text(HOROVOD_START_TIMEOUT="soon")
     assert text.startswith(f"{LISTS}Faults of this installation:\n")
     assert "Horovod 0.28.1 is installed too" in text
     assert "-> run `pip uninstall horovod`, and then install horovod-ng again" in flowing(text)
     assert "HOROVOD_START_TIMEOUT is 'soon'" in text
-    source = "from horovod.common import util; print(util.extension_available('tensorflow'))"
+    source = "from horovod.common import util; print(util.extension_available('mxnet'))"
     assert host.python(source) == "False"
 
 
@@ -165,7 +165,7 @@ def test_plugins_and_a_manifest_that_are_gone(host):
     for name in (file.name, "gloo.so", "mpich.so", "cuda.so", "nccl.so"):
         file.with_name(name).unlink(missing_ok=True)
     text = host.text()
-    ticked = ["PyTorch", "LibTorch", "MPI", "Gloo", "MPI", "Shared memory"]
+    ticked = ["TensorFlow", "PyTorch", "LibTorch", "MPI", "Gloo", "MPI", "Shared memory"]
     assert re.findall(r"\[X\] (.*)", text) == ticked
     for line in (
         f"the build's manifest, {file}, is missing -> install horovod-ng again",

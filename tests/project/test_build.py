@@ -170,7 +170,6 @@ def test_a_definition_overrides_the_environment(configure):
         ("GPU=CUDA WITHOUT_CUDA=1", "HOROVOD_GPU=CUDA needs cuda"),
         ("CPU_OPERATIONS=MPI WITHOUT_MPI=1", "HOROVOD_CPU_OPERATIONS=MPI needs mpi"),
         ("WITH_MPI=1 WITHOUT_MPICH=1 WITHOUT_OPENMPI=1", "HOROVOD_WITH_MPI=1 needs mpi"),
-        ("WITH_TENSORFLOW=1", "no adapter for TensorFlow"),
         ("WITH_MXNET=1", "MXNet has been retired"),
         ("WITH_PYTORCH=1", "use `pip install .`"),
         ("WITH_MPI=maybe", "set it to 1 or 0"),

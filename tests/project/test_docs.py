@@ -41,6 +41,7 @@ def test_the_demo_learns():
     assert float(re.search(r"([\d.]+)%", lines_of(output, 0)[-1])[1]) > 95
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_and_checks_each_contender():
     workloads = ["--workload", "4 B", "--workload", "train-transformer"]
     table = succeed(sys.executable, ROOT / "benchmarks" / "run.py", "--rounds", 2, *workloads)

@@ -80,10 +80,11 @@ class Installation:
         return self.run(self.python, "-c", script).strip()
 
 
+@pytest.mark.slow
 def test_pip_install_of_a_folder(source, tmp_path):
     without = ["env", "HOROVOD_WITHOUT_PYTORCH=1", "HOROVOD_WITHOUT_CUDA=1"]
     installed = Installation(tmp_path, ".", wrapper=without, cwd=source)
-    assert installed.built == {"libtorch", "gloo", "openmpi", "mpich"}
+    assert installed.built == {"tensorflow", "libtorch", "gloo", "openmpi", "mpich"}
     assert installed.plugin_files() == {"gloo", "openmpi", "mpich"}
     assert not (installed.site / "horovod" / "torch").exists()
     assert installed.job(backend="gloo") == ["[0, 1] False"]
@@ -101,7 +102,7 @@ def test_pip_install_of_a_folder(source, tmp_path):
 
 
 def test_pip_install_of_a_git_url(source, tmp_path):
-    names = ("LIBTORCH", "GLOO", "MPI", "CUDA")
+    names = ("TENSORFLOW", "LIBTORCH", "GLOO", "MPI", "CUDA")
     without = [f"--config-settings=cmake.define.HOROVOD_WITHOUT_{name}=1" for name in names]
     unoptimized = "--config-settings=cmake.build-type=None"  # It builds much sooner.
     installed = Installation(tmp_path, *without, unoptimized, f"git+file://{source}")
@@ -111,7 +112,13 @@ def test_pip_install_of_a_git_url(source, tmp_path):
     assert installed.job() == ["[0, 1] False"]
     report = installed.report()
     assert "[X] PyTorch\n" in report
+    assert "[ ] TensorFlow\n" in report
     assert report.count("[ ] MPI\n") == 2
+    assert not list(installed.site.glob("horovod/**/*tensorflow"))
+    (installed.site / "tensorflow.py").touch()
+    report = " ".join(installed.report().split())
+    assert "HOROVOD_WITHOUT_TENSORFLOW=1 was set when horovod-ng was built; unset it" in report
+    assert "it is installed, but its adapter is not built" in report
 
     two_hosts = [installed.launcher, "-np", "2", "-H", "localhost,127.0.0.1", "true"]
     done = subprocess.run(two_hosts, capture_output=True, text=True, timeout=60, check=False)
@@ -159,12 +166,13 @@ def test_the_wheel_on_a_bare_machine(wheel, bare_machine, tmp_path):
     installed = Installation(tmp_path, wheel, wrapper=bare_machine)
     with pytest.raises(AssertionError, match=r"libgloo\.so\.0"):
         installed.run(installed.python, "-c", "import ctypes; ctypes.CDLL('libgloo.so.0')")
-    assert installed.parts.keys() - installed.built == {"tensorflow", "mxnet", "ccl", "ddl"}
+    assert installed.parts.keys() - installed.built == {"mxnet", "ccl", "ddl"}
     assert installed.plugin_files() == {"gloo", "openmpi", "mpich", "cuda", "nccl"}
     assert installed.job() == installed.job(backend="gloo") == ["[0, 1] False"]
     report = installed.report()
     assert "[X] PyTorch\n" in report
     assert "`pip install torch`" in report
+    assert "`pip install tensorflow`" in report
     assert report.count("[X] MPI\n") == report.count("[X] Gloo\n") == 2
 
     # A framework comes and goes afterwards.
@@ -200,6 +208,7 @@ def test_the_manual_states_the_wheels_glibc_floor(wheel):
     assert set(re.findall(r"glibc (\d+\.\d+)", manual)) == {floor}
 
 
+@pytest.mark.slow
 def test_cmake_alone_installs_the_core_for_c_and_libtorch(source, tmp_path):
     import torch
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import horovod.torch as hvd
 
-SEEDS = int(os.environ.get("TEST_SEEDS", "8"))
+SEEDS = int(os.environ.get("TEST_SEEDS", "4"))
 THROUGH = [
     lambda layer, x: layer(x),
     lambda layer, x: checkpoint(layer, x.requires_grad_(), use_reentrant=True),

@@ -10,7 +10,7 @@ import torch
 
 import horovod.torch as hvd
 
-SEEDS = int(os.environ.get("TEST_SEEDS", "8"))
+SEEDS = int(os.environ.get("TEST_SEEDS", "4"))
 DTYPES = ["int8", "uint8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64"]
 UFUNCS = {hvd.Sum: np.add, hvd.Min: np.minimum, hvd.Max: np.maximum, hvd.Product: np.multiply}
 

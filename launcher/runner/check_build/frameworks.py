@@ -15,7 +15,7 @@ from horovod.runner.check_build.facts import Status, numbers, status
 MODULES = {"PyTorch": "torch", "TensorFlow": "tensorflow"}
 NOT_BUILT = "not built; the reason is above"
 
-_OLDEST_TORCH = (2, 1)
+_OLDEST = {"PyTorch": "2.1", "TensorFlow": "2.15"}
 # What pip takes by default is built for CUDA 12 up to 2.10, on x86-64, and for CUDA 13 after that.
 _TORCH_FOR_CUDA_12 = "'torch<2.11'"
 _TENSORFLOW_DISTRIBUTIONS = (
@@ -136,8 +136,8 @@ def framework_status(name: str, framework: Framework | None, has_adapter: bool) 
         problem = f"it is installed, but its adapter is {NOT_BUILT}"
     elif not numbers(framework.version):
         problem, remedy = "its files give no version, so it is damaged", framework.reinstall()
-    elif name == "PyTorch" and numbers(framework.version) < _OLDEST_TORCH:
-        problem = "it is older than 2.1"
-        upgrade = "conda update pytorch" if framework.from_conda else "pip install --upgrade torch"
-        remedy = f"run `{upgrade}`"
+    elif numbers(framework.version) < numbers(_OLDEST[name]):
+        problem = f"it is older than {_OLDEST[name]}"
+        upgrade = "conda update" if framework.from_conda else "pip install --upgrade"
+        remedy = f"run `{upgrade} {framework.distribution}`"
     return status(framework.version, framework.built_for(), str(framework.folder), problem, remedy)

@@ -1,0 +1,84 @@
+"""Gives every rank the root's model and optimizer before the first step, which may build them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from horovod.keras import _optimizer
+from horovod.keras._flavour import backend, keras
+
+
+def _variables_of(optimizer: Any) -> list[Any]:
+    listed = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
+    # Keras 2 lists none of these.
+    scale = getattr(optimizer, "_loss_scale", None)
+    others = [getattr(scale, name, None) for name in ("current_loss_scale", "counter")]
+    others.append(getattr(optimizer, "learning_rate", None))
+    return [*listed, *(one for one in others if hasattr(one, "assign"))]
+
+
+def _state_of(model: Any) -> list[Any]:
+    """Not `model.variables`, which has the seeds of the dropout layers too."""
+    # A GAN, say, has optimizers of its own.
+    found = [getattr(model, "optimizer", None), *vars(model).values()]
+    optimizers = [one for one in found if hasattr(type(one), "apply_gradients")]
+    variables = [*model.weights, *(v for one in optimizers for v in _variables_of(one))]
+    return list({id(variable): variable for variable in variables}.values())
+
+
+class FirstBroadcast:
+    def __init__(self, root_rank: int, device: str, local_variables: list[Any]) -> None:
+        self.is_done = False
+        self._root_rank, self._device = root_rank, device
+        self._local = local_variables
+        self._unhook: Callable[[], object] = lambda: None
+
+    def before_training(self, model: Any) -> None:
+        if self.is_done:
+            return
+        if all(layer.built for layer in model._flatten_layers()):
+            self.now(model)
+        else:
+            self._hook_first_step(model)
+
+    def now(self, model: Any) -> None:
+        self.is_done = True
+        self._unhook()
+        with backend.outside_traces():
+            # The root may have slots from a checkpoint, and the others none yet.
+            if hasattr(getattr(model, "optimizer", None), "apply_gradients"):
+                _optimizer.build(model.optimizer, model.trainable_variables)
+            local = set(map(id, self._local))
+            variables = [variable for variable in _state_of(model) if id(variable) not in local]
+            backend.run(
+                keras, backend.broadcast_variables(variables, self._root_rank, self._device)
+            )
+
+    def _hook_first_step(self, model: Any) -> None:
+        attributes, plain = vars(model), model.train_step
+        own = attributes.get("train_step")
+        self._unhook = lambda: (
+            attributes.pop("train_step") if own is None else attributes.update(train_step=own)
+        )
+
+        @backend.unconverted
+        def before(data: Any) -> None:
+            if self.is_done or backend.is_tracing():
+                return
+            if not model.built and type(model).call is not keras.Model.call:
+                model(keras.utils.unpack_x_y_sample_weight(data)[0])
+            self.now(model)
+
+        # Once a step has been traced, its variables exist, and it has not yet run.
+        @backend.unconverted
+        def after() -> None:
+            if not self.is_done and backend.have_values(_state_of(model)):
+                self.now(model)
+
+        def train_step(data: Any) -> Any:
+            before(data)
+            logs = plain(data)
+            after()
+            return logs
+
+        attributes["train_step"] = train_step
+        model.make_train_function(force=True)

@@ -1,0 +1,20 @@
+"""Which Keras is in use, and which of our back ends goes with it."""
+
+import importlib
+import os
+from typing import Any
+
+from horovod.common.importing import loading
+
+# The variable with which `tf.keras` chooses.
+_IS_LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
+
+with loading("horovod.keras", "tf_keras" if _IS_LEGACY else "keras"):
+    keras: Any = importlib.import_module("tf_keras" if _IS_LEGACY else "keras")
+    IS_KERAS_3 = hasattr(keras, "ops")
+    FRAMEWORK: str = keras.backend.backend()
+    if FRAMEWORK not in ("tensorflow", "torch"):
+        raise NotImplementedError(
+            f"Keras runs on {FRAMEWORK}; set KERAS_BACKEND to tensorflow or torch"
+        )
+    backend: Any = importlib.import_module(f"horovod.keras._on_{FRAMEWORK}")

@@ -1,0 +1,117 @@
+"""What the wrappers for Keras need of PyTorch. `_on_tensorflow.py` has the same names."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from horovod import torch as adapter
+from horovod.common.arguments import GradientOptions
+
+__all__ = ["adapter"]
+
+outside_traces = torch.no_grad
+
+
+def unconverted(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def is_saving() -> bool:
+    return False
+
+
+def can_compile() -> bool:
+    return True
+
+
+def evaluate(collective: Callable[[Any], Any], value: Any) -> Any:
+    return collective(torch.as_tensor(getattr(value, "value", value)))
+
+
+def run(keras: Any, op: None) -> None:
+    """All has been done at once."""
+
+
+def broadcast_variables(variables: list[Any], root_rank: int, device: str) -> None:
+    named = [(f"variable {index:06}", variable.value) for index, variable in enumerate(variables)]
+    adapter.broadcast_parameters(named, root_rank)
+
+
+def is_tracing() -> bool:
+    return False
+
+
+def moments(inputs: Tensor, axes: Sequence[int], mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The mean and the variance over all ranks, with `axes` kept."""
+    weights = torch.ones_like(inputs) if mask is None else torch.ones_like(inputs) * mask[..., None]
+
+    def total(values: Tensor) -> Tensor:
+        return (values * weights).sum(tuple(axes), keepdim=True)
+
+    count = total(weights)
+    mean = total(inputs) / count.clamp(min=1)
+    # In float64, so that the difference below loses nothing of a float32's variance.
+    count, mean, spread = count.double(), mean.double(), total((inputs - mean) ** 2).double()
+    own = torch.stack([count, count * mean, spread + count * mean * mean])
+    count, sums, squares = own if inputs.is_meta else adapter.allreduce(own, op=adapter.Sum)
+    mean = sums / count.clamp(min=1)
+    variance = (squares / count.clamp(min=1) - mean * mean).clamp(min=0)
+    return mean.to(inputs.dtype), variance.to(inputs.dtype)
+
+
+class Updater:
+    """Keras hands over all gradients at once, so they travel as one group."""
+
+    def __init__(self, options: GradientOptions) -> None:
+        self.options = options
+        self._passes = 0
+        self._sums: dict[int, Tensor] = {}
+
+    @torch.compiler.disable
+    def update(
+        self, gradients: Sequence[Any], variables: Sequence[Any], apply: Callable[[list[Any]], Any]
+    ) -> Any:
+        with torch.no_grad():
+            values = [None if gradient is None else gradient.to_dense() for gradient in gradients]
+            if self.options.passes_per_step > 1:
+                self._add(values, variables)
+                if self._passes % self.options.passes_per_step:
+                    return None
+                divisor = self.options.passes_per_step if self.options.average_passes else 1
+                sums = [self._sums.pop(id(variable), None) for variable in variables]
+                values = [None if total is None else total / divisor for total in sums]
+            reduced = self._reduce(values, variables)
+        return apply(reduced)
+
+    def _add(self, values: list[Any], variables: Sequence[Any]) -> None:
+        self._passes += 1
+        for value, variable in zip(values, variables, strict=True):
+            if value is not None:
+                self._sums[id(variable)] = value + self._sums.get(id(variable), 0)
+
+    def _reduce(self, values: list[Any], variables: Sequence[Any]) -> list[Any]:
+        options = self.options
+        local = set(map(id, options.local_variables))
+        has = torch.tensor([value is not None for value in values], device="cpu")
+        anyone_has = adapter.allreduce(
+            has, op=adapter.Max, process_set=options.process_set
+        ).tolist()
+        sent = {}
+        for index, (value, variable) in enumerate(zip(values, variables, strict=True)):
+            if id(variable) not in local and anyone_has[index]:
+                sent[index] = torch.zeros_like(variable.value) if value is None else value
+            elif value is not None and options.scale_local_gradients:
+                values[index] = value / len(options.process_set.ranks)
+        results = adapter.grouped_allreduce(
+            list(sent.values()),
+            compression=options.compression,
+            op=options.op,
+            prescale_factor=1 / options.predivide_factor,
+            postscale_factor=options.predivide_factor,
+            process_set=options.process_set,
+        )
+        for index, result in zip(sent, results, strict=True):
+            values[index] = result
+        return values

@@ -1,0 +1,204 @@
+"""Callbacks for `fit()`."""
+
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from horovod.common import basics, collectives
+from horovod.keras._broadcast import FirstBroadcast
+from horovod.keras._flavour import keras
+
+__all__ = [
+    "BestModelCheckpoint", "BroadcastGlobalVariablesCallback", "LearningRateScheduleCallback",
+    "LearningRateWarmupCallback", "MetricAverageCallback",
+]  # fmt: skip
+
+Logs = dict[str, Any] | None
+
+
+class _Callback(keras.callbacks.Callback):
+    """It also serves a model of Keras 2 where `keras` is Keras 3."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._supports_tf_logs = True  # Or Keras 2 would convert every batch's logs.
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return not isinstance(self, MetricAverageCallback)
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return False
+
+    def _implements_predict_batch_hooks(self) -> bool:
+        return False
+
+
+class BroadcastGlobalVariablesCallback(_Callback):
+    """Gives every rank the root's weights and optimizer state, once, before the first update."""
+
+    def __init__(
+        self, root_rank: int, device: str = "", local_variables: Iterable[Any] | None = None
+    ) -> None:
+        super().__init__()
+        self.root_rank = root_rank
+        self._local = list(local_variables or ())
+        self._broadcast = FirstBroadcast(root_rank, device, self._local)
+
+    def register_local_var(self, var: Any) -> None:
+        """This variable is not broadcast."""
+        self._local.append(var)
+
+    @property
+    def broadcast_done(self) -> bool:
+        return self._broadcast.is_done
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._broadcast.before_training(self.model)
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if not self.broadcast_done:  # The model trains by something other than train_step().
+            self._broadcast.now(self.model)
+
+
+class MetricAverageCallback(_Callback):
+    """Averages each epoch's metrics over the ranks that have them. List it before their readers."""
+
+    def __init__(self, device: str = "") -> None:
+        super().__init__()
+        self._supports_tf_logs = False
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        logs = {} if logs is None else logs
+        values = {name: np.asarray(value) for name, value in logs.items()}
+        own = {name: value for name, value in values.items() if value.dtype.kind in "biuf"}
+        everyones = collectives.allgather_object(own, "MetricAverageCallback")
+        for name in dict.fromkeys(name for theirs in everyones for name in theirs):
+            mean = np.mean([one[name] for one in everyones if name in one], 0, np.float64)
+            logs[name] = mean if mean.ndim else float(mean)
+
+
+def _velocities(optimizer: Any, variables: list[Any]) -> list[Any]:
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if hasattr(optimizer, "get_slot_names"):
+        has_any = "momentum" in optimizer.get_slot_names()
+        return [optimizer.get_slot(variable, "momentum") for variable in variables if has_any]
+    slots = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", None)
+    uses_them = getattr(optimizer, "momentum", 0) > 0
+    return [slot for slot in slots or () if uses_them and slot is not None]
+
+
+class LearningRateScheduleCallback(_Callback):
+    """From `start_epoch` until `end_epoch`, sets the rate to `initial_lr * multiplier(epoch)`.
+
+    `multiplier` may be a number. Without `staircase`, the epoch has a fraction, and the rate is set
+    at every batch. `momentum_correction` scales the optimizer's velocities with the rate.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: float | Callable[[float], float],
+        start_epoch: int = 0,
+        end_epoch: int | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(initial_lr, numbers.Real):
+            raise ValueError(f"initial_lr is {initial_lr!r}; it must be a number")
+        self.initial_lr: float = float(initial_lr)
+        self.multiplier = multiplier if callable(multiplier) else lambda epoch: multiplier
+        self.start_epoch, self.end_epoch = start_epoch, end_epoch
+        self.staircase = staircase or not callable(multiplier)
+        self.momentum_correction = momentum_correction
+        self.steps_per_epoch = steps_per_epoch
+        self.current_epoch = 0
+
+    def _rate(self) -> float:
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        rate = optimizer.learning_rate
+        if callable(getattr(optimizer, "_learning_rate", None)) or not hasattr(rate, "assign"):
+            raise ValueError(
+                f"{type(self).__name__} cannot set the rate of an optimizer that has a schedule; "
+                "give it a number as its learning_rate"
+            )
+        return float(rate.numpy())
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self.steps_per_epoch = self.steps_per_epoch or (self.params or {}).get("steps")
+        if not self.staircase and not self.steps_per_epoch:
+            raise ValueError(
+                f"{type(self).__name__} cannot tell how long an epoch is; pass it steps_per_epoch"
+            )
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self.current_epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        epoch: float = self.current_epoch
+        is_past = self.end_epoch is not None and epoch >= self.end_epoch
+        if epoch < self.start_epoch or is_past or (self.staircase and batch > 0):
+            return
+        if not self.staircase:
+            epoch += batch / (self.steps_per_epoch or 1)
+        old, new = self._rate(), self.initial_lr * self.multiplier(epoch)
+        self.model.optimizer.learning_rate.assign(new)
+        # Not by changing the momentum for a step, since a traced function would keep that for ever.
+        if self.momentum_correction and old not in (0, self._rate()):
+            for velocity in _velocities(self.model.optimizer, self.model.trainable_variables):
+                velocity.assign(velocity * (new / old))
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if logs is not None:
+            logs["lr"] = self._rate()
+
+
+class LearningRateWarmupCallback(LearningRateScheduleCallback):
+    """Raises the rate evenly from `initial_lr / size()` to `initial_lr` (Goyal et al., 2017)."""
+
+    def __init__(
+        self,
+        initial_lr: float,
+        warmup_epochs: int = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        def multiplier(epoch: float) -> float:
+            progress = (epoch + 1 / (self.steps_per_epoch or 1)) / warmup_epochs
+            return (1 + (basics.size() - 1) * progress) / basics.size()
+
+        super().__init__(
+            initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
+        )
+        self.verbose = verbose
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        if self.verbose and epoch + 1 == self.end_epoch and basics.rank() == 0:
+            print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")
+
+
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
+    """Keeps the best model so far. Set its `filepath` before training."""
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+        *,
+        save_weights_only: bool = False,
+    ) -> None:
+        acceptable = "best.weights.h5" if save_weights_only else "best.keras"
+        super().__init__(acceptable, monitor, verbose, True, save_weights_only, mode, save_freq)
+        self.filepath: Any = None
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        if self.filepath is None:
+            raise ValueError("BestModelCheckpoint has nowhere to save; set its `filepath`")
+        super().set_params(params)

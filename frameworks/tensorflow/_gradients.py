@@ -1,0 +1,89 @@
+"""The collectives' gradients, by Horovod's conventions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from horovod.common import process_sets
+from horovod.common.constants import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BROADCAST,
+    REDUCESCATTER,
+    Average,
+    Max,
+    Min,
+    Product,
+    Sum,
+)
+from horovod.common.job import place
+from horovod.tensorflow._call import Call, gradient_key
+
+Run = Callable[..., list[Any]]
+
+
+def _slopes(reduce: Callable[[int, list[Any]], list[Any]], op: int, values: list[Any]) -> list[Any]:
+    """The derivative of a Min, Max or Product of all ranks' values by this rank's."""
+    if op == Product:  # The product of the others' values, with no division by zero.
+        zeros = [tf.cast(tf.equal(value, 0), tf.int32) for value in values]
+        safe = [tf.where(tf.equal(value, 0), tf.ones_like(value), value) for value in values]
+        parts = zip(reduce(Product, safe), safe, reduce(Sum, zeros), zeros, strict=True)
+        return [
+            tf.math.conj(total / own) * tf.cast(tf.equal(all_zeros, own_zero), own.dtype)
+            for total, own, all_zeros, own_zero in parts
+        ]
+    # Ranks that tie share the gradient equally, as in tf.reduce_max.
+    pairs = zip(values, reduce(op, values), strict=True)
+    wins = [tf.cast(tf.equal(value, best), value.dtype) for value, best in pairs]
+    return list(map(tf.math.divide_no_nan, wins, reduce(Sum, wins)))
+
+
+def of(
+    run: Run, call: Call, inputs: Sequence[Any], outputs: Sequence[Any], incoming: Sequence[Any]
+) -> list[Any]:
+    """One for each of the inputs. `run` is how the call itself was run."""
+    is_continuous = [one.dtype.is_floating or one.dtype.is_complex for one in inputs]
+    chosen = [index for index, wanted in enumerate(is_continuous) if wanted]
+    gradients = [tf.zeros_like(outputs[i]) if incoming[i] is None else incoming[i] for i in chosen]
+    gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+    def again(collective: int, argument: int, tensors: list[Any], splits: Any = None) -> list[Any]:
+        back = Call(collective, call.process_set, argument, key=gradient_key(call.key))
+        return run(back, tensors, splits)[: len(tensors)]
+
+    if call.collective == ALLTOALL:
+        rows = outputs[-1][0] if call.argument else None
+        results = again(ALLTOALL, 0, gradients, rows)
+    elif call.collective == BROADCAST:
+        averages = again(ALLREDUCE, Average, gradients)
+        is_root = place().rank == call.argument
+        results = [tf.where(is_root, one, tf.zeros_like(one)) for one in averages]
+    elif call.collective == ALLGATHER:
+        position = process_sets.by_id(call.process_set).rank()
+        results = []
+        for index, average in zip(chosen, again(ALLREDUCE, Average, gradients), strict=True):
+            rows = outputs[-1][index]
+            own = tf.range(rows[position]) + tf.reduce_sum(rows[:position])
+            results.append(tf.reshape(tf.gather(average, own), tf.shape(inputs[index])))
+    else:
+        results = _of_reduction(again, call, [inputs[index] for index in chosen], gradients)
+    remaining = iter(results)
+    return [next(remaining) if wanted else None for wanted in is_continuous]
+
+
+def _of_reduction(again: Run, call: Call, inputs: list[Any], gradients: list[Any]) -> list[Any]:
+    selects = call.argument in (Min, Max, Product)
+    scale = call.prescale * call.postscale
+    if call.collective == REDUCESCATTER:
+        scale *= 1 if call.argument == Average else len(process_sets.by_id(call.process_set).ranks)
+        gradients = again(ALLGATHER, 0, gradients)
+    else:
+        gradients = again(ALLREDUCE, Sum if selects else call.argument, gradients)
+    if scale != 1:
+        gradients = [gradient * scale for gradient in gradients]
+    if not selects:
+        return gradients
+    values = [tensor * call.prescale for tensor in inputs]
+    slopes = _slopes(lambda op, tensors: again(ALLREDUCE, op, tensors), call.argument, values)
+    return list(map(tf.multiply, gradients, slopes))

@@ -1,0 +1,105 @@
+"""Runs a collective in the way that suits where it is called: eagerly, in a graph, or under XLA."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import tensorflow as tf
+from horovod.common import process_sets
+from horovod.common.constants import ALLTOALL
+from horovod.common.job import place
+from horovod.tensorflow import _gradients, _library, _xla
+from horovod.tensorflow._call import NAMES, Call
+from horovod.tensorflow._internals import (
+    current_graph,
+    exempt_from_order,
+    is_for_xla,
+    orders_its_ops,
+)
+
+RANK, SIZE, LOCAL_RANK, LOCAL_SIZE, IS_INCLUDED = range(5)
+
+
+def _as_tensor(call: Call) -> Any:
+    return tf.constant(np.frombuffer(call.text(), np.uint8))
+
+
+_as_eager_tensor = functools.lru_cache(256)(_as_tensor)
+
+
+def overlaps_ops() -> bool:
+    """Whether collectives that are made here may run beside one another."""
+    return _library.has_async_ops and current_graph() is not None and not is_for_xla()
+
+
+def run(call: Call, tensors: Sequence[Any], splits: Any = None) -> list[Any]:
+    """The results; after those of allgather and alltoall, how many rows came from each rank."""
+    tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
+    if not tensors:
+        return []
+    graph = current_graph()
+    if graph is not None and is_for_xla():
+        return _run_under_xla(call, tensors, splits)
+    name = f"horovod_ng_{NAMES[call.collective]}"
+    inputs: list[Any] = [tensors]
+    if call.collective == ALLTOALL:
+        call = call._replace(argument=int(splits is not None))
+        inputs.append(tf.zeros(0, tf.int64) if splits is None else tf.cast(splits, tf.int64))
+    if graph is None:
+        return list(tf.nest.flatten(getattr(_library.ops, name)(*inputs, _as_eager_tensor(call))))
+
+    if _library.has_async_ops:
+        name += "_async"
+    else:
+        warnings.warn(
+            "this build of TensorFlow cannot finish an op of ours later, so each blocks a thread: "
+            "they do not overlap, and in a tf.compat.v1 graph they need control dependencies",
+            stacklevel=1,
+        )
+    call = call._replace(by_iteration=int(not orders_its_ops(graph)))
+    outputs = list(tf.nest.flatten(getattr(_library.ops, name)(*inputs, _as_tensor(call))))
+    if _library.has_async_ops:
+        exempt_from_order(outputs[0].op)
+    return outputs
+
+
+def _run_under_xla(call: Call, tensors: list[Any], splits: Any = None) -> list[Any]:
+    def forward(*inputs: Any) -> tuple[list[Any], Any]:
+        outputs = _xla.run(call, list(inputs), splits)
+
+        def backward(*incoming: Any) -> list[Any]:
+            return _gradients.of(_run_under_xla, call, inputs, outputs, incoming)
+
+        return outputs, backward
+
+    return list(tf.custom_gradient(forward)(*tensors))
+
+
+def _gradient_of_op(op: Any, *incoming: Any) -> list[Any]:
+    call = Call.parse(tf.get_static_value(op.inputs[-1]).tobytes())
+    others = 2 if call.collective == ALLTOALL else 1
+    inputs = list(op.inputs)[:-others]
+    return _gradients.of(run, call, inputs, op.outputs, incoming) + [None] * others
+
+
+for _name in NAMES:
+    for _suffix in ("", "Async"):
+        tf.RegisterGradient(f"HorovodNg{_name.title()}{_suffix}")(_gradient_of_op)
+
+
+def join() -> Any:
+    graph = current_graph()
+    earlier = graph.get_operations() if graph is not None and orders_its_ops(graph) else []
+    with tf.control_dependencies([op for op in earlier if op.type.startswith("HorovodNg")]):
+        return _library.ops.horovod_ng_join()
+
+
+def query(question: int, process_set_id: int = 0, name: str | None = None) -> Any:
+    if not is_for_xla():
+        return _library.ops.horovod_ng_query([question, process_set_id], name=name)
+    members, here = process_sets.by_id(process_set_id), place()
+    answers = here.rank, members.size(), here.local_rank, here.local_size, int(members.included())
+    return tf.constant(answers[question], name=name)

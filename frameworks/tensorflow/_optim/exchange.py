@@ -1,0 +1,152 @@
+"""Reduces a list of gradients, of which each rank may have each as dense, as sparse, or not at all.
+
+The ranks first add up what kinds they have. A gradient travels as sparse only if it is sparse on
+all of them. A graph is fixed before the ranks can compare notes, so there a rank sends zeros for a
+gradient that it lacks, and learns only as it runs whether any other had one.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tensorflow as tf
+from horovod.common.arguments import GradientOptions
+from horovod.common.constants import ALLREDUCE, URGENT, Average, Sum
+from horovod.tensorflow import _ops
+from horovod.tensorflow._call import Call, key_for, part_of
+from horovod.tensorflow._internals import is_for_xla
+from horovod.tensorflow._optim.buckets import plan
+from horovod.tensorflow._reductions import reduce_dense, reduce_sparse
+
+# What the ranks count for each gradient.
+_SPARSE, _NOT_SPARSE, _LACKING, _USED = range(4)
+
+
+class Result(NamedTuple):
+    value: Any
+    # These two are tensors of a graph. If this rank lacks the gradient: whether any has it.
+    is_used: Any = None
+    # If it is lacking or sparse: whether all ranks have the same kinds of every gradient.
+    is_uniform: Any = None
+
+
+class Part(NamedTuple):
+    """What this rank has of one gradient."""
+
+    source: Any
+    value: Any
+    # If the latest pass gave none, though `value` holds earlier ones: whether there were any.
+    has_earlier: Any = None
+
+    def is_lacking(self) -> bool:
+        return self.value is None or self.has_earlier is not None
+
+
+def _dense(part: Part) -> Any:
+    value = tf.zeros_like(part.source) if part.value is None else tf.convert_to_tensor(part.value)
+    return tf.ensure_shape(value, part.source.shape) if is_for_xla() else value
+
+
+class _Exchange:
+    def __init__(self, parts: Sequence[Part], options: GradientOptions) -> None:
+        self._parts, self._options = parts, options
+        self._key = key_for("gradients")
+        if options.process_set.process_set_id is None:
+            raise ValueError(f"{options.process_set} is not registered; call add_process_set()")
+        factor = float(options.predivide_factor)
+        self._call = Call(
+            ALLREDUCE, options.process_set.process_set_id, options.op, 1 / factor, factor, URGENT
+        )
+        stays_sparse = options.op in (Average, Sum) and not options.sparse_as_dense
+        self._is_sparse = [
+            isinstance(part.value, tf.IndexedSlices) and stays_sparse and not is_for_xla()
+            for part in parts
+        ]
+        self._counts = self._count()
+
+    def _count(self) -> Any:
+        kinds = [
+            (is_sparse, not is_sparse, part.is_lacking(), not part.is_lacking())
+            for part, is_sparse in zip(self._parts, self._is_sparse, strict=True)
+        ]
+        own = tf.constant(np.array(kinds, np.int32))
+        for index, part in enumerate(self._parts):
+            if part.has_earlier is not None:
+                used = tf.cast([part.has_earlier], tf.int32)
+                own = tf.tensor_scatter_nd_update(own, [[index, _USED]], used)
+        call = Call(ALLREDUCE, self._call.process_set, Sum, flags=URGENT)
+        with tf.device("CPU"):
+            return _ops.run(call._replace(key=part_of(self._key, "kinds")), [own])[0]
+
+    def _reduce_dense(self, values: dict[int, Any]) -> dict[int, Any]:
+        options, sources = self._options, [part.source for part in self._parts]
+        buckets = [list(values)]
+        if _ops.overlaps_ops():
+            buckets = plan(sources, list(values), options.groups)
+        results = {}
+        for number, bucket in enumerate(buckets):
+            call = self._call._replace(key=part_of(self._key, f"bucket {number}"))
+            inputs = [values[index] for index in bucket]
+            reduced = reduce_dense(call, inputs, options.compression, options.device_dense)
+            results.update(zip(bucket, reduced, strict=True))
+        return results
+
+    def _reduce_sparse(self, index: int) -> Any:
+        call = self._call._replace(key=part_of(self._key, f"rows {index}"))
+        return reduce_sparse(call, self._parts[index].value, self._options.device_sparse)
+
+    def run_eagerly(self) -> list[Result]:
+        counts = self._counts.numpy()
+        used = [index for index, count in enumerate(counts) if count[_USED]]
+        dense = {i: _dense(self._parts[i]) for i in used if counts[i, _NOT_SPARSE]}
+        values = self._reduce_dense(dense)
+        values |= {index: self._reduce_sparse(index) for index in used if index not in dense}
+        return [Result(values.get(index)) for index in range(len(counts))]
+
+    def add_to_graph(self) -> list[Result]:
+        has = self._counts > 0
+        inputs = {index: self._input(index, has) for index in range(len(self._parts))}
+        # Ranks whose lists differ fail at the counts, and start nothing that could be left waiting.
+        with tf.control_dependencies([self._counts]):
+            values = self._reduce_dense(inputs)
+        is_uniform = ~tf.reduce_any(
+            has[:, _SPARSE] & has[:, _NOT_SPARSE] | has[:, _LACKING] & has[:, _USED]
+        )
+        results = []
+        for index, part in enumerate(self._parts):
+            if self._is_sparse[index]:
+                results.append(Result(self._slices(index, has, values[index]), None, is_uniform))
+            elif part.is_lacking():
+                results.append(Result(values[index], has[index, _USED], is_uniform))
+            else:
+                results.append(Result(values[index]))
+        return results
+
+    def _input(self, index: int, has: Any) -> Any:
+        part = self._parts[index]
+        if not self._is_sparse[index]:
+            return _dense(part)
+        nothing = tf.zeros([0, *[1] * (part.source.shape.rank - 1)], part.value.dtype)
+        return tf.cond(has[index, _NOT_SPARSE], lambda: _dense(part), lambda: nothing)
+
+    def _slices(self, index: int, has: Any, dense: Any) -> Any:
+        own = self._parts[index].value
+
+        def every_row() -> tuple[Any, Any]:
+            return dense, tf.range(tf.shape(dense, own.indices.dtype)[0])
+
+        def gathered() -> tuple[Any, Any]:
+            slices = self._reduce_sparse(index)
+            return slices.values, slices.indices
+
+        values, indices = tf.cond(has[index, _NOT_SPARSE], every_row, gathered)
+        values.set_shape([None, *self._parts[index].source.shape[1:]])
+        return tf.IndexedSlices(values, indices, own.dense_shape)
+
+
+def exchange(parts: Sequence[Part], options: GradientOptions) -> list[Result]:
+    if not parts:
+        return []
+    started = _Exchange(parts, options)
+    return started.run_eagerly() if tf.executing_eagerly() else started.add_to_graph()

@@ -1,0 +1,194 @@
+"""The way of a step's gradients, from the tape to the optimizer, for every kind of wrapper."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from horovod.common.arguments import GradientOptions
+from horovod.common.constants import Average
+from horovod.tensorflow import _ops
+from horovod.tensorflow._internals import current_graph, orders_its_ops, variable_behind
+from horovod.tensorflow._optim import provenance
+from horovod.tensorflow._optim.exchange import Part, Result, exchange
+from horovod.tensorflow._optim.provenance import Status
+from horovod.tensorflow._optim.window import Window
+from horovod.tensorflow.compression import Compression
+
+Apply = Callable[[list[Any]], Any]
+
+
+@contextlib.contextmanager
+def _branches_for_any_variable() -> Iterator[None]:
+    """A v1 graph may have reference variables, which only the older kind of branch can assign."""
+    v1, graph = tf.compat.v1, current_graph()
+    if graph is None or graph.building_function or not v1.control_flow_v2_enabled():
+        yield
+        return
+    v1.disable_control_flow_v2()
+    try:
+        yield
+    finally:
+        v1.enable_control_flow_v2()
+
+
+def _after(done: Any) -> Any:
+    """A branch's result, for once an optimizer's or an assignment's is there."""
+    graph = current_graph()
+    ordered = graph is None or orders_its_ops(graph) or done is None
+    with tf.control_dependencies([] if ordered else [tf.group(done)]):
+        return tf.constant(True)
+
+
+def _in_branch(apply: Apply) -> Apply:
+    """Keras's optimizers refuse a mixture of a branch's tensors and those from outside it."""
+
+    def brought_in(value: Any) -> Any:
+        if isinstance(value, tf.IndexedSlices):
+            return tf.IndexedSlices(
+                *map(brought_in, (value.values, value.indices, value.dense_shape))
+            )
+        return None if value is None else tf.identity(value)
+
+    return lambda values: apply(list(map(brought_in, values)))
+
+
+def _apply(results: list[Result], variables: list[Any], apply: Apply) -> Any:
+    """Where the ranks' graphs differ, all take the same dense step, so that they stay equal."""
+    doubts = [result.is_uniform for result in results if result.is_uniform is not None]
+    if not doubts:
+        return apply([result.value for result in results])
+
+    apply = _in_branch(apply)
+
+    def as_traced() -> Any:
+        values = [result.value if result.is_used is None else None for result in results]
+        if all(value is None for value in values):
+            return _after(tf.debugging.Assert(tf.constant(False), ["no rank has any gradient"]))
+        return _after(apply(values))
+
+    def as_dense() -> Any:
+        pairs = zip(variables, results, strict=True)
+        # Not an identity, which may share the memory that the step then writes to.
+        kept = [(v, r.is_used, tf.add(v, 0)) for v, r in pairs if r.is_used is not None]
+        values = [None if r.value is None else tf.convert_to_tensor(r.value) for r in results]
+        with tf.control_dependencies([before for _, _, before in kept]):
+            applied = _after(apply(values))
+        with tf.control_dependencies([applied]):
+            return _after([v.assign(tf.where(used, v.read_value(), old)) for v, used, old in kept])
+
+    return tf.cond(tf.reduce_all(list({id(d): d for d in doubts}.values())), as_traced, as_dense)
+
+
+class Updater:
+    def __init__(self, options: GradientOptions, reduces: bool = True) -> None:
+        """Unless it `reduces`, it only adds up passes."""
+        self.options = options
+        self._reduces = reduces
+        passes = options.passes_per_step
+        self._window = Window(passes, options.average_passes) if passes > 1 else None
+        # After reduce() has added a pass to the window, until update(): whether it was the last.
+        self._is_due: Any = None
+
+    def reduce(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
+        """Reduces this rank's own gradients, so that the script may change them before update().
+
+        Until a window's last pass, it returns their sums so far.
+        """
+        sources = list(map(variable_behind, sources))
+        answers = [(Status.LOCAL, Result(gradient)) for gradient in gradients]
+        if self._window is None:
+            results = self._finalize(answers, list(map(Part, sources, gradients)))
+        else:
+            self._is_due, results = self._reduce_if_due(self._window, answers, sources)
+        for source, result in zip(sources, results, strict=True):
+            provenance.record(source, result)
+        return [result.value for result in results]
+
+    @_branches_for_any_variable()
+    def update(
+        self,
+        gradients: Sequence[Any],
+        variables: Sequence[Any],
+        apply: Apply,
+        skip: Callable[[], Any] = lambda: None,
+    ) -> Any:
+        """Calls `apply` with the final gradients, or else `skip` before a window's last pass."""
+        variables = list(map(variable_behind, variables))
+        answers = provenance.examine(gradients, variables)
+        if self._window is None:
+            parts = list(map(Part, variables, gradients))
+            return _apply(self._finalize(answers, parts), variables, apply)
+        is_due, self._is_due = self._is_due, None
+        if is_due is None:
+            is_due, results = self._reduce_if_due(self._window, answers, variables)
+        else:
+            results = [result for _, result in answers]
+            if (is_due.graph if tf.is_symbolic_tensor(is_due) else None) is not current_graph():
+                is_due = self._window.was_closed()
+        inside = _in_branch(apply)
+        return tf.cond(
+            is_due, lambda: _after(_apply(results, variables, inside)), lambda: _after(skip())
+        )
+
+    def _reduce_if_due(
+        self, window: Window, answers: list[tuple[Status, Result]], sources: list[Any]
+    ) -> tuple[Any, list[Result]]:
+        is_due, totals = window.add(
+            [Part(s, r.value) for s, (_, r) in zip(sources, answers, strict=True)]
+        )
+
+        def finalize() -> list[Result]:
+            parts = window.close(totals)
+            pairs = zip(answers, parts, strict=True)
+            return self._finalize([(status, Result(p.value)) for (status, _), p in pairs], parts)
+
+        if tf.executing_eagerly():
+            return is_due, finalize() if is_due else [Result(part.value) for part in totals]
+        # Both branches must give tensors in the same places, which the first to be traced decides.
+        template: list[Result] = []
+
+        def when_due() -> list[Any]:
+            template[:] = finalize()
+            return [field for result in template for field in result if field is not None]
+
+        def until_then() -> list[Any]:
+            stand_ins = [
+                Result(part.value, tf.constant(True), tf.constant(True)) for part in totals
+            ]
+            fields = zip(tf.nest.flatten(template), tf.nest.flatten(stand_ins), strict=True)
+            return [stand_in for field, stand_in in fields if field is not None]
+
+        outputs = iter(tf.compat.v1.cond(is_due, when_due, until_then, strict=True))
+        return is_due, [Result(*(f if f is None else next(outputs) for f in r)) for r in template]
+
+    def _finalize(self, answers: list[tuple[Status, Result]], parts: list[Part]) -> list[Result]:
+        options = self.options
+        local = {id(variable_behind(variable)) for variable in options.local_variables}
+        results = [result for _, result in answers]
+        if not self._reduces:
+            return results
+        chosen: dict[Status, list[int]] = {Status.LOCAL: [], Status.UNSURE: []}
+        for index, ((status, _), part) in enumerate(zip(answers, parts, strict=True)):
+            dtype = part.source.dtype
+            if id(part.source) in local:
+                if status is Status.LOCAL and options.scale_local_gradients:
+                    results[index] = Result(self._divided(part.value))
+            elif status is not Status.FINAL and (dtype.is_floating or dtype.is_complex):
+                chosen[status].append(index)
+        # An average leaves a result as it is, and is what the default asks for if it was none.
+        averaging = dataclasses.replace(
+            options, op=Average, predivide_factor=1.0, compression=Compression.none
+        )
+        for indices, how in zip(chosen.values(), (options, averaging), strict=True):
+            reduced = exchange([parts[index] for index in indices], how)
+            for index, result in zip(indices, reduced, strict=True):
+                results[index] = result
+        return results
+
+    def _divided(self, gradient: Any) -> Any:
+        if gradient is None:
+            return None
+        size = _ops.query(_ops.SIZE, self.options.process_set.process_set_id or 0)
+        return tf.math.scalar_mul(1 / tf.cast(size, gradient.dtype), gradient)

@@ -1,0 +1,72 @@
+"""The sums of the gradients of `backward_passes_per_step` passes. They are in no checkpoint."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from horovod.tensorflow._optim.exchange import Part
+
+
+def _zeroed(shape: Any, dtype: Any) -> Any:
+    """A variable that needs no initializer to be run, since a script would not know to."""
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        with tf.init_scope():
+            return tf.Variable(tf.zeros(shape, dtype), trainable=False)
+    with tf.init_scope():
+        zeros = tf.zeros(shape, dtype)
+        return tf.compat.v1.Variable(zeros, trainable=False, collections=[], use_resource=True)
+
+
+def _add(variable: Any, value: Any) -> Any:
+    """Returns the new value."""
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return tf.identity(variable.assign_add(value))
+    is_set = tf.compat.v1.is_variable_initialized(variable)
+    total = tf.cond(is_set, lambda: variable.read_value() + value, lambda: tf.identity(value))
+    with tf.control_dependencies([variable.assign(total, read_value=False)]):
+        return tf.identity(total)
+
+
+class Window:
+    def __init__(self, passes: int, averages: bool) -> None:
+        self._passes, self._averages = passes, averages
+        self._count: Any = None
+        self._sums: dict[int, tuple[Any, Any, Any]] = {}  # A source, its sum, and how many terms.
+
+    def add(self, parts: Sequence[Part]) -> tuple[Any, list[Part]]:
+        """Returns whether this pass is the last, and the sums so far."""
+        if self._count is None:
+            self._count = _zeroed([], tf.int64)
+        totals = []
+        for source, value, _ in parts:
+            if id(source) not in self._sums:
+                dtype = source.dtype.base_dtype
+                self._sums[id(source)] = source, _zeroed(source.shape, dtype), _zeroed([], tf.int64)
+            _, total, terms = self._sums[id(source)]
+            term = (
+                tf.zeros(total.shape, total.dtype) if value is None else tf.convert_to_tensor(value)
+            )
+            count = _add(terms, tf.constant(int(value is not None), tf.int64))
+            # With no order of its own, a graph runs only what its results need.
+            with tf.control_dependencies([count]):
+                totals.append(Part(source, _add(total, term), count > 0 if value is None else None))
+        with tf.control_dependencies([part.value for part in totals]):
+            return tf.equal(_add(self._count, tf.constant(1, tf.int64)) % self._passes, 0), totals
+
+    def was_closed(self) -> Any:
+        return tf.equal(self._count % self._passes, 0)
+
+    def close(self, totals: Sequence[Part]) -> list[Part]:
+        """Starts the next window, and returns what is to be reduced."""
+        resets = [
+            variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
+            for part in totals
+            for variable in self._sums[id(part.source)][1:]
+        ]
+        with tf.control_dependencies(resets):
+            return [
+                part._replace(
+                    value=part.value / self._passes if self._averages else tf.identity(part.value)
+                )
+                for part in totals
+            ]

@@ -1,0 +1,48 @@
+"""Reductions of compressed and of sparse tensors."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from horovod.common.arguments import check_compression
+from horovod.common.constants import ALLGATHER, WITHOUT_JOINED, Average, Sum
+from horovod.tensorflow import _ops
+from horovod.tensorflow._call import Call
+
+
+def on_device(device: str) -> Any:
+    return tf.device(device) if device else contextlib.nullcontext()
+
+
+def reduce_dense(call: Call, tensors: Sequence[Any], compression: Any, device: str) -> list[Any]:
+    check_compression(compression)
+    with on_device(device):
+        pairs = [compression.compress(tf.convert_to_tensor(tensor)) for tensor in tensors]
+        contexts = [context for _, context in pairs]
+        results = _ops.run(call, [compressed for compressed, _ in pairs])
+        return list(map(compression.decompress, results, contexts))
+
+
+def reduce_sparse(call: Call, slices: Any, device: str) -> Any:
+    """Every rank's rows, one rank after another, which add up to the result."""
+    if call.argument not in (Average, Sum):
+        raise NotImplementedError(
+            "an IndexedSlices takes only op=Average or op=Sum; make it dense, as by "
+            "sparse_as_dense=True"
+        )
+    with on_device(device):
+        gather = Call(ALLGATHER, call.process_set, flags=WITHOUT_JOINED, key=call.key)
+        indices = tf.convert_to_tensor(slices.indices)
+        values, all_indices, _ = _ops.run(gather, [slices.values, tf.cast(indices, tf.int64)])
+        scale = call.prescale * call.postscale
+        if scale != 1:
+            values = tf.cast(tf.cast(values, _wide(values.dtype)) * scale, values.dtype)
+        if call.argument == Average:
+            size = tf.cast(_ops.query(_ops.SIZE, call.process_set), values.dtype)
+            values = tf.truncatediv(values, size) if values.dtype.is_integer else values / size
+        return tf.IndexedSlices(values, tf.cast(all_indices, indices.dtype), slices.dense_shape)
+
+
+def _wide(dtype: Any) -> Any:
+    return tf.float64 if dtype.is_integer else dtype

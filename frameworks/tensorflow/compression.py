@@ -1,0 +1,57 @@
+"""Ways to make a tensor smaller for its journey."""
+
+from typing import Any, ClassVar
+
+import tensorflow as tf
+
+
+class Compressor:
+    """What `compression=` takes. Every rank's compressed tensor must have one shape and dtype."""
+
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        """Returns the tensor to send, and whatever `decompress` will need."""
+        raise NotImplementedError
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        """Undoes `compress` on the reduced tensor."""
+        raise NotImplementedError
+
+
+class _CastCompressor(Compressor):
+    dtype: ClassVar[Any] = None
+
+    @classmethod
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        if cls.dtype is None or tensor.dtype.base_dtype not in (tf.float32, tf.float64):
+            return tensor, None
+        return tf.cast(tensor, cls.dtype), tensor.dtype.base_dtype
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        return tensor if ctx is None else tf.cast(tensor, ctx)
+
+
+class NoneCompressor(_CastCompressor):
+    """Sends a tensor as it is."""
+
+
+class FP16Compressor(_CastCompressor):
+    """Sends float32 and float64 as float16."""
+
+    dtype = tf.float16
+
+
+class BF16Compressor(_CastCompressor):
+    """Sends float32 and float64 as bfloat16, which keeps float32's range."""
+
+    dtype = tf.bfloat16
+
+
+class Compression:
+    """The built-in compressors."""
+
+    none = NoneCompressor
+    fp16 = FP16Compressor
+    bf16 = BF16Compressor

@@ -1,0 +1,105 @@
+"""Giving every rank the root's variables, and sending Python objects."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+from horovod.common import collectives
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.tensorflow._internals import unconverted, variable_behind
+from horovod.tensorflow._optim.buckets import by_size
+from horovod.tensorflow._reductions import on_device
+from horovod.tensorflow.mpi_ops import broadcast_
+
+__all__ = [
+    "BroadcastGlobalVariablesHook", "allgather_object", "broadcast_global_variables",
+    "broadcast_object", "broadcast_object_fn", "broadcast_variables",
+]  # fmt: skip
+
+# A broadcast's result exists beside the variables until it is assigned.
+_BYTES_AT_ONCE = 64 << 20
+
+
+@unconverted
+def broadcast_variables(
+    variables: Iterable[Any],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+    inplace: bool = False,
+) -> Any:
+    """Gives the variables the root's values. In a graph, returns the op that does so.
+
+    `inplace` is unused.
+    """
+    targets = [variable_behind(variable) for variable in variables]
+    if tf.executing_eagerly():
+        kinds = [f"variable {i}, {v.dtype.name}{list(v.shape)}" for i, v in enumerate(targets)]
+        collectives.require_same(kinds, "broadcast_variables", None, process_set)
+    assignments = [
+        tf.group(broadcast_([targets[index] for index in part], root_rank, None, process_set))
+        for part in by_size(targets, range(len(targets)), _BYTES_AT_ONCE)
+    ]
+    return None if tf.executing_eagerly() else tf.group(assignments)
+
+
+def broadcast_global_variables(root_rank: int) -> Any:
+    """The op that gives all of a `tf.compat.v1` graph's global variables the root's values."""
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        raise RuntimeError(
+            "there are no global variables in eager mode; call "
+            "broadcast_variables(model.variables, root_rank)"
+        )
+    return broadcast_variables(tf.compat.v1.global_variables(), root_rank)
+
+
+class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
+    """Broadcasts the global variables once a session has initialized or restored them."""
+
+    def __init__(self, root_rank: int, device: str = "") -> None:
+        self.root_rank = root_rank
+        self.device = device
+        self.bcast_op: Any = None
+
+    def begin(self) -> None:
+        if self.bcast_op is None or self.bcast_op.graph is not tf.compat.v1.get_default_graph():
+            with on_device(self.device):
+                self.bcast_op = broadcast_global_variables(self.root_rank)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        session.run(self.bcast_op)
+
+
+@unconverted
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns the root's `obj`, which must be picklable, at once. `session` is unused."""
+    return collectives.broadcast_object(obj, root_rank, name, process_set)
+
+
+def broadcast_object_fn(
+    root_rank: int = 0,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Callable[[Any], Any]:
+    """`broadcast_object`, with all but the object given."""
+    return functools.partial(
+        broadcast_object, root_rank=root_rank, name=name, process_set=process_set
+    )
+
+
+@unconverted
+def allgather_object(
+    obj: Any,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    """Returns every rank's `obj`, which must be picklable, at once. `session` is unused."""
+    return collectives.allgather_object(obj, name, process_set)

@@ -1,0 +1,252 @@
+"""The collectives on TensorFlow's tensors, in eager mode and in graphs. All are differentiable.
+
+Ranks match operations by `name`. Unnamed ones must be called, or be added to their function, in the
+same order on every rank.
+"""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+from horovod.common.arguments import check_process_set
+from horovod.common.collectives import resolve_op
+from horovod.common.constants import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BROADCAST,
+    REDUCESCATTER,
+    Average,
+)
+from horovod.common.job import Job
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.common.surface import *  # noqa: F403
+from horovod.tensorflow import _ops
+from horovod.tensorflow._call import NAMES, Call, key_for, part_of
+from horovod.tensorflow._internals import unconverted, variable_behind
+from horovod.tensorflow._reductions import reduce_dense, reduce_sparse
+from horovod.tensorflow.compression import Compression
+
+HOROVOD_PROCESS_SET_ERROR_INIT = -1
+HOROVOD_PROCESS_SET_ERROR_UNKNOWN_SET = -2
+
+
+def _call(
+    collective: int,
+    name: str | None,
+    ignore_name_scope: bool,
+    process_set: ProcessSet,
+    argument: int = 0,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+) -> Call:
+    check_process_set(process_set)
+    if process_set.process_set_id is None:
+        raise ValueError(f"{process_set} is not registered; pass it to init() or add_process_set()")
+    try:
+        numbers = operator.index(argument), float(prescale), float(postscale)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{NAMES[collective]}: op and root_rank must be ints, and the scale factors floats, "
+            f"not {argument!r}, {prescale!r} and {postscale!r}"
+        ) from None
+    key = key_for(NAMES[collective], name, ignore_name_scope)
+    return Call(collective, process_set.process_set_id, *numbers, key=key)
+
+
+def _group(tensors: Iterable[Any]) -> list[Any]:
+    if tf.is_tensor(tensors) or not isinstance(tensors, Iterable):
+        raise TypeError(f"tensors must be a list of tensors, not {type(tensors).__name__}")
+    return list(tensors)
+
+
+@unconverted
+def allreduce(
+    tensor: Any,
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+) -> Any:
+    """The average of all ranks' tensors, or what `op` says. An IndexedSlices stays one."""
+    return grouped_allreduce(
+        [tensor], None, device_dense, device_sparse, compression, resolve_op(op, average),
+        prescale_factor, postscale_factor, process_set, ignore_name_scope, name,
+    )[0]  # fmt: skip
+
+
+@unconverted
+def grouped_allreduce(
+    tensors: Iterable[Any],
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    name: str | None = None,
+) -> list[Any]:
+    """`allreduce` of several tensors, as one operation."""
+    tensors = _group(tensors)
+    numbers = resolve_op(op, average), prescale_factor, postscale_factor
+    call = _call(ALLREDUCE, name, ignore_name_scope, process_set, *numbers)
+    dense = [tensor for tensor in tensors if not isinstance(tensor, tf.IndexedSlices)]
+    results = iter(reduce_dense(call, dense, compression, device_dense))
+    return [
+        reduce_sparse(call._replace(key=part_of(call.key, str(index))), tensor, device_sparse)
+        if isinstance(tensor, tf.IndexedSlices)
+        else next(results)
+        for index, tensor in enumerate(tensors)
+    ]
+
+
+@unconverted
+def allgather(
+    tensor: Any,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """All ranks' tensors, joined along the first dimension, in which they may differ."""
+    return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
+
+
+@unconverted
+def grouped_allgather(
+    tensors: Iterable[Any],
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    """`allgather` of several tensors, as one operation."""
+    return _ops.run(_call(ALLGATHER, name, ignore_name_scope, process_set), _group(tensors))[:-1]
+
+
+@unconverted
+def broadcast(
+    tensor: Any,
+    root_rank: int,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """The root's tensor. Every rank gives one of the same shape and type."""
+    return _ops.run(_call(BROADCAST, name, ignore_name_scope, process_set, root_rank), [tensor])[0]
+
+
+@unconverted
+def broadcast_(
+    variables: Iterable[Any],
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    """Assigns the root's values to the variables, and returns those values."""
+    targets = [variable_behind(variable) for variable in _group(variables)]
+    values = _ops.run(_call(BROADCAST, name, False, process_set, root_rank), targets)
+    return [
+        tf.identity(target.assign(value)) for target, value in zip(targets, values, strict=True)
+    ]
+
+
+@unconverted
+def alltoall(
+    tensor: Any,
+    splits: Any = None,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Sends each rank its share of the rows, and joins those that arrive.
+
+    With `splits`, the rows for each rank, it also returns how many came from each.
+    """
+    if splits is not None:
+        splits = tf.convert_to_tensor(splits, dtype_hint=tf.int32)
+        if not splits.dtype.is_integer or splits.shape.rank not in (1, None):
+            raise ValueError(f"splits must be a vector of ints, not {splits!r}")
+    result, rows = _ops.run(_call(ALLTOALL, name, ignore_name_scope, process_set), [tensor], splits)
+    return result if splits is None else (result, tf.cast(rows[0], tf.int32))
+
+
+@unconverted
+def reducescatter(
+    tensor: Any,
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = Average,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Any:
+    """This rank's share of the rows of the reduction. The low ranks get the extra rows."""
+    numbers = op, prescale_factor, postscale_factor
+    call = _call(REDUCESCATTER, name, ignore_name_scope, process_set, *numbers)
+    return reduce_dense(call, [tensor], compression, device_dense)[0]
+
+
+@unconverted
+def grouped_reducescatter(
+    tensors: Iterable[Any],
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Any]:
+    """`reducescatter` of several tensors, as one operation."""
+    call = _call(REDUCESCATTER, None, False, process_set, op, prescale_factor, postscale_factor)
+    return reduce_dense(call, _group(tensors), compression, device_dense)
+
+
+@unconverted
+def join() -> Any:
+    """Says that this rank has run out of data, and gives the rank that was the last to say so.
+
+    Meanwhile the others' allreduces go on without it, and an average still divides by `size()`.
+    """
+    Job.epoch += 1
+    return _ops.join()
+
+
+@unconverted
+def rank_op(name: str | None = None) -> Any:
+    """`rank()`, as it is when the graph runs."""
+    return _ops.query(_ops.RANK, 0, name)
+
+
+@unconverted
+def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
+    """The size of a process set, as it is when the graph runs."""
+    return _ops.query(_ops.SIZE, process_set_id, name)
+
+
+@unconverted
+def local_rank_op(name: str | None = None) -> Any:
+    """`local_rank()`, as it is when the graph runs."""
+    return _ops.query(_ops.LOCAL_RANK, 0, name)
+
+
+@unconverted
+def local_size_op(name: str | None = None) -> Any:
+    """`local_size()`, as it is when the graph runs."""
+    return _ops.query(_ops.LOCAL_SIZE, 0, name)
+
+
+@unconverted
+def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Any:
+    """1 if this rank is in the set when the graph runs, 0 if not, or one of the two error codes."""
+    return _ops.query(_ops.IS_INCLUDED, process_set_id, name)

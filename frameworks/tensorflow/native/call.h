@@ -1,0 +1,43 @@
+// What the kernels and XLA's handler share.
+#pragma once
+
+#include <horovod/horovod.hpp>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace hvd::tensorflow {
+
+// An op's arguments. They come as an input, since TensorFlow keeps a kernel for ever for each set
+// of attributes, and has no attribute of type double. The text is the fields in order, with spaces.
+struct Call {
+  explicit Call(std::string_view text);
+
+  // It points into this call and the tensors.
+  [[nodiscard]] hvd_request request(std::span<const hvd_tensor> inputs,
+                                    std::span<const hvd_tensor> outputs) const;
+
+  [[nodiscard]] bool keeps_shape() const {
+    return collective == HVD_ALLREDUCE || collective == HVD_BROADCAST;
+  }
+
+  int collective = 0;
+  int process_set = 0;
+  int argument = 0;  // The op or the root; for alltoall, whether it has splits.
+  double prescale = 1;
+  double postscale = 1;
+  uint32_t flags = 0;
+  int by_iteration = 0;  // Iterations of a loop may overlap, so each needs a name of its own.
+  std::string key;       // The rest of the text. Empty means unnamed.
+};
+
+// `numbers` gives a library's own number for each hvd_dtype.
+int32_t find_dtype(std::span<const int> numbers, int number);
+
+// TensorFlow's and XLA's error code for an exception.
+int code_of(const std::exception& error);
+
+// One of TensorFlow's libraries' symbols, or null.
+void* find_in_tensorflow(const char* symbol);
+
+}  // namespace hvd::tensorflow

@@ -1,0 +1,88 @@
+#include "kernels.h"
+
+#include <array>
+
+#include "completions.h"
+#include "transfer.h"
+
+namespace hvd::tensorflow {
+
+template <bool OnGpu>
+void run_blocking(void* /*kernel*/, TF_OpKernelContext* raw) {
+  const Context context(raw, OnGpu);
+  std::shared_ptr<Transfer> transfer;
+  context.guarded([&] {
+    transfer = std::make_shared<Transfer>(context);
+    transfer->submit(HVD_WAIT_FOLLOWS);
+    transfer->finish(context);
+  });
+  // After an interrupted wait, the operation goes on.
+  if (transfer && hvd_is_done(transfer->handle()) == 0) {
+    when_done(transfer->handle(), [transfer] { hvd_wait(transfer->handle()); });
+  }
+}
+
+// `done` points at a std::function on the caller's stack, so the C API alone cannot finish later.
+// That it is this type shows in the name of the method that it is passed to.
+bool can_finish_later() {
+  return find_in_tensorflow(
+             "_ZN10tensorflow16ThreadPoolDevice12ComputeAsyncEPNS_13AsyncOpKernelEPNS_"
+             "15OpKernelContextESt8functionIFvvEE") != nullptr;
+}
+
+template <bool OnGpu>
+void run_async(void* /*kernel*/, TF_OpKernelContext* raw, TF_AsyncOpKernelDoneCallback* callback) {
+  std::function<void()> done = *reinterpret_cast<std::function<void()>*>(callback);
+  const Context context(raw, OnGpu);
+  std::shared_ptr<Transfer> transfer;
+  context.guarded([&] {
+    auto started = std::make_shared<Transfer>(context);
+    // A lone op may be all that the graph is waiting for. Those that follow it wait to be fused.
+    started->submit(has_pending_operations() ? 0 : HVD_URGENT);
+    transfer = std::move(started);
+  });
+  if (!transfer) return done();
+  hvd_handle handle = transfer->handle();
+  when_done(handle, [raw, transfer = std::move(transfer), done = std::move(done)]() mutable {
+    const Context later(raw, OnGpu);
+    later.guarded([&] { transfer->finish(later); });
+    transfer.reset();  // So that the next ops can reuse the tensors.
+    done();
+  });
+}
+
+template void run_blocking<false>(void*, TF_OpKernelContext*);
+template void run_blocking<true>(void*, TF_OpKernelContext*);
+template void run_async<false>(void*, TF_OpKernelContext*, TF_AsyncOpKernelDoneCallback*);
+template void run_async<true>(void*, TF_OpKernelContext*, TF_AsyncOpKernelDoneCallback*);
+
+void run_join(void* /*kernel*/, TF_OpKernelContext* raw) {
+  const Context context(raw, false);
+  context.guarded([&] { context.set_scalar(horovod::join()); });
+}
+
+// Its input is a question, as numbered in _ops.py, and a process set.
+void run_query(void* /*kernel*/, TF_OpKernelContext* raw) {
+  const Context context(raw, false);
+  context.guarded([&] {
+    const TensorPtr input = context.input(0);
+    if (TF_TensorByteSize(input.get()) != 2 * sizeof(int32_t)) {
+      throw horovod::Exception(HVD_INVALID_ARGUMENT, "process_set_id must be one int");
+    }
+    const auto* const words = static_cast<const int32_t*>(TF_TensorData(input.get()));
+    int32_t size = 0;
+    int32_t position = 0;
+    const hvd_status status = hvd_get_process_set(words[1], &size, &position);
+    constexpr int32_t kIsIncluded = 4;
+    if (words[0] == kIsIncluded) {  // Horovod's codes.
+      const int32_t failure = status == HVD_NOT_INITIALIZED ? -1 : -2;
+      return context.set_scalar(status == HVD_OK ? static_cast<int32_t>(position >= 0) : failure);
+    }
+    horovod::check(status);
+    const hvd_place place = horovod::place();
+    const std::array answers{place.rank, size, place.local_rank, place.local_size};
+    context.set_scalar(answers.at(static_cast<size_t>(words[0])));
+  });
+}
+
+}  // namespace hvd::tensorflow

@@ -1,0 +1,149 @@
+#include "transfer.h"
+
+#include <algorithm>
+
+namespace hvd::tensorflow {
+namespace {
+
+template <typename T>
+std::span<T> elements_of(const TensorPtr& tensor) {
+  return {static_cast<T*>(TF_TensorData(tensor.get())),
+          TF_TensorByteSize(tensor.get()) / sizeof(T)};
+}
+
+Call read_call(const Context& context) {
+  const TensorPtr tensor = context.input(TF_NumInputs(context.get()) - 1);
+  const auto text = elements_of<const char>(tensor);
+  Call call({text.data(), text.size()});
+  if (call.by_iteration != 0 && TF_GetFrameId(context.get()) != 0) {
+    call.key += " in loop " + std::to_string(TF_GetFrameId(context.get())) + ", iteration " +
+                std::to_string(TF_GetIterId(context.get()));
+  }
+  return call;
+}
+
+}  // namespace
+
+// ---- Context ----
+
+void Context::check() const {
+  if (TF_GetCode(status_.get()) != 0) throw std::runtime_error(TF_Message(status_.get()));
+}
+
+TensorPtr Context::input(int index) const {
+  TF_Tensor* tensor = nullptr;
+  TF_GetInput(context_, index, &tensor, status_.get());
+  check();
+  return TensorPtr(tensor);
+}
+
+bool Context::is_on_gpu(int input) const {
+  return has_gpu_ && !TF_IsHostMemoryInput(context_, input, status_.get());
+}
+
+TensorPtr Context::allocate(int output, std::span<const int64_t> shape) const {
+  const TF_DataType type = TF_ExpectedOutputDataType(context_, output);
+  size_t bytes = TF_DataTypeSize(type);
+  for (const int64_t size : shape) bytes *= static_cast<size_t>(size);
+  TensorPtr tensor(TF_AllocateOutput(context_, output, type, shape.data(),
+                                     static_cast<int>(shape.size()), bytes, status_.get()));
+  check();
+  return tensor;
+}
+
+TensorPtr Context::allocate_like(int index, std::span<const int64_t> shape) const {
+  int forwarded = 0;
+  TensorPtr tensor(TF_ForwardInputOrAllocateOutput(context_, &index, 1, index, shape.data(),
+                                                   static_cast<int>(shape.size()), &forwarded,
+                                                   status_.get()));
+  check();
+  return tensor;
+}
+
+void Context::set_scalar(int32_t value) const { elements_of<int32_t>(allocate(0, {}))[0] = value; }
+
+// ---- Transfer ----
+
+Transfer::Transfer(const Context& context) : call_(read_call(context)) {
+  int count = TF_NumInputs(context.get()) - 1;
+  if (call_.collective == HVD_ALLTOALL) {
+    const TensorPtr splits = context.input(--count);
+    std::ranges::copy(elements_of<int64_t>(splits), std::back_inserter(splits_));
+  }
+  for (int index = 0; index < count; ++index) add_tensor(context, index);
+}
+
+void Transfer::add_tensor(const Context& context, int index) {
+  TensorPtr input = context.input(index);
+  std::vector<int64_t>& shape = shapes_.emplace_back();
+  for (int axis = 0; axis < TF_NumDims(input.get()); ++axis) {
+    shape.push_back(TF_Dim(input.get(), axis));
+  }
+  const int type = static_cast<int>(TF_TensorType(input.get()));
+  hvd_tensor view{
+      TF_TensorData(input.get()),   shape.data(), nullptr, static_cast<int32_t>(shape.size()),
+      find_dtype(kDataTypes, type), HVD_CPU,      0,       nullptr};
+  if (context.is_on_gpu(index)) {
+    if (!gpu_) horovod::check(hvd_current_gpu(&gpu_.emplace()));
+    view.device_type = HVD_CUDA;
+    view.device_index = *gpu_;
+  }
+  inputs_.push_back(view);
+  if (call_.keeps_shape()) {
+    input.reset();  // Or our own reference would keep its memory from being reused.
+    view.data = TF_TensorData(tensors_.emplace_back(context.allocate_like(index, shape)).get());
+    outputs_.push_back(view);
+    input = context.input(index);
+  }
+  tensors_.push_back(std::move(input));
+}
+
+// The C API does not give TensorFlow's stream, on which a new tensor's memory may still be in use.
+void Transfer::settle_gpu() const {
+  if (gpu_) horovod::check(hvd_synchronize_gpu(*gpu_));
+}
+
+void Transfer::submit(uint32_t flags) {
+  hvd_request request = call_.request(inputs_, outputs_);
+  request.flags |= flags;
+  if (call_.collective == HVD_ALLTOALL && call_.argument != 0) {
+    static constexpr int64_t kNoSplit = 0;  // Null would mean equal shares.
+    request.splits = splits_.empty() ? &kNoSplit : splits_.data();
+    request.split_count = static_cast<int32_t>(splits_.size());
+  }
+  settle_gpu();
+  handle_ = horovod::Handle(request);
+}
+
+void Transfer::finish(const Context& context) {
+  handle_.wait();
+  if (call_.keeps_shape()) return;
+  const auto count = static_cast<int32_t>(inputs_.size());
+  std::vector<TensorPtr> results;
+  for (int32_t index = 0; index < count; ++index) {
+    hvd_tensor like{};
+    horovod::check(hvd_describe_output(handle(), index, &like));
+    results.push_back(context.allocate(index, {like.shape, static_cast<size_t>(like.ndim)}));
+  }
+  settle_gpu();
+  for (int32_t index = 0; const TensorPtr& result : results) {
+    horovod::check(hvd_move_output(handle(), index++, TF_TensorData(result.get()), nullptr));
+  }
+  settle_gpu();
+  if (call_.collective != HVD_REDUCESCATTER) give_rows(context);
+}
+
+void Transfer::give_rows(const Context& context) const {
+  const auto count = static_cast<int32_t>(inputs_.size());
+  std::vector<int64_t> table;
+  int32_t ranks = 0;
+  for (int32_t index = 0; index < count; ++index) {
+    const int64_t* rows = nullptr;
+    horovod::check(hvd_received_rows(handle(), index, &rows, &ranks));
+    table.insert(table.end(), rows, rows + ranks);
+  }
+  const TensorPtr output = context.allocate(count, std::array<int64_t, 2>{count, ranks});
+  std::ranges::copy(table, elements_of<int64_t>(output).begin());
+}
+
+}  // namespace hvd::tensorflow

@@ -1,0 +1,117 @@
+// The start of each structure of XLA's FFI that we use. XLA only ever appends to them. A test
+// compares these layouts with the real header's.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace hvd::xla {
+
+struct Error;
+struct CallFrame;
+using Handler = Error*(CallFrame*);
+
+struct Extension {
+  size_t struct_size;
+  int type;
+  Extension* next;
+};
+
+// Every structure with a size starts so.
+struct Header {
+  size_t struct_size;
+  Extension* extension;
+};
+
+struct Version {
+  Header header;
+  int major;
+  int minor;
+};
+
+struct Metadata {
+  size_t struct_size;
+  Version version;
+  uint32_t traits;
+};
+
+struct MetadataExtension {
+  static constexpr int kType = 1;
+  Extension base;
+  Metadata* metadata;
+};
+
+struct Text {
+  const char* data;
+  size_t size;
+};
+
+struct Buffer {
+  Header header;
+  int dtype;
+  void* data;
+  int64_t rank;
+  int64_t* dims;
+};
+
+struct Buffers {
+  Header header;
+  int64_t size;
+  int* types;
+  Buffer** items;
+};
+
+// Ours has one, a string.
+struct Attributes {
+  Header header;
+  int64_t size;
+  int* types;
+  Text** names;
+  Text** items;
+};
+
+struct ErrorArguments {
+  Header header;
+  const char* message;
+  int code;
+};
+
+struct RegisterArguments {
+  Header header;
+  Text name;
+  Text platform;
+  Handler* instantiate;
+  Handler* prepare;
+  Handler* initialize;
+  Handler* execute;
+  void* rest[4];  // More stages in some versions, and then the traits. Zero means none.
+};
+
+struct StreamArguments {
+  Header header;
+  void* context;
+  void* stream;
+};
+
+struct Api {
+  Header header;
+  Version version;
+  const void* internal;
+  Error* (*create_error)(ErrorArguments*);
+  void* describe_error;
+  void* destroy_error;
+  Error* (*register_handler)(RegisterArguments*);
+  Error* (*get_stream)(StreamArguments*);
+};
+
+struct CallFrame {
+  Header header;
+  const Api* api;
+  void* context;
+  int stage;
+  Buffers arguments;
+  Buffers results;
+  Attributes attributes;
+};
+
+}  // namespace hvd::xla

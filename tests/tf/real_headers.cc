@@ -1,0 +1,41 @@
+// Compiles only if our declarations agree with TensorFlow's and XLA's own.
+#if __has_include("tensorflow/c/kernels.h")
+// clang-format off
+#include "tensorflow/c/kernels.h"
+#include "tensorflow/c/ops.h"
+#include "tensorflow_api.h"
+#include "transfer.h"
+// clang-format on
+
+constexpr std::array<int, 15> kInTensorFlow{
+    TF_BOOL,   TF_INT8, TF_INT16,    TF_INT32, TF_INT64,  TF_UINT8,     TF_UINT16,    TF_UINT32,
+    TF_UINT64, TF_HALF, TF_BFLOAT16, TF_FLOAT, TF_DOUBLE, TF_COMPLEX64, TF_COMPLEX128};
+static_assert(hvd::tensorflow::kDataTypes == kInTensorFlow);
+#elif defined(NEEDS_TENSORFLOW)
+#error "TensorFlow's headers are missing"
+#endif
+
+#ifdef NEEDS_XLA
+#include "xla/ffi/api/c_api.h"
+#include "xla_api.h"
+
+#define SAME(ours, field, theirs, their_field) \
+  static_assert(offsetof(hvd::xla::ours, field) == offsetof(XLA_FFI_##theirs, their_field))
+
+SAME(Version, minor, Api_Version, minor_version);
+SAME(Metadata, traits, Metadata, traits);
+SAME(MetadataExtension, metadata, Metadata_Extension, metadata);
+SAME(Buffer, dims, Buffer, dims);
+SAME(Buffers, items, Args, args);
+SAME(Buffers, items, Rets, rets);
+SAME(Attributes, items, Attrs, attrs);
+SAME(ErrorArguments, code, Error_Create_Args, errc);
+SAME(RegisterArguments, execute, Handler_Register_Args, bundle.execute);
+SAME(StreamArguments, stream, Stream_Get_Args, stream);
+SAME(Api, create_error, Api, XLA_FFI_Error_Create);
+SAME(Api, register_handler, Api, XLA_FFI_Handler_Register);
+SAME(Api, get_stream, Api, XLA_FFI_Stream_Get);
+SAME(CallFrame, context, CallFrame, ctx);
+SAME(CallFrame, attributes, CallFrame, attrs);
+static_assert(sizeof(hvd::xla::RegisterArguments) >= sizeof(XLA_FFI_Handler_Register_Args));
+#endif
