@@ -49,8 +49,10 @@ class Team:
         folder: Path,
         size: int = 2,
         enter: Callable[[list[str]], list[str]] = list,
+        suspends: bool = True,
     ) -> None:
         folder.mkdir()
+        self._suspends = suspends
         self._size = size
         environment = os.environ | {
             "BENCHMARK_FOLDER": str(folder),
@@ -87,7 +89,7 @@ class Team:
         return json.loads(line)
 
     def _signal(self, number: int) -> None:
-        for pid in self._pids if self._launcher.poll() is None else ():
+        for pid in self._pids if self._suspends and self._launcher.poll() is None else ():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 

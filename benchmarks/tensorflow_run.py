@@ -62,7 +62,8 @@ def main() -> None:
         for number, (name, command) in enumerate(found.items()):
             if not Path(command[0]).exists():
                 sys.exit(f"{name} needs {command[0]}; `make bench-tensorflow` installs it")
-            teams[name] = Team(command, folder / str(number))
+            # That one would miss its heartbeats, and it sleeps between its turns.
+            teams[name] = Team(command, folder / str(number), suspends=name != MIRRORED)
             stack.callback(teams[name].close)
             teams[name].connect()
         rows = [compete(teams, workload, arguments.rounds) for workload in TARGETS]

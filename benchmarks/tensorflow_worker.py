@@ -77,7 +77,7 @@ class Fit:
     def sample(self) -> float:
         ends = []
         clock = tf.keras.callbacks.LambdaCallback(
-            on_batch_end=lambda *_: ends.append(time.perf_counter())
+            on_batch_end=lambda batch, logs: ends.append(time.perf_counter())
         )
         self._model.fit(self._data, steps_per_epoch=1 + self._STEPS, verbose=0, callbacks=[clock])
         return float(ends[-1] - ends[0]) / self._STEPS
