@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from horovod.common.collectives import allgather_object
 from horovod.keras import _optimizer
 from horovod.keras._flavour import backend, keras
 
@@ -25,6 +26,16 @@ def _state_of(model: Any) -> list[Any]:
     return list({id(variable): variable for variable in variables}.values())
 
 
+def _compare(model: Any) -> list[tuple[bool, int]]:
+    """For each rank: whether all of its layers are built, and how many variables it has."""
+    is_built = all(layer.built for layer in model._flatten_layers())
+    return allgather_object((is_built, len(_state_of(model))), "BroadcastGlobalVariablesCallback")
+
+
+def _are_built_alike(everyones: list[tuple[bool, int]]) -> bool:
+    return set(everyones) == {(True, everyones[0][1])}
+
+
 class FirstBroadcast:
     def __init__(self, root_rank: int, device: str, local_variables: list[Any]) -> None:
         self.is_done = False
@@ -35,7 +46,7 @@ class FirstBroadcast:
     def before_training(self, model: Any) -> None:
         if self.is_done:
             return
-        if all(layer.built for layer in model._flatten_layers()):
+        if _are_built_alike(_compare(model)):
             self.now(model)
         else:
             self._hook_first_step(model)
@@ -43,15 +54,23 @@ class FirstBroadcast:
     def now(self, model: Any) -> None:
         self.is_done = True
         self._unhook()
+        local = set(map(id, self._local))
+        variables = [variable for variable in _state_of(model) if id(variable) not in local]
         with backend.outside_traces():
-            # The root may have slots from a checkpoint, and the others none yet.
-            if hasattr(getattr(model, "optimizer", None), "apply_gradients"):
-                _optimizer.build(model.optimizer, model.trainable_variables)
-            local = set(map(id, self._local))
-            variables = [variable for variable in _state_of(model) if id(variable) not in local]
-            backend.run(
-                keras, backend.broadcast_variables(variables, self._root_rank, self._device)
-            )
+            done = backend.broadcast_variables(variables, self._root_rank, self._device)
+            backend.run(keras, done)
+
+    def _before_eager_step(self, model: Any, data: Any) -> None:
+        """If it cannot build everything, the broadcast follows the step."""
+        if not model.built and type(model).call is not keras.Model.call:
+            model(keras.utils.unpack_x_y_sample_weight(data)[0])
+        everyones = _compare(model)
+        is_built = all(built for built, _ in everyones)
+        # The root may have slots from a checkpoint, and the others none yet.
+        if is_built and not _are_built_alike(everyones) and model.optimizer is not None:
+            _optimizer.build(model.optimizer, model.trainable_variables)
+        if _are_built_alike(_compare(model)):
+            self.now(model)
 
     def _hook_first_step(self, model: Any) -> None:
         attributes, plain = vars(model), model.train_step
@@ -62,11 +81,8 @@ class FirstBroadcast:
 
         @backend.unconverted
         def before(data: Any) -> None:
-            if self.is_done or backend.is_tracing():
-                return
-            if not model.built and type(model).call is not keras.Model.call:
-                model(keras.utils.unpack_x_y_sample_weight(data)[0])
-            self.now(model)
+            if not self.is_done and not backend.is_tracing():
+                self._before_eager_step(model, data)
 
         # Once a step has been traced, its variables exist, and it has not yet run.
         @backend.unconverted

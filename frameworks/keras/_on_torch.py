@@ -43,6 +43,10 @@ def is_tracing() -> bool:
     return False
 
 
+def have_values(variables: list[Any]) -> bool:
+    return True
+
+
 def moments(inputs: Tensor, axes: Sequence[int], mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """The mean and the variance over all ranks, with `axes` kept."""
     weights = torch.ones_like(inputs) if mask is None else torch.ones_like(inputs) * mask[..., None]
@@ -66,7 +70,7 @@ class Updater:
 
     def __init__(self, options: GradientOptions) -> None:
         self.options = options
-        self._passes = 0
+        self._passes: dict[int, int] = {}
         self._sums: dict[int, Tensor] = {}
 
     @torch.compiler.disable
@@ -76,20 +80,22 @@ class Updater:
         with torch.no_grad():
             values = [None if gradient is None else gradient.to_dense() for gradient in gradients]
             if self.options.passes_per_step > 1:
-                self._add(values, variables)
-                if self._passes % self.options.passes_per_step:
+                if self._add(values, variables) % self.options.passes_per_step:
                     return None
                 divisor = self.options.passes_per_step if self.options.average_passes else 1
                 sums = [self._sums.pop(id(variable), None) for variable in variables]
                 values = [None if total is None else total / divisor for total in sums]
-            reduced = self._reduce(values, variables)
+            reduced = self._reduce(values, variables) if self.options.takes_part() else values
         return apply(reduced)
 
-    def _add(self, values: list[Any], variables: Sequence[Any]) -> None:
-        self._passes += 1
+    def _add(self, values: list[Any], variables: Sequence[Any]) -> int:
+        """Returns how many passes these variables have had."""
+        passes = 1 + max(self._passes.get(id(variable), 0) for variable in variables)
+        self._passes |= dict.fromkeys(map(id, variables), passes)
         for value, variable in zip(values, variables, strict=True):
             if value is not None:
                 self._sums[id(variable)] = value + self._sums.get(id(variable), 0)
+        return passes
 
     def _reduce(self, values: list[Any], variables: Sequence[Any]) -> list[Any]:
         options = self.options

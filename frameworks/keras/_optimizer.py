@@ -110,6 +110,16 @@ def _reducing_compute(plain: Callable[..., Any], updater: Any) -> Callable[..., 
     return compute
 
 
+def _reducing_get_gradients(plain: Callable[..., Any], updater: Any) -> Callable[..., Any]:
+    """The same, for `legacy` in a v1 graph."""
+
+    @functools.wraps(plain)
+    def get_gradients(self: Any, loss: Any, params: Any) -> Any:
+        return updater.reduce(plain(self, loss, params), list(params))
+
+    return get_gradients
+
+
 @functools.cache
 def _teach_loss_scalers(package: Any) -> None:
     """`compile()` puts one around a wrapped optimizer, and it skips a step whose gradients are not
@@ -154,6 +164,8 @@ def distribute(optimizer: Any, options: GradientOptions) -> Any:
         members["apply_gradients"] = _reducing_apply_gradients(base.apply_gradients)
         name = "compute_gradients" if hasattr(base, "compute_gradients") else "_compute_gradients"
         members[name] = _reducing_compute(getattr(base, name), updater)
+        if hasattr(base, "get_gradients"):
+            members["get_gradients"] = _reducing_get_gradients(base.get_gradients, updater)
     wrapper: Any = object.__new__(type(base)(base.__name__, (base,), members))
     object.__setattr__(wrapper, "__dict__", optimizer.__dict__)
     return wrapper

@@ -8,7 +8,7 @@ import numpy as np
 
 from horovod.common import basics, collectives
 from horovod.keras._broadcast import FirstBroadcast
-from horovod.keras._flavour import keras
+from horovod.keras._flavour import IS_KERAS_3, keras
 
 __all__ = [
     "BestModelCheckpoint", "BroadcastGlobalVariablesCallback", "LearningRateScheduleCallback",
@@ -79,6 +79,15 @@ class MetricAverageCallback(_Callback):
             logs[name] = mean if mean.ndim else float(mean)
 
 
+def _assign(variable: Any, value: Any) -> None:
+    # Keras 2's also works in a v1 graph.
+    variable.assign(value) if IS_KERAS_3 else keras.backend.set_value(variable, value)
+
+
+def _value_of(variable: Any) -> Any:
+    return variable.numpy() if IS_KERAS_3 else keras.backend.get_value(variable)
+
+
 def _velocities(optimizer: Any, variables: list[Any]) -> list[Any]:
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     if hasattr(optimizer, "get_slot_names"):
@@ -125,7 +134,7 @@ class LearningRateScheduleCallback(_Callback):
                 f"{type(self).__name__} cannot set the rate of an optimizer that has a schedule; "
                 "give it a number as its learning_rate"
             )
-        return float(rate.numpy())
+        return float(_value_of(rate))
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self.steps_per_epoch = self.steps_per_epoch or (self.params or {}).get("steps")
@@ -145,11 +154,11 @@ class LearningRateScheduleCallback(_Callback):
         if not self.staircase:
             epoch += batch / (self.steps_per_epoch or 1)
         old, new = self._rate(), self.initial_lr * self.multiplier(epoch)
-        self.model.optimizer.learning_rate.assign(new)
+        _assign(self.model.optimizer.learning_rate, new)
         # Not by changing the momentum for a step, since a traced function would keep that for ever.
         if self.momentum_correction and old not in (0, self._rate()):
             for velocity in _velocities(self.model.optimizer, self.model.trainable_variables):
-                velocity.assign(velocity * (new / old))
+                _assign(velocity, (velocity if IS_KERAS_3 else _value_of(velocity)) * (new / old))
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if logs is not None:

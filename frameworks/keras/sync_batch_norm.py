@@ -13,6 +13,9 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):
             raise ValueError("SyncBatchNormalization cannot be fused; leave `fused` out")
         if not IS_KERAS_3:
             kwargs["fused"] = False
+        if kwargs.get("name") is None:
+            number = keras.backend.get_uid("sync_batch_normalization") - 1
+            kwargs["name"] = "sync_batch_normalization" + f"_{number}" * bool(number)
         super().__init__(**kwargs)
         self.supports_jit = backend.can_compile()
 

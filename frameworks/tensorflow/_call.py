@@ -5,6 +5,8 @@ import weakref
 from collections import Counter
 from typing import Any, NamedTuple
 
+from horovod.common.arguments import check_process_set
+from horovod.common.process_sets import ProcessSet
 from horovod.tensorflow._internals import current_graph, outside_control_flow
 
 NAMES = "allreduce", "allgather", "broadcast", "alltoall", "reducescatter"  # By collective.
@@ -32,16 +34,18 @@ class Call(NamedTuple):
         return cls(*(kind(field) for kind, field in zip(kinds, fields, strict=True)))
 
 
-_uses: "weakref.WeakKeyDictionary[Any, Counter[str]]" = weakref.WeakKeyDictionary()
+_uses: "weakref.WeakKeyDictionary[Any, Counter[tuple[int, str]]]" = weakref.WeakKeyDictionary()
 
 
-def _unique(graph: Any, name: str) -> str:
+def _unique(graph: Any, process_set: int, name: str) -> str:
     uses = _uses.setdefault(graph, Counter())
-    uses[name] += 1
-    return name if uses[name] == 1 else f"{name}:{uses[name]}"
+    uses[process_set, name] += 1
+    return name if uses[process_set, name] == 1 else f"{name}:{uses[process_set, name]}"
 
 
-def key_for(kind: str, name: str | None = None, ignore_name_scope: bool = False) -> str:
+def key_for(
+    kind: str, process_set: int, name: str | None = None, ignore_name_scope: bool = False
+) -> str:
     """It depends on nothing that differs where one rank has traced more, or has more ops.
 
     In eager mode the engine numbers what has no name. In a graph, whose ops run in any order, each
@@ -54,19 +58,26 @@ def key_for(kind: str, name: str | None = None, ignore_name_scope: bool = False)
         return name or ""
     if name:
         scope = graph.get_name_scope()
-        key = _unique(graph, f"{scope}/{name}" if scope else name)
+        key = _unique(graph, process_set, f"{scope}/{name}" if scope else name)
         return key.removeprefix(f"{scope}/") if scope and ignore_name_scope else key
     function = outside_control_flow(graph)
     label = re.sub(r"_\d+", "", getattr(function, "name", "graph"))
-    return _unique(function, f"{label}/{kind}")
+    return _unique(function, process_set, f"{label}/{kind}")
 
 
 def part_of(key: str, part: str) -> str:
     return key and f"{key}/{part}"
 
 
-def gradient_key(key: str) -> str:
-    graph = current_graph()
+def gradient_key(call: Call) -> str:
+    graph, key = current_graph(), part_of(call.key, "gradient")
     if graph is None:
-        return part_of(key, "gradient")
-    return _unique(graph, f"{key}/gradient") if key else key_for("gradient")
+        return key
+    return _unique(graph, call.process_set, key) if key else key_for("gradient", call.process_set)
+
+
+def id_of(process_set: ProcessSet) -> int:
+    check_process_set(process_set)
+    if process_set.process_set_id is None:
+        raise ValueError(f"{process_set} is not registered; pass it to init() or add_process_set()")
+    return process_set.process_set_id

@@ -49,7 +49,7 @@ def of(
     gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
 
     def again(collective: int, argument: int, tensors: list[Any], splits: Any = None) -> list[Any]:
-        back = Call(collective, call.process_set, argument, key=gradient_key(call.key))
+        back = Call(collective, call.process_set, argument, key=gradient_key(call))
         return run(back, tensors, splits)[: len(tensors)]
 
     if call.collective == ALLTOALL:

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 from horovod.common import process_sets
-from horovod.common.constants import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
+from horovod.common.constants import ALLGATHER, ALLTOALL, REDUCESCATTER
 from horovod.tensorflow import _library
 from horovod.tensorflow._call import NAMES, Call
 from horovod.tensorflow._internals import call_xla_module, current_graph
@@ -47,7 +47,10 @@ def keep_keras_from_choosing_it() -> None:
 
 def _types(specs: list[tf.TensorSpec]) -> list[str]:
     return [
-        "tensor<" + "".join(f"{size}x" for size in spec.shape) + _ELEMENTS[spec.dtype.name] + ">"
+        "tensor<"
+        + "".join(f"{'?' if size is None else size}x" for size in spec.shape)
+        + _ELEMENTS[spec.dtype.name]
+        + ">"
         for spec in specs
     ]
 
@@ -57,19 +60,49 @@ def _row_major(specs: list[tf.TensorSpec]) -> str:
     return ", ".join(f"dense<{list(range(n))[::-1] or ''}> : tensor<{n}xindex>" for n in ranks)
 
 
+def _shape_from(argument: str, spec: tf.TensorSpec, name: str) -> str:
+    """Code that makes `name` the shape of an argument."""
+    (kind,), rank = _types([spec]), len(spec.shape)
+    if rank == 0:
+        return f"{name} = stablehlo.constant dense<> : tensor<0xi32>"
+    lines = [
+        f"{name}_{axis} = stablehlo.get_dimension_size {argument}, dim = {axis} : ({kind}) -> "
+        f"tensor<i32>\n{name}_{axis}_ = stablehlo.reshape {name}_{axis} : (tensor<i32>) -> "
+        "tensor<1xi32>"
+        for axis in range(rank)
+    ]
+    sizes = ", ".join(f"{name}_{axis}_" for axis in range(rank))
+    kinds = ", ".join(["tensor<1xi32>"] * rank)
+    lines.append(
+        f"{name} = stablehlo.concatenate {sizes}, dim = 0 : ({kinds}) -> tensor<{rank}xi32>"
+    )
+    return "\n".join(lines)
+
+
 def _module(call: Call, inputs: list[tf.TensorSpec], outputs: list[tf.TensorSpec]) -> str:
-    arguments = [f"%a{index}" for index in range(len(inputs))]
-    declared = ", ".join(map("{}: {}".format, arguments, _types(inputs)))
+    """It takes the inputs, and then a blank of each output, from which XLA learns what was not
+    known of its shape when the function was traced."""
+    arguments = [f"%a{index}" for index in range(len(inputs) + len(outputs))]
+    declared = ", ".join(map("{}: {}".format, arguments, _types(inputs + outputs)))
+    operands, kinds, code, marks = arguments[: len(inputs)], list(inputs), [], ""
+    if not all(spec.shape.is_fully_defined() for spec in outputs):
+        shapes = [f"%s{index}" for index in range(len(outputs))]
+        code = list(map(_shape_from, arguments[len(inputs) :], outputs, shapes))
+        places = list(range(len(inputs), len(arguments)))
+        marks = f"indices_of_shape_operands = dense<{places}> : tensor<{len(places)}xi64>,"
+        operands += shapes
+        kinds += [tf.TensorSpec([len(spec.shape)], tf.int32) for spec in outputs]
     results = ", ".join(_types(outputs))
     text = "".join(f"\\{byte:02X}" for byte in call.text())
-    return f"""
+    return f"""module attributes {{jax.uses_shape_polymorphism = {str(bool(marks)).lower()}}} {{
         func.func public @main({declared}) -> ({results}) {{
-          %r:{len(outputs)} = stablehlo.custom_call @horovod_ng({", ".join(arguments)}) {{
+          {" ".join(code)}
+          %r:{len(outputs)} = stablehlo.custom_call @horovod_ng({", ".join(operands)}) {{ {marks}
             api_version = 4 : i32, has_side_effect = true, backend_config = {{call = "{text}"}},
-            operand_layouts = [{_row_major(inputs)}], result_layouts = [{_row_major(outputs)}]
-          }} : ({", ".join(_types(inputs))}) -> ({results})
+            operand_layouts = [{_row_major(kinds)}], result_layouts = [{_row_major(outputs)}]
+          }} : ({", ".join(_types(kinds))}) -> ({results})
           return {", ".join(f"%r#{index}" for index in range(len(outputs)))} : {results}
-        }}"""
+        }} }}"""
 
 
 def _check(call: Call, tensors: list[Any], splits: Any) -> None:
@@ -83,32 +116,43 @@ def _check(call: Call, tensors: list[Any], splits: Any) -> None:
     for tensor in tensors:
         if tensor.dtype.name not in _ELEMENTS:
             raise TypeError(f"a tensor of {tensor.dtype.name} cannot be sent; cast it first")
-        if not problem and not tensor.shape.is_fully_defined():
-            problem = f"a tensor's shape is {tensor.shape}, and must be known (see tf.ensure_shape)"
+        if not problem and tensor.shape.rank is None:
+            problem = "a tensor's number of dimensions must be known, as by tf.ensure_shape"
     if problem:
         raise ValueError(f"{NAMES[call.collective]} inside jit_compile=True: {problem}; {remedy}")
+
+
+def _rows_of(tensor: Any) -> Any:
+    if len(tensor.shape) == 0:
+        return 1
+    return tf.shape(tensor)[0] if tensor.shape[0] is None else tensor.shape[0]
 
 
 def run(call: Call, tensors: list[Any], splits: Any) -> list[Any]:
     _check(call, tensors, splits)
     members = process_sets.by_id(call.process_set)
     size, position = len(members.ranks), members.rank() or 0
-    inputs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
-    rows = [spec.shape[0] if len(spec.shape) else 1 for spec in inputs]
-    outputs = []
-    for spec, own in zip(inputs, rows, strict=True):
-        first = {ALLGATHER: own * size, REDUCESCATTER: (own + size - 1 - position) // size}
-        shape = [first.get(call.collective, own), *spec.shape.as_list()[1:]]
-        keeps_shape = call.collective in (ALLREDUCE, BROADCAST)
-        outputs.append(spec if keeps_shape else tf.TensorSpec(shape, spec.dtype))
-
-    graph, token_spec = current_graph(), tf.TensorSpec([], tf.int32)
+    graph = current_graph()
     token = graph.get_tensor_by_name(_tokens[graph]) if graph in _tokens else tf.constant(0)
-    inputs.append(token_spec)
-    outputs.append(token_spec)
-    *results, token = call_xla_module(_module(call, inputs, outputs), [*tensors, token], outputs)
+    rows = [_rows_of(tensor) for tensor in tensors]
+    blanks = []
+    for tensor, own in zip(tensors, rows, strict=True):
+        first = {ALLGATHER: own * size, REDUCESCATTER: (own + size - 1 - position) // size}
+        if call.collective not in first:
+            blanks.append(tensor)
+            continue
+        rest = tf.unstack(tf.shape(tensor))[1:] if len(tensor.shape) else []
+        blank = tf.zeros([first[call.collective], *rest], tensor.dtype)
+        known = first[call.collective] if isinstance(own, int) else None
+        blanks.append(tf.ensure_shape(blank, [known, *tensor.shape.as_list()[1:]]))
+
+    inputs, outputs = (
+        [tf.TensorSpec(t.shape, t.dtype) for t in (*one, token)] for one in (tensors, blanks)
+    )
+    module = _module(call, inputs, outputs)
+    *results, token = call_xla_module(module, [*tensors, token, *blanks, token], outputs)
     _tokens[graph] = token.name
     if call.collective in (ALLGATHER, ALLTOALL):
         shares = [own if call.collective == ALLGATHER else own // size for own in rows]
-        results.append(tf.constant([[share] * size for share in shares], tf.int64))
+        results.append(tf.cast([[share] * size for share in shares], tf.int64))
     return results

@@ -20,6 +20,10 @@ __all__ = [
 # A broadcast's result exists beside the variables until it is assigned.
 _BYTES_AT_ONCE = 64 << 20
 
+# A v1 graph's collection of slots for variables that only another rank may have a gradient for.
+# They are not global variables, so that they are in no checkpoint.
+SPARE_SLOTS = "horovod_spare_slots"
+
 
 @unconverted
 def broadcast_variables(
@@ -50,7 +54,10 @@ def broadcast_global_variables(root_rank: int) -> Any:
             "there are no global variables in eager mode; call "
             "broadcast_variables(model.variables, root_rank)"
         )
-    return broadcast_variables(tf.compat.v1.global_variables(), root_rank)
+    spare = tf.compat.v1.get_collection(SPARE_SLOTS)
+    variables = sorted([*tf.compat.v1.global_variables(), *spare], key=lambda one: one.name)
+    with tf.control_dependencies([slot.initializer for slot in spare]):
+        return broadcast_variables(variables, root_rank)
 
 
 class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):

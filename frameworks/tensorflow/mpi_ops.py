@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
-from horovod.common.arguments import check_process_set
 from horovod.common.collectives import resolve_op
 from horovod.common.constants import (
     ALLGATHER,
@@ -23,7 +22,7 @@ from horovod.common.job import Job
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.surface import *  # noqa: F403
 from horovod.tensorflow import _ops
-from horovod.tensorflow._call import NAMES, Call, key_for, part_of
+from horovod.tensorflow._call import NAMES, Call, id_of, key_for, part_of
 from horovod.tensorflow._internals import unconverted, variable_behind
 from horovod.tensorflow._reductions import reduce_dense, reduce_sparse
 from horovod.tensorflow.compression import Compression
@@ -41,9 +40,7 @@ def _call(
     prescale: float = 1.0,
     postscale: float = 1.0,
 ) -> Call:
-    check_process_set(process_set)
-    if process_set.process_set_id is None:
-        raise ValueError(f"{process_set} is not registered; pass it to init() or add_process_set()")
+    set_id = id_of(process_set)
     try:
         numbers = operator.index(argument), float(prescale), float(postscale)
     except (TypeError, ValueError):
@@ -51,8 +48,8 @@ def _call(
             f"{NAMES[collective]}: op and root_rank must be ints, and the scale factors floats, "
             f"not {argument!r}, {prescale!r} and {postscale!r}"
         ) from None
-    key = key_for(NAMES[collective], name, ignore_name_scope)
-    return Call(collective, process_set.process_set_id, *numbers, key=key)
+    key = key_for(NAMES[collective], set_id, name, ignore_name_scope)
+    return Call(collective, set_id, *numbers, key=key)
 
 
 def _group(tensors: Iterable[Any]) -> list[Any]:
@@ -153,7 +150,8 @@ def broadcast_(
 ) -> list[Any]:
     """Assigns the root's values to the variables, and returns those values."""
     targets = [variable_behind(variable) for variable in _group(variables)]
-    values = _ops.run(_call(BROADCAST, name, False, process_set, root_rank), targets)
+    values = [target.read_value() for target in targets]
+    values = _ops.run(_call(BROADCAST, name, False, process_set, root_rank), values)
     return [
         tf.identity(target.assign(value)) for target, value in zip(targets, values, strict=True)
     ]

@@ -1,5 +1,7 @@
 """The wrapper for `tf.compat.v1.train.Optimizer`. Keras's optimizers are passed on to their own."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -9,7 +11,41 @@ from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow._internals import unconverted
 from horovod.tensorflow._optim.updater import Updater
 from horovod.tensorflow.compression import Compression
+from horovod.tensorflow.functions import SPARE_SLOTS
 from horovod.tensorflow.mpi_ops import grouped_allreduce
+
+_KEYS = tf.compat.v1.GraphKeys
+
+
+class _StepsInGraph:
+    """Keeps a graph's variables and collections as they would be with the plain optimizer, though
+    its step may be added twice, in branches. Checkpoints then fit both."""
+
+    def __init__(self) -> None:
+        self._graph = tf.compat.v1.get_default_graph()
+        self._scope = self._graph.get_name_scope()
+        self._has_step = False
+
+    @contextlib.contextmanager
+    def adding_one(self) -> Iterator[None]:
+        if tf.compat.v1.executing_eagerly_outside_functions():
+            yield
+            return
+        variables = self._graph.get_collection_ref(_KEYS.GLOBAL_VARIABLES)
+        train_ops = self._graph.get_collection_ref(_KEYS.TRAIN_OP)
+        known, known_ops = len(variables), len(train_ops)
+        with self._graph.name_scope(self._scope and f"{self._scope}/"):
+            yield
+        del train_ops[known_ops:]
+        if self._has_step:
+            self._graph.get_collection_ref(SPARE_SLOTS).extend(variables[known:])
+            del variables[known:]
+        self._has_step = True
+
+    def as_one_op(self, done: Any, name: str | None) -> Any:
+        op = tf.group(done, name=name)
+        self._graph.add_to_collection(_KEYS.TRAIN_OP, op)
+        return op
 
 
 class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
@@ -37,10 +73,12 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
         pairs = list(grads_and_vars)
         variables = [variable for _, variable in pairs]
 
+        steps = _StepsInGraph()
+
         def apply(gradients: list[Any]) -> Any:
-            return self._step(
-                list(zip(gradients, variables, strict=True)), global_step, name, keywords
-            )
+            with steps.adding_one():
+                final = list(zip(gradients, variables, strict=True))
+                return self._step(final, global_step, keywords)
 
         def count_pass() -> Any:
             return None if global_step is None else global_step.assign_add(1)
@@ -48,10 +86,10 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
         done = self._updater.update(
             [gradient for gradient, _ in pairs], variables, apply, count_pass
         )
-        return None if tf.executing_eagerly() else tf.group(done)
+        return None if tf.executing_eagerly() else steps.as_one_op(done, name)
 
-    def _step(self, pairs: list[Any], global_step: Any, name: Any, keywords: dict[str, Any]) -> Any:
-        return self._optimizer.apply_gradients(pairs, global_step, name, **keywords)
+    def _step(self, pairs: list[Any], global_step: Any, keywords: dict[str, Any]) -> Any:
+        return self._optimizer.apply_gradients(pairs, global_step, **keywords)
 
     def get_slot(self, *arguments: Any, **keywords: Any) -> Any:
         return self._optimizer.get_slot(*arguments, **keywords)
@@ -66,13 +104,13 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
 class _AdasumOptimizer(_DistributedOptimizer):
     """Takes a local step, and then combines the ranks' changes."""
 
-    def _step(self, pairs: list[Any], global_step: Any, name: Any, keywords: dict[str, Any]) -> Any:
+    def _step(self, pairs: list[Any], global_step: Any, keywords: dict[str, Any]) -> Any:
         options = self._updater.options
         variables = [variable for _, variable in pairs]
         # Not an identity, which may share the memory that the step then writes to.
         before = [tf.add(variable, 0) for variable in variables]
         with tf.control_dependencies(before):
-            stepped = super()._step(pairs, global_step, name, keywords)
+            stepped = super()._step(pairs, global_step, keywords)
         with tf.control_dependencies([] if tf.executing_eagerly() else [stepped]):
             changes = [v.read_value() - old for v, old in zip(variables, before, strict=True)]
         combined = grouped_allreduce(

@@ -35,12 +35,24 @@ class _DistributedTape(tf.GradientTape):
         target: Any,
         sources: Any,
         output_gradients: Any = None,
-        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
         use_generic_names: bool = False,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
     ) -> Any:
         local = self._original.gradient(target, sources, output_gradients, unconnected_gradients)
         reduced = self._updater.reduce(tf.nest.flatten(local), tf.nest.flatten(sources))
         return tf.nest.pack_sequence_as(local, reduced)
+
+    def get_local_and_global_gradients(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+    ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
+        """Pairs of a source and its gradient: of the local sources, and of the others."""
+        pairs = list(zip(sources, self.gradient(target, sources, output_gradients), strict=True))
+        local = set(map(id, self._updater.options.local_variables))
+        return [p for p in pairs if id(p[0]) in local], [p for p in pairs if id(p[0]) not in local]
 
     # Their parts are this rank's own, and they would call gradient() inside a vectorized loop.
     def jacobian(self, *arguments: Any, **keywords: Any) -> Any:

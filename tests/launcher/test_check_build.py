@@ -53,6 +53,8 @@ def test_the_real_environment_and_the_same_facts_as_json():
     assert {"MXNet", "DDL", "CCL"} <= report["not_built"].keys()
     assert report["here"]["PyTorch"]["version"] == torch.__version__
     assert report["cuda"]["versions"]["PyTorch"]["cuda"] == (torch.version.cuda or "")
+    if (tensorflow := report["here"]["TensorFlow"])["usable"] and "CUDA" in tensorflow["detail"]:
+        assert re.fullmatch(r"1\d\.\d+", report["cuda"]["versions"]["TensorFlow"]["cuda"])
     for name in ("Gloo", "MPI"):
         assert report["here"][name]["usable"]
         assert os.path.exists(report["here"][name]["path"])

@@ -88,7 +88,8 @@ def test_ways_to_run_a_model_that_only_the_root_has_built(options):
 
 
 @on_tensorflow
-def test_a_model_with_its_own_step_and_optimizers():
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_a_model_with_its_own_step_and_optimizers(eagerly):
     import tensorflow as tf
 
     class Pair(keras.Model):
@@ -106,8 +107,9 @@ def test_a_model_with_its_own_step_and_optimizers():
             return {"loss": loss}
 
     model = Pair(hvd.rank(), hvd.DistributedOptimizer)
-    fit(model, "sgd", callbacks=[Broadcast(0)])
-    expected = fit_alone(Pair(0, lambda optimizer: optimizer), "sgd")
+    fit(model, "sgd", callbacks=[Broadcast(0)], run_eagerly=eagerly)
+    # Nothing but its first eager step can build such a model, so there the broadcast follows that.
+    expected = model if eagerly else fit_alone(Pair(0, lambda optimizer: optimizer), "sgd")
     assert_like(model.one, lambda: expected.one)
     assert_like(model.other, lambda: expected.other)
 
@@ -303,6 +305,23 @@ def test_the_rate_is_warmed_up_and_then_scheduled_with_its_momentum_corrected():
     # As if the velocity held gradients, and the rate were applied afterwards.
     expected = -sum(rate * (2 - 0.5**step) for step, rate in enumerate(rates))
     assert model.get_weights()[1] == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.only_on("tf-keras")
+def test_keras_2_in_a_v1_graph():
+    import tensorflow as tf
+
+    def train(seed, wrap, ranks, callbacks):
+        with tf.Graph().as_default():
+            model = net(seed)
+            halve = hvd.callbacks.LearningRateScheduleCallback(0.1, 0.5, start_epoch=1)
+            optimizer = wrap(keras.optimizers.legacy.SGD(0.1, momentum=0.5))
+            fit(model, optimizer, ranks, [*callbacks, halve], epochs=2)
+            assert keras.backend.get_value(optimizer.learning_rate) == pytest.approx(0.05)
+            return np.concatenate([weights.ravel() for weights in model.get_weights()])
+
+    found = train(hvd.rank(), hvd.DistributedOptimizer, None, [Broadcast(0)])
+    np.testing.assert_allclose(found, train(0, lambda plain: plain, [0, 1], []), atol=2e-5)
 
 
 def test_the_best_model_is_kept():

@@ -194,15 +194,16 @@ def test_process_sets_and_the_ops_that_tell_a_ranks_place(mode):
         place = [hvd.rank_op(), hvd.size_op(), hvd.local_rank_op(), hvd.local_size_op()]
         place += [hvd.size_op(number), hvd.process_set_included_op(number)]
         if not ends.included():
-            return place
+            return [*place, hvd.allreduce(3)]
         mine = tf.constant(hvd.rank())
         return [
             *place,
             hvd.allreduce(mine, process_set=ends),
             hvd.broadcast(mine, 2, process_set=ends),
+            hvd.allreduce(3),
         ]
 
-    expected = [hvd.rank(), 3, hvd.rank(), 3, 2, *([1, 1, 2] if ends.included() else [0])]
+    expected = [hvd.rank(), 3, hvd.rank(), 3, 2, *([1, 1, 2] if ends.included() else [0]), 3]
     assert evaluate(mode, collectives) == expected
     assert hvd.process_set_included_op(99) == hvd.HOROVOD_PROCESS_SET_ERROR_UNKNOWN_SET
 
@@ -312,6 +313,22 @@ def test_bad_arguments():
     assert hvd.grouped_allreduce([]) == hvd.grouped_allgather([]) == []
 
 
+@pytest.mark.parametrize("compiles", [False, *["xla"] * HAS_XLA])
+def test_a_batch_size_that_is_not_known_when_tracing(compiles):
+    @tf.function(input_signature=[tf.TensorSpec([None, 2])], jit_compile=bool(compiles))
+    def collectives(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            gathered = hvd.allgather(x)
+        return hvd.allreduce(x), gathered, hvd.reducescatter(x), tape.gradient(gathered, x)
+
+    for rows in (3, 4):
+        stack = everyones((rows, 2)) * 3
+        mean = stack.mean(0)
+        expected = mean, np.concatenate(stack), np.array_split(mean, 3)[hvd.rank()], mean * 0 + 1
+        assert_equal(collectives(stack[hvd.rank()]), expected)
+
+
 def test_what_xla_cannot_do_is_refused():
     def compiled(function, *specs):
         return tf.function(function, jit_compile=True, input_signature=specs)
@@ -322,8 +339,8 @@ def test_what_xla_cannot_do_is_refused():
         return
     with pytest.raises(ValueError, match=r"with splits.*set jit_compile=False"):
         compiled(lambda: hvd.alltoall(tf.ones(3), [1, 1, 1]))()
-    with pytest.raises(ValueError, match=r"shape is \(None,\)"):
-        compiled(lambda x: hvd.allreduce(x) + 1, tf.TensorSpec([None]))(tf.ones(1))
+    with pytest.raises(ValueError, match="number of dimensions must be known"):
+        compiled(lambda x: hvd.allreduce(x) + 1, tf.TensorSpec(None))(tf.ones(1))
     with pytest.raises(tf.errors.FailedPreconditionError, match="different numbers of rows"):
         compiled(lambda: hvd.allgather(tf.ones(hvd.rank() + 1)))()
 

@@ -189,8 +189,58 @@ def test_gradients_that_leave_a_function_are_not_summed_twice():
     wrap = tape_with(op=hvd.Sum)
     gradient = tf.function(lambda: gradients_of(lambda: x * 1, x, wrap))
     for _ in range(3):
-        optimizer.apply_gradients([(gradient(), x)])
+        with pytest.warns(match="averages them in place of its op"):
+            optimizer.apply_gradients([(gradient(), x)])
     assert x == -9
+
+
+def test_two_results_that_wait_to_be_applied_and_a_local_one_that_is_clipped():
+    x, own = tf.Variable(0.0), tf.Variable(0.0)
+    optimizer = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1.0), op=hvd.Sum)
+    with tf.GradientTape(persistent=True) as tape:
+        loss = x + own * hvd.rank()
+    tape = hvd.DistributedGradientTape(tape, op=hvd.Sum, scale_local_gradients=False)
+    tape.register_local_source(own)
+    for [(_, local)], [(_, shared)] in [
+        tape.get_local_and_global_gradients(loss, [x, own]) for _ in "ab"
+    ]:
+        optimizer.apply_gradients([(shared, x), (tf.clip_by_value(local, -9, 9), own)])
+    assert (x, own) == (-6, -2 * hvd.rank())
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_script_that_adds_up_reduced_gradients_itself(reads):
+    heads, sums = ([tf.Variable(0.0), tf.Variable(0.0)] for _ in range(2))
+    optimizer = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1.0))
+
+    @tf.function
+    def step(own):
+        for head in heads:
+            gradients = gradients_of(lambda: head * own, heads, hvd.DistributedGradientTape)
+            totals = [one.assign_add(g) for one, g in zip(sums, gradients, strict=True)]
+        totals = [total + 0 * g for total, g in zip(totals, gradients, strict=True)]
+        optimizer.apply_gradients(zip(totals if reads else sums, heads, strict=True))
+
+    step(tf.constant(float(hvd.rank())))
+    assert list(map(float, heads)) == [-1, -1]
+
+
+def test_one_optimizer_counts_the_passes_of_two_models_apart():
+    models = [tf.Variable(0.0), tf.Variable(0.0)]
+    optimizer = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1.0), backward_passes_per_step=2)
+    optimizer.build(models)
+    for variable in models * 4:
+        optimizer.apply_gradients([(tf.constant(1.0), variable)])
+    assert list(map(float, models)) == [-4, -4]
+
+
+@pytest.mark.only_on("tf-keras")
+def test_passes_that_are_computed_in_a_function_and_applied_outside_it():
+    x = tf.Variable(0.0)
+    optimizer = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1.0), backward_passes_per_step=2)
+    gradient = tf.function(lambda: optimizer.compute_gradients(lambda: x * hvd.rank(), [x])[0][0])
+    seen = [(optimizer.apply_gradients([(gradient(), x)]), float(x))[1] for _ in range(4)]
+    assert seen == [0, -2, -2, -4]
 
 
 @on_both_kerases
@@ -257,9 +307,8 @@ def test_groups_are_the_operations(groups, buckets):
 def test_compression_and_a_process_set():
     x, ends = tf.Variable(1.0), hvd.add_process_set([0, 2])
     options = {"compression": hvd.Compression.fp16, "process_set": ends}
-    if ends.included():
-        wrap = tape_with(**options)
-        assert gradients_of(lambda: x * (1 + hvd.rank() + 2**-14), x, wrap) == 2
+    gradient = gradients_of(lambda: x * (1 + hvd.rank() + 2**-14), x, tape_with(**options))
+    assert gradient == (2 if ends.included() else 2 + 2**-14)
 
 
 @pytest.mark.parametrize("mode", ["eager", "function"])
@@ -408,6 +457,21 @@ def test_a_v1_graph(way, passes, resources):
     trained, global_step = in_session(distributed, 3 * passes, hooks, resources)
     assert global_step == 3 * passes
     assert_like(trained, lambda: in_session(alone, 3)[0])
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_v1_graph_has_the_plain_optimizers_variables_and_train_op(passes):
+    def contents(wrap):
+        with tf.Graph().as_default() as graph, v1.name_scope("tower"):
+            net = Net(make=v1.Variable)
+            step = wrap(v1.train.AdamOptimizer()).minimize(net.loss(0, 0), name="train")
+            assert graph.get_collection(v1.GraphKeys.TRAIN_OP) == [step]
+            return [variable.name for variable in v1.global_variables()], step.name
+
+    wrapped = contents(
+        lambda plain: hvd.DistributedOptimizer(plain, backward_passes_per_step=passes)
+    )
+    assert wrapped == contents(lambda plain: plain)
 
 
 @pytest.mark.ranks(2)

@@ -87,6 +87,10 @@ class GradientOptions:
         check_process_set(self.process_set)
         self.passes_per_step = check_passes(self.passes_per_step)
 
+    def takes_part(self) -> bool:
+        """A rank outside the process set keeps its own gradients."""
+        return self.process_set is global_process_set or self.process_set.included()
+
 
 def trainable_variables_of(local_layers: Any) -> list[Any]:
     """`local_layers` is a Keras layer, a collection of them, or None."""

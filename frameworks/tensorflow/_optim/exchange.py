@@ -14,7 +14,7 @@ import tensorflow as tf
 from horovod.common.arguments import GradientOptions
 from horovod.common.constants import ALLREDUCE, URGENT, Average, Sum
 from horovod.tensorflow import _ops
-from horovod.tensorflow._call import Call, key_for, part_of
+from horovod.tensorflow._call import Call, id_of, key_for, part_of
 from horovod.tensorflow._internals import is_for_xla
 from horovod.tensorflow._optim.buckets import plan
 from horovod.tensorflow._reductions import reduce_dense, reduce_sparse
@@ -51,13 +51,10 @@ def _dense(part: Part) -> Any:
 class _Exchange:
     def __init__(self, parts: Sequence[Part], options: GradientOptions) -> None:
         self._parts, self._options = parts, options
-        self._key = key_for("gradients")
-        if options.process_set.process_set_id is None:
-            raise ValueError(f"{options.process_set} is not registered; call add_process_set()")
+        set_id = id_of(options.process_set)
+        self._key = key_for("gradients", set_id)
         factor = float(options.predivide_factor)
-        self._call = Call(
-            ALLREDUCE, options.process_set.process_set_id, options.op, 1 / factor, factor, URGENT
-        )
+        self._call = Call(ALLREDUCE, set_id, options.op, 1 / factor, factor, URGENT)
         stays_sparse = options.op in (Average, Sum) and not options.sparse_as_dense
         self._is_sparse = [
             isinstance(part.value, tf.IndexedSlices) and stays_sparse and not is_for_xla()

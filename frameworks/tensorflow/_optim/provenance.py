@@ -5,15 +5,18 @@ is kept by variable, from when its gradient is reduced until it is applied.
 """
 
 import enum
+import functools
+import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import tensorflow as tf
 from horovod.tensorflow._internals import current_graph
 from horovod.tensorflow._optim.exchange import Result
 
-_READS = frozenset(("ReadVariableOp", "VariableV2", "VarHandleOp", "VariableShape"))
+_READS = frozenset(("ReadVariableOp", "VariableV2"))
 
 
 class Status(enum.Enum):
@@ -22,14 +25,25 @@ class Status(enum.Enum):
     UNSURE = enum.auto()  # Its variable has a result, which it is probably made from.
 
 
-class _Note(NamedTuple):
+class _Origin(enum.Flag):
+    """What a graph's tensor is made from, beside small constants."""
+
+    NOTHING = 0
+    RESULT = enum.auto()
+    SCALAR_VARIABLE = enum.auto()  # As a loss scale is.
+    OTHER = enum.auto()
+
+
+@dataclass
+class _Note:
     """It keeps nothing alive. A graph's tensors are there by name."""
 
     variable: "weakref.ref[Any]"
     graph: "weakref.ref[Any] | None"
-    value: "weakref.ref[Any] | None"
-    value_names: tuple[str, ...]
-    doubt_names: tuple[str, ...]
+    is_local: bool
+    values: "list[weakref.ref[Any]]" = field(default_factory=list)  # Eager, and not yet applied.
+    value_names: tuple[str, ...] = ()
+    doubt_names: tuple[str, ...] = ()
 
     def is_from(self, graph: Any) -> bool:
         return self.graph is None if graph is None else (self.graph and self.graph()) is graph
@@ -39,61 +53,97 @@ _notes: dict[int, _Note] = {}
 
 
 def _tensors_of(value: Any) -> list[Any]:
-    return [] if value is None else tf.nest.flatten(value, expand_composites=True)
+    return [one for one in tf.nest.flatten(value, expand_composites=True) if one is not None]
 
 
-def record(variable: Any, result: Result) -> None:
+def record(variable: Any, result: Result, is_local: bool) -> None:
     if not isinstance(variable, tf.Variable):
         return
     key, graph = id(variable), current_graph()
+    earlier = _notes[key].values if key in _notes else []
     reference = weakref.ref(variable, lambda _: _notes.pop(key, None))
+    note = _notes[key] = _Note(reference, graph and weakref.ref(graph), is_local)
     if graph is None:
-        value = None if result.value is None else weakref.ref(result.value)
-        _notes[key] = _Note(reference, None, value, (), ())
-        return
-    names = tuple(tensor.name for tensor in _tensors_of(result.value) if tensor is not None)
-    doubts = tuple("" if tensor is None else tensor.name for tensor in result[1:])
-    _notes[key] = _Note(reference, weakref.ref(graph), None, names, doubts)
+        note.values = [value for value in earlier if value() is not None]
+        note.values += [] if result.value is None else [weakref.ref(result.value)]
+    else:
+        note.value_names = tuple(tensor.name for tensor in _tensors_of(result.value))
+        note.doubt_names = tuple("" if tensor is None else tensor.name for tensor in result[1:])
 
 
-def _is_made_from(gradient: Any, names: set[str], cleared: set[Any]) -> bool:
-    """Whether it comes from these tensors, variables and small constants alone.
+def _origin_at_once(tensor: Any) -> _Origin | None:
+    op = tensor.op
+    if op.type in _READS:
+        return _Origin.SCALAR_VARIABLE if tensor.shape.rank == 0 else _Origin.OTHER
+    if op.type == "Const" and (tensor.shape.rank == 0 or tensor.dtype.is_integer):
+        return _Origin.NOTHING
+    is_source = not op.inputs or op.op_def.is_stateful or op.type == "NextIteration"
+    return _Origin.OTHER if is_source else None
 
-    `cleared` holds the ops that are known to, and gains those that are found to.
-    """
-    pending, seen = [t for t in _tensors_of(gradient) if t is not None], set()
+
+def _origin_of(gradient: Any, known: dict[str, _Origin]) -> _Origin:
+    """`known` has the origins of tensors, by name, and gains those that are found."""
+
+    def of_all(tensors: Any) -> _Origin:
+        return functools.reduce(operator.or_, (known[t.name] for t in tensors), _Origin.NOTHING)
+
+    tensors = _tensors_of(gradient)
+    if not all(map(tf.is_symbolic_tensor, tensors)):
+        return _Origin.OTHER
+    pending = list(tensors)
     while pending:
         tensor = pending.pop()
-        op = tensor.op
-        if tensor.name in names or op in cleared or op in seen or op.type in _READS:
+        if tensor.name in known:
             continue
-        seen.add(op)
-        if op.type == "Const":
-            if tensor.shape.rank and not tensor.dtype.is_integer:
-                return False
-        elif not op.inputs or op.op_def.is_stateful:
-            return False
-        pending.extend(op.inputs)
-    cleared |= seen
-    return True
+        if (origin := _origin_at_once(tensor)) is not None:
+            known[tensor.name] = origin
+        elif unknown := [one for one in tensor.op.inputs if one.name not in known]:
+            pending += [tensor, *unknown]
+        else:
+            known[tensor.name] = of_all(tensor.op.inputs)
+    return of_all(tensors)
+
+
+def _examine_eagerly(gradient: Any, note: _Note) -> tuple[Status, Result]:
+    others = [value for value in note.values if value() is not gradient and value() is not None]
+    is_final = gradient is None or any(value() is gradient for value in note.values)
+    note.values = others if is_final else []
+    return Status.FINAL if is_final else Status.UNSURE, Result(gradient)
+
+
+def _examine_in_graph(
+    gradient: Any, note: _Note, known: dict[str, _Origin]
+) -> tuple[Status, Result]:
+    origin = _origin_of(gradient, known)
+    if gradient is not None and (_Origin.RESULT not in origin or _Origin.OTHER in origin):
+        return Status.UNSURE, Result(gradient)
+    # With a variable's value in it, a dense one may be a gradient though no rank had one.
+    if origin != _Origin.RESULT and not isinstance(gradient, tf.IndexedSlices):
+        return Status.FINAL, Result(gradient)
+    doubts = [current_graph().get_tensor_by_name(n) if n else None for n in note.doubt_names]
+    return Status.FINAL, Result(gradient, *doubts)
+
+
+def comes_from_a_function(variable: Any) -> bool:
+    """Whether its note is another graph's, and so says nothing of any one gradient."""
+    return id(variable) in _notes and not _notes[id(variable)].is_from(current_graph())
 
 
 def examine(gradients: Sequence[Any], variables: Sequence[Any]) -> list[tuple[Status, Result]]:
     """Also forgets the notes, but for those from a function that may run again."""
     graph = current_graph()
     notes = [_notes.get(id(variable)) for variable in variables]
-    names = {name for note in notes if note and note.is_from(graph) for name in note.value_names}
-    cleared: set[Any] = set()
+    here = [note for note in notes if note is not None and note.is_from(graph)]
+    known = {name: _Origin.RESULT for note in here for name in note.value_names}
     answers = []
     for gradient, variable, note in zip(gradients, variables, notes, strict=True):
-        status, doubts = Status.LOCAL if note is None else Status.UNSURE, []
+        status, result = Status.LOCAL if note is None else Status.UNSURE, Result(gradient)
         if note is not None and note.is_from(graph):
-            _notes.pop(id(variable), None)
             if graph is None:
-                is_final = gradient is (note.value and note.value())
+                status, result = _examine_eagerly(gradient, note)
             else:
-                is_final = gradient is None or _is_made_from(gradient, names, cleared)
-                doubts = [graph.get_tensor_by_name(n) if n else None for n in note.doubt_names]
-            status = Status.FINAL if is_final else Status.UNSURE
-        answers.append((status, Result(gradient, *doubts)))
+                status, result = _examine_in_graph(gradient, note, known)
+            if not note.values:
+                _notes.pop(id(variable), None)
+        answers.append((Status.FINAL if note is not None and note.is_local else status, result))
     return answers

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,6 +32,11 @@ def _branches_for_any_variable() -> Iterator[None]:
         yield
     finally:
         v1.enable_control_flow_v2()
+
+
+def _as_gradient(value: Any) -> Any:
+    keeps = value is None or isinstance(value, tf.IndexedSlices | tf.Tensor)
+    return value if keeps else tf.convert_to_tensor(value)
 
 
 def _after(done: Any) -> Any:
@@ -102,8 +108,9 @@ class Updater:
             results = self._finalize(answers, list(map(Part, sources, gradients)))
         else:
             self._is_due, results = self._reduce_if_due(self._window, answers, sources)
+        local = self._local_ids()
         for source, result in zip(sources, results, strict=True):
-            provenance.record(source, result)
+            provenance.record(source, result, id(source) in local)
         return [result.value for result in results]
 
     @_branches_for_any_variable()
@@ -116,17 +123,26 @@ class Updater:
     ) -> Any:
         """Calls `apply` with the final gradients, or else `skip` before a window's last pass."""
         variables = list(map(variable_behind, variables))
+        gradients = [_as_gradient(gradient) for gradient in gradients]
+        if self.options.op != Average and any(map(provenance.comes_from_a_function, variables)):
+            warnings.warn(
+                "another function reduces these variables' gradients, so the optimizer takes them "
+                "to be reduced, and averages them in place of its op; wrap only one of the two",
+                stacklevel=1,
+            )
         answers = provenance.examine(gradients, variables)
         if self._window is None:
             parts = list(map(Part, variables, gradients))
             return _apply(self._finalize(answers, parts), variables, apply)
-        is_due, self._is_due = self._is_due, None
-        if is_due is None:
+        is_due = self._is_due
+        if is_due is None or any(status is Status.LOCAL for status, _ in answers):
             is_due, results = self._reduce_if_due(self._window, answers, variables)
         else:
             results = [result for _, result in answers]
-            if (is_due.graph if tf.is_symbolic_tensor(is_due) else None) is not current_graph():
-                is_due = self._window.was_closed()
+            if (is_due.graph if tf.is_symbolic_tensor(is_due) else None) is current_graph():
+                self._is_due = None
+            else:  # It is a function's, which will add more passes with no new trace.
+                is_due = self._window.was_closed(variables)
         inside = _in_branch(apply)
         return tf.cond(
             is_due, lambda: _after(_apply(results, variables, inside)), lambda: _after(skip())
@@ -165,9 +181,9 @@ class Updater:
 
     def _finalize(self, answers: list[tuple[Status, Result]], parts: list[Part]) -> list[Result]:
         options = self.options
-        local = {id(variable_behind(variable)) for variable in options.local_variables}
+        local = self._local_ids()
         results = [result for _, result in answers]
-        if not self._reduces:
+        if not self._reduces or not options.takes_part():
             return results
         chosen: dict[Status, list[int]] = {Status.LOCAL: [], Status.UNSURE: []}
         for index, ((status, _), part) in enumerate(zip(answers, parts, strict=True)):
@@ -186,6 +202,9 @@ class Updater:
             for index, result in zip(indices, reduced, strict=True):
                 results[index] = result
         return results
+
+    def _local_ids(self) -> set[int]:
+        return {id(variable_behind(variable)) for variable in self.options.local_variables}
 
     def _divided(self, gradient: Any) -> Any:
         if gradient is None:

@@ -30,13 +30,12 @@ def _add(variable: Any, value: Any) -> Any:
 class Window:
     def __init__(self, passes: int, averages: bool) -> None:
         self._passes, self._averages = passes, averages
-        self._count: Any = None
+        self._counts: dict[int, Any] = {}  # Variables that are given together share one.
         self._sums: dict[int, tuple[Any, Any, Any]] = {}  # A source, its sum, and how many terms.
 
     def add(self, parts: Sequence[Part]) -> tuple[Any, list[Part]]:
         """Returns whether this pass is the last, and the sums so far."""
-        if self._count is None:
-            self._count = _zeroed([], tf.int64)
+        passes = self._count_of([part.source for part in parts])
         totals = []
         for source, value, _ in parts:
             if id(source) not in self._sums:
@@ -51,10 +50,16 @@ class Window:
             with tf.control_dependencies([count]):
                 totals.append(Part(source, _add(total, term), count > 0 if value is None else None))
         with tf.control_dependencies([part.value for part in totals]):
-            return tf.equal(_add(self._count, tf.constant(1, tf.int64)) % self._passes, 0), totals
+            return tf.equal(_add(passes, tf.constant(1, tf.int64)) % self._passes, 0), totals
 
-    def was_closed(self) -> Any:
-        return tf.equal(self._count % self._passes, 0)
+    def _count_of(self, sources: Sequence[Any]) -> Any:
+        known = [self._counts[id(source)] for source in sources if id(source) in self._counts]
+        count = known[0] if known else _zeroed([], tf.int64)
+        self._counts |= dict.fromkeys(map(id, sources), count)
+        return count
+
+    def was_closed(self, sources: Sequence[Any]) -> Any:
+        return tf.equal(self._count_of(sources) % self._passes, 0)
 
     def close(self, totals: Sequence[Part]) -> list[Part]:
         """Starts the next window, and returns what is to be reduced."""

@@ -109,6 +109,9 @@ def _tensorflow(folder: Path) -> Framework:
     target = next((name for name, sign in targets.items() if sign), "")
     cuda = _group(r"cuda_version\W+(\d+(?:\.\d+)?)", text) if target == "CUDA" else ""
     distribution, version = _distribution(folder, *_TENSORFLOW_DISTRIBUTIONS)
+    if target == "CUDA" and not cuda:  # Newer wheels give it only as the least that they require.
+        for metadata in folder.parent.glob(f"tensorflow-{version}.dist-info/METADATA"):
+            cuda = _group(r"^Requires-Dist: nvidia-cuda-runtime.*>= ?(\d+\.\d+)", _text(metadata))
     if conda := conda_version(folder, "tensorflow-base"):
         distribution = "tensorflow-base"
     version = version or conda
