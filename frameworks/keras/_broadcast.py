@@ -17,12 +17,20 @@ def _variables_of(optimizer: Any) -> list[Any]:
     return [*listed, *(one for one in others if hasattr(one, "assign"))]
 
 
+def _weights_of(model: Any) -> list[Any]:
+    try:
+        return list(model.weights)
+    except ValueError:  # In Keras 2, if it holds a model that is not built.
+        layers = [layer for layer in model._flatten_layers() if not hasattr(layer, "fit")]
+        return [weight for layer in layers for weight in layer.weights]
+
+
 def _state_of(model: Any) -> list[Any]:
     """Not `model.variables`, which has the seeds of the dropout layers too."""
     # A GAN, say, has optimizers of its own.
     found = [getattr(model, "optimizer", None), *vars(model).values()]
     optimizers = [one for one in found if hasattr(type(one), "apply_gradients")]
-    variables = [*model.weights, *(v for one in optimizers for v in _variables_of(one))]
+    variables = [*_weights_of(model), *(v for one in optimizers for v in _variables_of(one))]
     return list({id(variable): variable for variable in variables}.values())
 
 

@@ -143,7 +143,7 @@ def examine(gradients: Sequence[Any], variables: Sequence[Any]) -> list[tuple[St
                 status, result = _examine_eagerly(gradient, note)
             else:
                 status, result = _examine_in_graph(gradient, note, known)
-            if not note.values:
+            if not note.values and not note.is_local:
                 _notes.pop(id(variable), None)
         answers.append((Status.FINAL if note is not None and note.is_local else status, result))
     return answers
