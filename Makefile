@@ -115,7 +115,8 @@ build/%/horovod.ready: build/%/ready build/wheel.built
 	touch $@
 
 test-oldest: stand-ins build/oldest/horovod.ready
-	build/oldest/bin/python -m pytest tests/pytorch tests/launcher --ignore tests/pytorch/test_ignite.py
+	build/oldest/bin/python -m pytest tests/pytorch --backend=shm
+	build/oldest/bin/python -m pytest tests/pytorch/test_internals.py tests/launcher
 
 test-older-tensorflow: build/oldest/horovod.ready build/first-xla/horovod.ready
 	build/oldest/bin/python -m pytest tests/tf -m '' -k 'not tf-keras and not keras-torch'
@@ -125,9 +126,13 @@ test-soak: $(DEV)
 	TEST_SEEDS=24 TEST_SOAK_STEPS=100000 $(VENV)/bin/python -m pytest \
 	  tests/pytorch -k 'random_program or mixed_patterns or memory_is_flat'
 
+# `make test` has the conformance suite on all of them, but for its largest tensor.
+REAL_BACKENDS := $(addprefix --backend=,gloo openmpi4 openmpi5 mpich shm+gloo shm+mpi)
+TRAINING := $(patsubst %,tests/pytorch/test_%.py,training mixed_patterns sync_batch_norm autograd)
+
 test-backends: $(DEV) stand-ins
-	$(VENV)/bin/python -m pytest tests/pytorch \
-	  $(addprefix --backend=,gloo openmpi4 openmpi5 mpich shm+gloo shm+mpi nccl)
+	$(VENV)/bin/python -m pytest $(TRAINING) $(REAL_BACKENDS) --backend=nccl
+	$(VENV)/bin/python -m pytest tests/pytorch/test_collectives.py -k 2_to_the_31 $(REAL_BACKENDS)
 
 test-slurm: $(DEV)
 	tools/install-system-packages $(PYTHON) slurm

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 #include <sys/mman.h>
 
+#include "backends/cuda/libraries.h"
 #include "kernels/gpu_copy_thread.h"
 #include "stand_in/stand_in.h"
 #include "thread_ranks.h"
@@ -136,7 +137,8 @@ void run_a_program(Engine& engine, int rank) {
   for (const auto& operation : operations) {
     engine.wait(*operation);
     ASSERT_EQ(operation->outcome.message, "");
-    Gpu& gpu = operation->gpu->hold_back({rank, stream});
+    operation->gpu->hold_back({rank, stream});
+    Gpu& gpu = load_cuda().plugin->gpu(rank);
     for (Result& result : operation->results)
       result.on_gpu->move_to(bytes_of(gathered), gpu, stream);
   }
