@@ -5,7 +5,7 @@ from typing import Any
 
 from horovod.common.collectives import allgather_object
 from horovod.keras import _optimizer
-from horovod.keras._flavour import backend, keras
+from horovod.keras._flavour import backend, keras, unconverted
 
 
 def _variables_of(optimizer: Any) -> list[Any]:
@@ -87,13 +87,13 @@ class FirstBroadcast:
             attributes.pop("train_step") if own is None else attributes.update(train_step=own)
         )
 
-        @backend.unconverted
+        @unconverted
         def before(data: Any) -> None:
             if not self.is_done and not backend.is_tracing():
                 self._before_eager_step(model, data)
 
         # Once a step has been traced, its variables exist, and it has not yet run.
-        @backend.unconverted
+        @unconverted
         def after() -> None:
             if not self.is_done and backend.have_values(_state_of(model)):
                 self.now(model)

@@ -2,7 +2,8 @@
 
 import importlib
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from horovod.common.importing import loading
 
@@ -18,3 +19,11 @@ with loading("horovod.keras", "tf_keras" if _IS_LEGACY else "keras"):
             f"Keras runs on {FRAMEWORK}; set KERAS_BACKEND to tensorflow or torch"
         )
     backend: Any = importlib.import_module(f"horovod.keras._on_{FRAMEWORK}")
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def unconverted(function: _Function) -> _Function:
+    """Keeps TensorFlow's AutoGraph from rewriting a function and those that it calls."""
+    backend.unconverted(function)
+    return function

@@ -15,9 +15,7 @@ __all__ = ["Updater", "adapter", "is_saving", "unconverted"]
 
 outside_traces = tf.init_scope
 
-
-def can_compile() -> bool:
-    return not _xla.why_unusable()
+_xla.advise_keras()  # Keras may have been imported since horovod.tensorflow was.
 
 
 def evaluate(collective: Callable[[Any], Any], value: Any) -> Any:

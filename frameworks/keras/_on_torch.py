@@ -22,10 +22,6 @@ def is_saving() -> bool:
     return False
 
 
-def can_compile() -> bool:
-    return True
-
-
 def evaluate(collective: Callable[[Any], Any], value: Any) -> Any:
     return collective(torch.as_tensor(getattr(value, "value", value)))
 

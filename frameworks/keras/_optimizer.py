@@ -7,12 +7,13 @@ are. It also gives the optimizer's class as its `__class__`, so what Keras saves
 import copy
 import functools
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
 from horovod.common.arguments import GradientOptions
 from horovod.common.constants import Adasum
-from horovod.keras._flavour import backend, keras
+from horovod.keras._flavour import backend, keras, unconverted
 
 
 class _State(threading.local):
@@ -59,7 +60,7 @@ def _updater_of(optimizer: Any) -> Any:
 def _reducing_apply(plain: Callable[..., Any]) -> Callable[..., Any]:
     """For Keras 3."""
 
-    @backend.unconverted
+    @unconverted
     @functools.wraps(plain)
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
         updater = _updater_of(self)
@@ -78,7 +79,7 @@ def _reducing_apply(plain: Callable[..., Any]) -> Callable[..., Any]:
 def _reducing_apply_gradients(plain: Callable[..., Any]) -> Callable[..., Any]:
     """For Keras 2."""
 
-    @backend.unconverted
+    @unconverted
     @functools.wraps(plain)
     def apply_gradients(self: Any, grads_and_vars: Any, *arguments: Any, **keywords: Any) -> Any:
         pairs = list(grads_and_vars)
@@ -99,7 +100,7 @@ def _reducing_apply_gradients(plain: Callable[..., Any]) -> Callable[..., Any]:
 def _reducing_compute(plain: Callable[..., Any], updater: Any) -> Callable[..., Any]:
     """For Keras 2, where a script may clip the gradients that its optimizer has computed."""
 
-    @backend.unconverted
+    @unconverted
     @functools.wraps(plain)
     def compute(self: Any, *arguments: Any, **keywords: Any) -> Any:
         pairs = plain(self, *arguments, **keywords)
@@ -166,6 +167,7 @@ def distribute(optimizer: Any, options: GradientOptions) -> Any:
         members[name] = _reducing_compute(getattr(base, name), updater)
         if hasattr(base, "get_gradients"):
             members["get_gradients"] = _reducing_get_gradients(base.get_gradients, updater)
-    wrapper: Any = object.__new__(type(base)(base.__name__, (base,), members))
+    subclass = types.new_class(base.__name__, (base,), None, lambda body: body.update(members))
+    wrapper: Any = object.__new__(subclass)
     object.__setattr__(wrapper, "__dict__", optimizer.__dict__)
     return wrapper

@@ -107,7 +107,7 @@ class LearningRateScheduleCallback(_Callback):
 
     def __init__(
         self,
-        initial_lr: float,
+        initial_lr: Any,
         multiplier: float | Callable[[float], float],
         start_epoch: int = 0,
         end_epoch: int | None = None,
@@ -119,8 +119,9 @@ class LearningRateScheduleCallback(_Callback):
         if not isinstance(initial_lr, numbers.Real):
             raise ValueError(f"initial_lr is {initial_lr!r}; it must be a number")
         self.initial_lr: float = float(initial_lr)
-        self.multiplier = multiplier if callable(multiplier) else lambda epoch: multiplier
-        self.start_epoch, self.end_epoch = start_epoch, end_epoch
+        self.multiplier: Any = multiplier if callable(multiplier) else lambda epoch: multiplier
+        self.start_epoch = start_epoch
+        self.end_epoch = end_epoch
         self.staircase = staircase or not callable(multiplier)
         self.momentum_correction = momentum_correction
         self.steps_per_epoch = steps_per_epoch

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from horovod.keras._flavour import IS_KERAS_3, backend, keras
+from horovod.keras._flavour import IS_KERAS_3, backend, keras, unconverted
 
 
 class SyncBatchNormalization(keras.layers.BatchNormalization):
@@ -17,9 +17,8 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):
             number = keras.backend.get_uid("sync_batch_normalization") - 1
             kwargs["name"] = "sync_batch_normalization" + f"_{number}" * bool(number)
         super().__init__(**kwargs)
-        self.supports_jit = backend.can_compile()
 
-    @backend.unconverted
+    @unconverted
     def _moments(self, inputs: Any, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
         if backend.is_saving():  # A SavedModel is to open without our ops.
             return super()._moments(inputs, *arguments, **keywords)  # type: ignore[no-any-return]

@@ -12,7 +12,7 @@ with loading("horovod.tensorflow", "tensorflow"):
     from horovod.tensorflow.optimizer import DistributedOptimizer as DistributedOptimizer
     from horovod.tensorflow.tape import *  # noqa: F403
 
-    _xla.keep_keras_from_choosing_it()
+    _xla.advise_keras()
 
 
 def __getattr__(name: str) -> Any:

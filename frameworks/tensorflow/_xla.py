@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import importlib.util
+import inspect
+import sys
 import weakref
 from typing import Any
 
@@ -36,13 +38,15 @@ def why_unusable() -> str:
     return str(register().decode())
 
 
-def keep_keras_from_choosing_it() -> None:
-    """Keras 3 turns XLA on by itself where it sees a GPU."""
-    if why_unusable() and importlib.util.find_spec("keras"):
-        import keras
-
-        if hasattr(keras.Model, "_resolve_auto_jit_compile"):
-            keras.Model._resolve_auto_jit_compile = lambda model: False
+def advise_keras() -> None:
+    """Keras 3 turns XLA on by itself where it sees a GPU, and must not if XLA cannot call us."""
+    if _library.VERSION < (2, 19) and importlib.util.find_spec("keras"):
+        importlib.import_module("keras")
+    model = getattr(sys.modules.get("keras"), "Model", None)
+    if model is not None and hasattr(model, "_resolve_auto_jit_compile"):
+        chooses = inspect.unwrap(model._resolve_auto_jit_compile)
+        advised = functools.wraps(chooses)(lambda self: chooses(self) and not why_unusable())
+        model._resolve_auto_jit_compile = advised
 
 
 def _types(specs: list[tf.TensorSpec]) -> list[str]:

@@ -23,7 +23,7 @@ class _DistributedTape(tf.GradientTape):
             raise TypeError(f"gradtape must be a tf.GradientTape, not {type(tape).__name__}")
         self._original: Any = tape._original if isinstance(tape, _DistributedTape) else tape
         self._updater = Updater(options)
-        self.__dict__ = tape.__dict__
+        object.__setattr__(self, "__dict__", tape.__dict__)
 
     def register_local_source(self, source: Any) -> None:
         """This source's gradient stays this rank's own."""

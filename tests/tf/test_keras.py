@@ -177,17 +177,14 @@ def test_loss_scaling_skips_a_step_on_all_ranks_if_one_overflows(way, passes):
 def test_xla(way):
     import tensorflow as tf
 
-    from horovod.tensorflow import _xla
+    from horovod.tensorflow import _library, _xla
 
     options = {"jit_compile": True} if way == "explicit" else {}
     gpu = [tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")]
-    has_handler = backend.can_compile() and "no handler" not in way
+    has_handler = _library.VERSION >= (2, 19) and "no handler" not in way
     with contextlib.ExitStack() as stack:
         if "no handler" in way:
             stack.enter_context(mock.patch.object(_xla, "why_unusable", lambda: "it is too old"))
-            if IS_KERAS_3:
-                stack.enter_context(mock.patch.object(keras.Model, "_resolve_auto_jit_compile"))
-            _xla.keep_keras_from_choosing_it()
         model = net(hvd.rank(), built=False, middle=[hvd.SyncBatchNormalization()] * has_handler)
         optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1))
         with mock.patch.object(tf.config, "list_physical_devices", lambda *kind: gpu):

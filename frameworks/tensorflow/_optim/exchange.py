@@ -81,7 +81,7 @@ class _Exchange:
         buckets = [list(values)]
         if _ops.overlaps_ops():
             buckets = plan(sources, list(values), options.groups)
-        results = {}
+        results: dict[int, Any] = {}
         for number, bucket in enumerate(buckets):
             call = self._call._replace(key=part_of(self._key, f"bucket {number}"))
             inputs = [values[index] for index in bucket]

@@ -12,6 +12,8 @@ namespace {
 
 constexpr std::array kXlaTypes{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 16, 11, 12, 15, 18};
 
+xla::Version xla_version;  // Noted on registering, since a call for metadata may come with no API.
+
 std::vector<hvd_tensor> views_of(const xla::Buffers& buffers, hvd_tensor view) {
   std::vector<hvd_tensor> views;
   for (const xla::Buffer* buffer :
@@ -71,7 +73,7 @@ xla::Error* handle_call(xla::CallFrame* frame) {
   if (extension != nullptr && extension->type == xla::MetadataExtension::kType) {
     // We use only what every minor version has, and XLA refuses those that it finds too old or new.
     xla::Metadata& metadata = *reinterpret_cast<xla::MetadataExtension*>(extension)->metadata;
-    metadata.version = frame->api->version;
+    metadata.version = xla_version;
     metadata.traits = 0;
     return nullptr;
   }
@@ -113,6 +115,7 @@ extern "C" HVD_API const char* hvd_register_xla_handler() {
   if (found == nullptr) return "it does not export XLA's FFI";
   const hvd::xla::Api& api = *reinterpret_cast<const hvd::xla::Api* (*)()>(found)();
   if (api.version.major != 0) return "its version of XLA's FFI is newer than horovod-ng knows";
+  xla_version = api.version;
   const bool ok = add_handler(api, "Host", handle_call<HVD_CPU>) &&
                   add_handler(api, "CUDA", handle_call<HVD_CUDA>);
   return ok ? "" : "XLA has refused the handler";
