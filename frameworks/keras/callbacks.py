@@ -88,11 +88,10 @@ def _value_of(variable: Any) -> Any:
     return variable.numpy() if IS_KERAS_3 else keras.backend.get_value(variable)
 
 
-def _velocities(optimizer: Any, variables: list[Any]) -> list[Any]:
+def _velocities(optimizer: Any) -> list[Any]:
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     if hasattr(optimizer, "get_slot_names"):
-        has_any = "momentum" in optimizer.get_slot_names()
-        return [optimizer.get_slot(variable, "momentum") for variable in variables if has_any]
+        return [slots["momentum"] for slots in optimizer._slots.values() if "momentum" in slots]
     slots = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", None)
     uses_them = getattr(optimizer, "momentum", 0) > 0
     return [slot for slot in slots or () if uses_them and slot is not None]
@@ -158,7 +157,7 @@ class LearningRateScheduleCallback(_Callback):
         _assign(self.model.optimizer.learning_rate, new)
         # Not by changing the momentum for a step, since a traced function would keep that for ever.
         if self.momentum_correction and old not in (0, self._rate()):
-            for velocity in _velocities(self.model.optimizer, self.model.trainable_variables):
+            for velocity in _velocities(self.model.optimizer):
                 _assign(velocity, (velocity if IS_KERAS_3 else _value_of(velocity)) * (new / old))
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:

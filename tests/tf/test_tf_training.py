@@ -387,13 +387,17 @@ def test_memory_is_flat_over_fresh_tapes():
         gc.collect()
         return psutil.Process().memory_info().rss, len(gc.get_objects())
 
-    settled, later = memory_after(200), memory_after(2000)
-    assert later[0] - settled[0] < 1 << 20
-    assert later[1] - settled[1] < 100
+    # The heap may grow once, at any time. A leak shows in every stretch.
+    sizes = [memory_after(steps) for steps in (200, 2000, 2000)]
+    resident, objects = np.diff(sizes, axis=0).min(0)
+    assert resident < 256 << 10
+    assert objects < 100
 
 
 def test_a_copy_of_an_optimizer_is_distributed_and_wrapping_twice_is_wrapping_once():
-    wrapped = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1.0), op=hvd.Sum)
+    # Of Keras 2's, only these can be copied at all.
+    kinds = tf.keras.optimizers if hasattr(tf.keras, "ops") else tf.keras.optimizers.legacy
+    wrapped = hvd.DistributedOptimizer(kinds.SGD(1.0), op=hvd.Sum)
     for optimizer in copy.deepcopy(wrapped), hvd.DistributedOptimizer(wrapped, op=hvd.Sum):
         x = tf.Variable(0.0)
         optimizer.apply_gradients([(tf.constant(1.0), x)])
