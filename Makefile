@@ -132,7 +132,7 @@ TRAINING := $(patsubst %,tests/pytorch/test_%.py,training mixed_patterns sync_ba
 
 test-backends: $(DEV) stand-ins
 	$(VENV)/bin/python -m pytest $(TRAINING) $(REAL_BACKENDS) --backend=nccl
-	$(VENV)/bin/python -m pytest tests/pytorch/test_collectives.py -k 2_to_the_31 $(REAL_BACKENDS)
+	$(VENV)/bin/python -m pytest tests/pytorch/test_collectives.py -m slow $(REAL_BACKENDS)
 
 test-slurm: $(DEV)
 	tools/install-system-packages $(PYTHON) slurm

@@ -39,14 +39,19 @@ def pytest_generate_tests(metafunc):
         names = only.args if only else metafunc.config.getoption("backend") or own
         if metafunc.definition.get_closest_marker("on_cpu"):
             names = [name for name in names if BY_NAME[name].tensors == "cpu"]
-        worlds = {
-            f"np{size}" + f"-{name}" * (name != "shm"): (name, size)
+        # `make test` gives the further back ends one size, and `make test-all` the others.
+        usual = 3 if 3 in mark.args else mark.args[0]
+        has_all_sizes = only or metafunc.config.getoption("backend")
+        worlds = [
+            pytest.param(
+                (name, size),
+                id=f"np{size}" + f"-{name}" * (name != "shm"),
+                marks=() if has_all_sizes or name == "shm" or size == usual else pytest.mark.slow,
+            )
             for name in names
             for size in mark.args
-        }
-        metafunc.parametrize(
-            "world", list(worlds.values()) or [None], indirect=True, ids=list(worlds) or None
-        )
+        ]
+        metafunc.parametrize("world", worlds or [None], indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):

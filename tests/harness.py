@@ -5,8 +5,8 @@ size. Keyword arguments of the mark are environment variables. All such tests sh
 this file, whose processes call `init()` and `shutdown()` around each.
 
 They run on shared memory, and on the other `BACKENDS` that `@pytest.mark.backends(...)` names, or
-on all if it names none. `pytest --backend NAME` runs every one of them on that back end instead.
-`@pytest.mark.only_on(...)` names all the back ends that a test is for.
+on all if it names none; there, all sizes but one are slow. `pytest --backend NAME` runs every one of
+them on that back end instead. `@pytest.mark.only_on(...)` names all that a test is for.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+import pytest
 
 from gpu import pretence
 
@@ -125,6 +126,11 @@ def succeed(*command, timeout=550, **options):
 def cmake_build(source, build, *definitions):
     succeed("cmake", "-S", source, "-B", build, *(f"-D{one}" for one in definitions))
     succeed("cmake", "--build", build, "--parallel", os.cpu_count())
+
+
+def slow(*values):
+    """A case of `parametrize` for `make test-all`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def lines_of(output, rank, stream="stdout"):

@@ -10,7 +10,7 @@ import pytest
 
 from cluster.jobs import finish, run, start, started
 from cluster.testbed import Testbed
-from harness import HOROVODRUN, LAUNCHERS, ROOT, lines_of, succeed
+from harness import HOROVODRUN, LAUNCHERS, ROOT, lines_of, slow, succeed
 
 PRELUDE = """
 import os, signal, sys, time
@@ -43,7 +43,7 @@ def routed(testbed, index, route):
         ip(testbed, index, f"route delete {route}")
 
 
-@pytest.mark.parametrize(("controller", "network"), [("--gloo", "Gloo"), ("--mpi", "MPI")])
+@pytest.mark.parametrize(("controller", "network"), [("--gloo", "Gloo"), slow("--mpi", "MPI")])
 def test_the_demo_learns(testbed, controller, network):
     launcher = [HOROVODRUN, "-np", 2, "-H", "node1:1,node2:1", controller, "--verbose"]
     command = testbed.command(0, [*launcher, sys.executable, ROOT / "examples" / "digits.py"])

@@ -101,6 +101,7 @@ def test_pip_install_of_a_folder(source, tmp_path):
     assert installed.reason_from_core("mpi") == "None"
 
 
+@pytest.mark.slow
 def test_pip_install_of_a_git_url(source, tmp_path):
     names = ("TENSORFLOW", "LIBTORCH", "GLOO", "MPI", "CUDA")
     without = [f"--config-settings=cmake.define.HOROVOD_WITHOUT_{name}=1" for name in names]

@@ -306,6 +306,7 @@ def test_objects():
 
 @pytest.mark.ranks(2)
 @pytest.mark.backends("shm")  # The others take their turn in `make test-backends`.
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements():
     count = 2**31 + 11
     marks = [0, 2**31 - 1, 2**31, count - 1]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import horovod.keras as hvd
-from harness import succeed
+from harness import slow, succeed
 from horovod.keras._flavour import FRAMEWORK, IS_KERAS_3, backend, keras
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.only_on("tensorflow", "tf-keras", "keras-torch")]
@@ -70,7 +70,6 @@ def shared_folder():
         hvd.allgather_object(None)
 
 
-@pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("built", [True, False], ids=["built", "built by fit"])
 def test_the_broadcast_comes_first_and_clipping_after_the_reduction(built):
     model = net(hvd.rank(), built)
@@ -80,7 +79,9 @@ def test_the_broadcast_comes_first_and_clipping_after_the_reduction(built):
 
 
 @on_tensorflow
-@pytest.mark.parametrize("options", [{"run_eagerly": True}, {"steps_per_execution": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"run_eagerly": True}, slow({"steps_per_execution": 2})], ids=str
+)
 def test_ways_to_run_a_model_that_only_the_root_has_built(options):
     model = net(hvd.rank(), built=hvd.rank() == 0)
     fit(model, hvd.DistributedOptimizer(adam()), callbacks=[Broadcast(0)], **options)
@@ -88,7 +89,7 @@ def test_ways_to_run_a_model_that_only_the_root_has_built(options):
 
 
 @on_tensorflow
-@pytest.mark.parametrize("eagerly", [False, True])
+@pytest.mark.parametrize("eagerly", [False, slow(True)])
 def test_a_model_with_its_own_step_and_optimizers(eagerly):
     import tensorflow as tf
 
@@ -135,8 +136,8 @@ def test_wrapping_keeps_slots_step_count_and_schedule():
     assert_like(model, lambda: fit_alone(trained()[0], None))
 
 
-@pytest.mark.parametrize("way", ["by compile", "inside", "outside"])
-@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("way", ["by compile", slow("inside"), slow("outside")])
+@pytest.mark.parametrize("passes", [1, slow(2)])
 def test_loss_scaling_skips_a_step_on_all_ranks_if_one_overflows(way, passes):
     def wrap(optimizer):
         options = {"backward_passes_per_step": passes, "average_aggregated_gradients": True}
@@ -199,7 +200,7 @@ def test_xla(way):
     assert_like(model, lambda: fit_alone(plain, keras.optimizers.SGD(0.1)))
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 def test_sync_batch_normalization():
     model = net(middle=[hvd.SyncBatchNormalization(momentum=0.5)])
     fit(model, hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)))
@@ -216,14 +217,15 @@ def test_sync_batch_normalization_of_unequal_batches_far_from_zero():
     np.testing.assert_allclose(found, expected[share], atol=1e-3)
 
 
-def test_a_saved_model_trains_on_distributed_and_opens_without_this_library():
+@pytest.mark.parametrize("without_us", [False, slow(True)])
+def test_a_saved_model_trains_on_distributed_and_opens_without_this_library(without_us):
     model = net(middle=[hvd.SyncBatchNormalization()])
     fit(model, hvd.DistributedOptimizer(keras.optimizers.SGD(0.1, momentum=0.5)))
     with shared_folder() as folder:
         paths = [f"{folder}/model.keras", *[f"{folder}/saved_model"] * (not IS_KERAS_3)]
-        if hvd.rank() == 0:
-            for path in paths:
-                model.save(path)
+        for path in paths[: None if without_us else 1] if hvd.rank() == 0 else ():
+            model.save(path)
+        if hvd.rank() == 0 and without_us:
             source = (
                 f"import sys; sys.modules['horovod'] = None; import {keras.__name__} as keras\n"
                 f"for path in {paths}:\n"

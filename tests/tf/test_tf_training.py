@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_support import HAS_XLA
 
 import horovod.tensorflow as hvd
-from harness import eventually
+from harness import eventually, slow
 from horovod.common import _core
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.only_on("tensorflow")]
@@ -102,7 +102,7 @@ def sgd(**options):
 
 
 @in_every_mode
-@pytest.mark.parametrize("awkward", [False, True])
+@pytest.mark.parametrize("awkward", [slow(False), True])
 def test_a_tape(mode, awkward):
     trained = train(mode, sgd(), awkward, wrap=hvd.DistributedGradientTape, change=clipped)
     assert_like(trained, lambda: one_process(sgd(), awkward, change=clipped))
@@ -110,7 +110,7 @@ def test_a_tape(mode, awkward):
 
 @on_both_kerases
 @in_every_mode
-@pytest.mark.parametrize("awkward", [False, True])
+@pytest.mark.parametrize("awkward", [slow(False), True])
 def test_an_optimizer_reduces_before_it_clips_and_leaves_an_unused_variable_alone(mode, awkward):
     def make():
         return sgd(weight_decay=0.5, global_clipnorm=0.5)
@@ -122,7 +122,7 @@ def test_an_optimizer_reduces_before_it_clips_and_leaves_an_unused_variable_alon
 
 @on_both_kerases
 @pytest.mark.parametrize("mode", ["eager", "function"])
-@pytest.mark.parametrize("awkward", [False, True])
+@pytest.mark.parametrize("awkward", [False, slow(True)])
 def test_sparse_gradients(mode, awkward):
     # Keras 3's Adam squares a row's terms before it adds them, so it tells sparse from dense.
     make = sgd if awkward else lambda: tf.keras.optimizers.Adam(0.01)
@@ -156,7 +156,7 @@ def test_a_wrapped_tape_can_record():
 
 @on_both_kerases
 @pytest.mark.parametrize("mode", ["eager", "function"])
-@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize("clips", [slow(False), True])
 def test_nothing_is_summed_twice(mode, clips):
     wrap = tape_with(op=hvd.Sum)
     change = clipped if clips else lambda gradients: gradients
@@ -245,7 +245,7 @@ def test_passes_that_are_computed_in_a_function_and_applied_outside_it():
 
 @on_both_kerases
 @in_every_mode
-@pytest.mark.parametrize("averages", [False, True])
+@pytest.mark.parametrize("averages", [slow(False), True])
 def test_backward_passes_per_step(mode, averages):
     def make():
         return sgd(weight_decay=0.5)
@@ -407,7 +407,7 @@ def test_a_copy_of_an_optimizer_is_distributed_and_wrapping_twice_is_wrapping_on
 @pytest.mark.only_on("tf-keras")
 @pytest.mark.parametrize("mode", ["eager", "function"])
 @pytest.mark.parametrize("legacy", [False, True])
-@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("passes", [1, slow(2)])
 def test_keras_2_computes_reduced_gradients(mode, legacy, passes):
     kind = tf.keras.optimizers.legacy.SGD if legacy else tf.keras.optimizers.SGD
     optimizer = hvd.DistributedOptimizer(kind(0.5), op=hvd.Sum, backward_passes_per_step=passes)
@@ -436,8 +436,10 @@ def in_session(train_op_of, steps, hooks=(), resources=True):
             return session.run((net.variables, global_step))
 
 
-@pytest.mark.parametrize("way", ["minimize", "clip", "plain gradients"])
-@pytest.mark.parametrize(("passes", "resources"), [(1, True), (1, False), (2, True), (2, False)])
+@pytest.mark.parametrize("way", ["minimize", slow("clip"), slow("plain gradients")])
+@pytest.mark.parametrize(
+    ("passes", "resources"), [slow(1, True), (1, False), (2, True), slow(2, False)]
+)
 def test_a_v1_graph(way, passes, resources):
     def finish(optimizer, loss, net, global_step):
         if way == "minimize":
