@@ -5,8 +5,8 @@ size. Keyword arguments of the mark are environment variables. All such tests sh
 this file, whose processes call `init()` and `shutdown()` around each.
 
 They run on shared memory, and on the other `BACKENDS` that `@pytest.mark.backends(...)` names, or
-on all if it names none; there, all sizes but one are slow. `pytest --backend NAME` runs every one of
-them on that back end instead. `@pytest.mark.only_on(...)` names all that a test is for.
+on all if it names none; there, all sizes but one are slow. `pytest --backend NAME` runs every one
+of them on that back end instead. `@pytest.mark.only_on(...)` names all that a test is for.
 """
 
 import contextlib
