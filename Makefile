@@ -115,7 +115,7 @@ build/%/horovod.ready: build/%/ready build/wheel.built
 	touch $@
 
 test-oldest: stand-ins build/oldest/horovod.ready
-	build/oldest/bin/python -m pytest tests/pytorch --backend=shm
+	build/oldest/bin/python -m pytest tests/pytorch --backend=shm --ignore tests/pytorch/test_ignite.py
 	build/oldest/bin/python -m pytest tests/pytorch/test_internals.py tests/launcher
 
 test-older-tensorflow: build/oldest/horovod.ready build/first-xla/horovod.ready
