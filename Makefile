@@ -114,9 +114,10 @@ build/%/horovod.ready: build/%/ready build/wheel.built
 	build/$*/bin/python -m pip install --quiet --force-reinstall build/dist/*.whl
 	touch $@
 
+# conda's Python finds the environment's MPI before any other, so no test can hide that.
 test-oldest: stand-ins build/oldest/horovod.ready
 	build/oldest/bin/python -m pytest tests/pytorch --backend=shm --ignore tests/pytorch/test_ignite.py
-	build/oldest/bin/python -m pytest tests/pytorch/test_internals.py tests/launcher
+	build/oldest/bin/python -m pytest tests/pytorch/test_internals.py tests/launcher -k 'not missing_mpi'
 
 test-older-tensorflow: build/oldest/horovod.ready build/first-xla/horovod.ready
 	build/oldest/bin/python -m pytest tests/tf -m '' -k 'not tf-keras and not keras-torch'

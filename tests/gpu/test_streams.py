@@ -229,14 +229,18 @@ def test_the_host_runs_only_so_far_ahead():
     assert [hvd.synchronize(handle).item() for handle in handles] == list(range(1, 201))
 
 
+@pytest.mark.ranks(2, HOROVOD_GLOO_TIMEOUT_SECONDS=1)
 def test_shutdown_lets_the_gpu_finish():
+    """For longer than NCCL is then given to flush, which it is also seen to have done."""
     tensor = torch.zeros(3)
     with on_stream() as stream:
         hold = call("hold", stream)
         hvd.allreduce_(tensor, op=hvd.Sum)
-    timer = pretence.later(A_WHILE, lambda: (tensor.fill_(1), call("release", hold)))
+    timer = pretence.later(1.3, lambda: (tensor.fill_(1), call("release", hold)))
+    ended_calls = count("ncclCommCount")
     hvd.shutdown()
     assert tensor.tolist() == [2] * 3
+    assert count("ncclCommCount") == ended_calls + 1
     timer.join()
     hvd.init(comm=range(2))
 

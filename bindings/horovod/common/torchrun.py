@@ -36,15 +36,15 @@ def _ask(name: str, text: str | None) -> str | None:
         store = _connect(host, port)
         if text is not None:
             store.set(name, text)
+            store.add(f"{name}/writes", 1)
             return None
-        # Unlike get(), this does not wait. It changes nothing, since no value is the one expected.
-        found: str = store.compare_set(name, "?", "").decode()
+        # get() would wait for the value. PyTorch 2.1 lacks check(), and its compare_set() crashes.
+        return str(store.get(name).decode()) if store.add(f"{name}/writes", 0) else None
     except (RuntimeError, ValueError) as error:
         raise HorovodInternalError(
             f"init: WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the store at MASTER_ADDR and "
             f"MASTER_PORT, {host}:{port}, cannot be used: {error}"
         ) from error
-    return None if found == "?" else found
 
 
 def store() -> Callable[[str, str | None], str | None] | None:
