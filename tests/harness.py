@@ -33,7 +33,7 @@ from gpu import pretence
 ROOT = Path(__file__).parent.parent
 HOROVODRUN = str(Path(sys.executable).with_name("horovodrun"))
 POOL_SIZE = 5
-SECONDS_PER_TEST = 150
+SECONDS_PER_TEST = 500 if "TEST_SOAK_STEPS" in os.environ else 150
 
 _OPEN_MPI = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 LAUNCHERS = {
