@@ -12,8 +12,8 @@ export PATH := $(CURDIR)/build/cuda/bin:$(PATH)
 
 .PHONY: demo wheel test test-core test-python test-slow test-arm test-sanitizers test-fuzz test-chaos soak \
   test-oldest \
-  test-older-tensorflow test-soak test-backends test-slurm test-conda test-all test-gpu gpu-kit \
-  stand-ins lint format bench bench-sweep \
+  test-older-tensorflow test-soak test-backends test-slurm test-conda test-intel-mpi \
+  test-all test-gpu gpu-kit stand-ins lint format bench bench-sweep \
   bench-cluster bench-scale bench-horovod bench-tensorflow system-packages
 .NOTPARALLEL:
 
@@ -65,7 +65,7 @@ DEV := system-packages $(VENV)/dev.installed $(VENV)/horovod.ready
 test: test-core test-python
 
 test-all: lint test test-slow test-arm test-sanitizers test-fuzz test-oldest test-older-tensorflow \
-  test-soak soak test-chaos test-backends test-slurm test-conda
+  test-soak soak test-chaos test-backends test-slurm test-conda test-intel-mpi
 
 # $(call core-tests,folder,CMake's arguments)
 define core-tests
@@ -161,6 +161,15 @@ test-slurm: $(DEV)
 
 test-conda: $(DEV)
 	$(VENV)/bin/python -m pytest tests/conda/test_environment.py
+
+# Intel MPI has an environment of its own, since its files clash with those of PyPI's Open MPI.
+build/intel-mpi/ready: $(VENV)/ready
+	$(PYTHON) -m venv --without-pip build/intel-mpi
+	$(PIP) --python build/intel-mpi/bin/python install pip impi-rt mpi4py
+	touch $@
+
+test-intel-mpi: $(DEV) build/intel-mpi/horovod.ready
+	$(VENV)/bin/python -m pytest tests/intel_mpi/test_intel_mpi.py
 
 gpu-kit: $(VENV)/ready
 	$(PIP) download --dest build/gpu-kit -r requirements/gpu.txt
