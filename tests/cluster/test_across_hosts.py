@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import awaiting
 import pytest
 
 from cluster.jobs import finish, run, start, started
@@ -140,14 +141,16 @@ def test_shared_memory_cannot_be_forced_between_hosts(testbed):
 def test_a_rank_may_exit_while_what_it_sent_is_still_on_a_slow_link(testbed, controller):
     source = """
 init(process_sets=[pair := ProcessSet([1, 2])])
+first = broadcast_object(os.environ["HOROVOD_JOURNAL"], 0)
 print(len(broadcast_object(bytes(3 << 20), 0)))
 if pair.included():
-    time.sleep(0.3)
+    until_shut_down(first)
     print(gather(rank(), process_set=pair))
 """
+    source = PRELUDE + awaiting.IMPORT + source
     testbed.limit_rate("50mbit")
     try:
-        done = run(testbed, "node0:1,node1:1,node2:1", PRELUDE + source, controller, env=OPEN_MPI_5)
+        done = run(testbed, "node0:1,node1:1,node2:1", source, controller, env=OPEN_MPI_5)
     finally:
         testbed.limit_rate(None)
     assert done.returncode == 0, done.stderr
@@ -221,14 +224,18 @@ def test_the_status_and_the_timeline_need_no_shared_files(testbed):
 def test_rank_0_stays_for_a_process_set_unless_it_fails(testbed):
     source = """
 init(process_sets=[pair := ProcessSet([1, 2])])
+first = broadcast_object(os.environ["HOROVOD_JOURNAL"], 0)
 if rank() == 0:
     sys.exit(int(sys.argv[1]))
+if sys.argv[1] == "0":
+    until_shut_down(first)
 for _ in range(3 if sys.argv[1] == "0" else 1 << 30):
-    time.sleep(0.3)
     barrier(pair)
 """
     for status in (0, 7):
-        done = run(testbed, "node0:2,node1:1", PRELUDE + source, arguments=[status])
+        done = run(
+            testbed, "node0:2,node1:1", PRELUDE + awaiting.IMPORT + source, arguments=[status]
+        )
         assert done.returncode == status, done.stderr
 
 

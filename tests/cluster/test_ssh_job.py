@@ -7,6 +7,7 @@ import contextlib
 import signal
 import sys
 
+import awaiting
 import psutil
 import pytest
 
@@ -60,15 +61,15 @@ print(gather(store, str(RANK) * 1000000) == [b"ok", *(b"%d" % r * 1000000 for r 
 def test_blame_crosses_hosts_even_behind_much_output(testbed):
     source = """
 store, _ = hello()
-gather(store)
+_, *pids = gather(store, str(os.getpid()))
 if RANK == 2:
-    time.sleep(1)
+    until_gone(int(pids[1]))
     sys.exit(7)
 print("x" * 3000000)
 tell(store, "blame", "gone", str(RANK + 1), "it has died")
 os._exit(1)
 """
-    done = run(testbed, "node0:1,node1:1,node2:1", STORE + source)
+    done = run(testbed, "node0:1,node1:1,node2:1", STORE + awaiting.IMPORT + source)
     assert done.stderr == "horovodrun: rank 2 on node2 failed first: it exited with status 7\n"
     assert (done.returncode, lines_of(done.stdout, 1)) == (7, ["x" * 3000000])
 

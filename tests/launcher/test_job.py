@@ -1,11 +1,12 @@
 """How horovodrun starts a job, reports its end, and leaves nothing behind."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
-import time
 
+import awaiting
 import psutil
 import pytest
 
@@ -79,12 +80,13 @@ def test_only_rank_0_reads_the_input():
     [
         ("sys.exit(7)", 7, "exited with status 7"),
         ("os.kill(os.getpid(), signal.SIGKILL)", 137, "was killed by SIGKILL"),
-        # It has left the job long before it exits, so the others exit first.
-        ("shutdown(); time.sleep(1); sys.exit(3)", 3, "exited with status 3"),
+        # It has left the job before it exits, and the others exit first.
+        ("shutdown(); [*map(until_gone, pids[::2])]; sys.exit(3)", 3, "exited with status 3"),
     ],
 )
 def test_the_first_failure_is_reported_and_returned(ending, status, report):
-    done = run_script(3, f"{PRELUDE}init()\nif RANK == 1: {ending}\nbarrier()")
+    source = f"init()\npids = allgather_object(os.getpid())\nif RANK == 1: {ending}\nbarrier()"
+    done = run_script(3, PRELUDE + awaiting.IMPORT + source)
     assert done.returncode == status
     assert done.stderr.splitlines()[-1].startswith("horovodrun: rank 1 on ")
     assert done.stderr.splitlines()[-1].endswith(f"failed first: it {report}")
@@ -132,18 +134,20 @@ def test_a_process_that_will_not_end_does_not_hold_the_launcher(monkeypatch, cap
     assert capsys.readouterr().err.endswith(f"processes on {os.uname().nodename} have not ended\n")
 
 
-def test_a_blocked_collective_lets_the_scripts_handler_run():
-    source = """
+def test_a_blocked_collective_lets_the_scripts_handler_run(tmp_path):
+    source = f"""{awaiting.IMPORT}
+import threading
 def save(*_):
     print("saved")
+    os.mkdir(f"{tmp_path}/{{RANK}}")
     sys.exit()
 signal.signal(signal.SIGTERM, save)
 init()
-print("waiting")
+threading.Thread(target=lambda: (until(lambda: journal().waits), print("waiting"))).start()
 try:
     allgather_object(0, name=str(RANK))
-finally:
-    time.sleep(1)  # So that neither is released by the other's leaving.
+finally:  # So that neither is released by the other's leaving.
+    until(lambda: len(os.listdir("{tmp_path}")) == 2)
 """
     with start(source) as launcher:
         assert all("waiting" in launcher.stdout.readline() for _ in range(2))
@@ -169,7 +173,8 @@ time.sleep(300)
 def test_a_launcher_whose_output_is_blocked_can_be_stopped():
     with start("while True: print('x' * 999)") as launcher:
         launcher.stdout.readline()
-        time.sleep(0.3)
+        with open(f"/proc/{launcher.pid}/fd/1", "wb") as pipe:
+            eventually(lambda: not select.select([], [pipe], [], 0)[1])
         launcher.terminate()
         assert launcher.wait(60) == 143
 

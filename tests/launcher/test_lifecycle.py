@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import awaiting
 import pytest
 from test_job import PRELUDE
 
@@ -117,23 +118,29 @@ def test_exit_does_not_wait_for_a_thread_that_is_blocked():
 import threading
 init()
 threading.Thread(target=allgather_object, args=(0, str(RANK)), daemon=True).start()
-time.sleep(0.2)
+until(lambda: journal().waits)
+barrier()
 """
     for _ in range(10):  # The thread wakes at some moment of Python's teardown.
-        assert run_script(2, PRELUDE + source).returncode == 0
+        assert run_script(2, PRELUDE + awaiting.IMPORT + source).returncode == 0
 
 
 def test_a_rank_whose_join_was_interrupted_may_not_go_on():
     source = """
+import threading
+def interrupt():
+    until(lambda: journal().waits)
+    os.kill(os.getpid(), signal.SIGALRM)
 init()
 signal.signal(signal.SIGALRM, signal.default_int_handler)
-signal.setitimer(signal.ITIMER_REAL, 0.2 + 60 * RANK)
+threading.Thread(target=interrupt, daemon=True).start()
 try:
     join() if RANK == 0 else signal.pause()
 finally:
     barrier()
 """
-    assert "barrier: this rank has called join()" in run_script(2, PRELUDE + source).stderr
+    done = run_script(2, PRELUDE + awaiting.IMPORT + source)
+    assert "barrier: this rank has called join()" in done.stderr
 
 
 def test_eight_ranks_on_one_core_with_no_root_no_ptrace_and_a_tiny_dev_shm():
