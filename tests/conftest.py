@@ -1,4 +1,5 @@
 import inspect
+import signal
 
 import pytest
 
@@ -25,6 +26,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "only_on(*names): runs on no other back end")
     config.addinivalue_line("markers", "on_cpu: is about what only the CPU's back ends do")
     config.stash[POOLS] = {}
+    # As a background job we ignore this, and so would the launchers that tests interrupt.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

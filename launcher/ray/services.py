@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 from horovod.ray import ray_logger
-from horovod.runner import sockets
+from horovod.runner import descriptors, sockets
 from horovod.runner.gate import Gate
 from horovod.runner.job import STORE_VARIABLE
 from horovod.runner.store import Store
@@ -34,6 +34,7 @@ class Plan:
 class Services:
     def __init__(self, size: int, on_close: Callable[[int], None] = lambda _: None) -> None:
         """`on_close` is called, in another thread, when an actor's connection has ended."""
+        descriptors.allow_for(size)
         self._cleanup = contextlib.ExitStack()
         self._on_close = on_close
         self._logged: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -47,6 +48,7 @@ class Services:
         return self._cleanup.enter_context(contextlib.closing(server))
 
     def _carry(self, number: int, connection: socket.socket) -> None:
+        descriptors.allow_for(1)  # An elastic job grows.
         Tunnel(connection.fileno(), connection.fileno(), list(self.addresses.values())).run()
         self._on_close(number)
 

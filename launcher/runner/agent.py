@@ -10,12 +10,11 @@ Stream 0 is the keeper's socket, and the next are standard input, output and err
 import contextlib
 import dataclasses
 import os
-import signal
 import sys
 from dataclasses import dataclass
 
 from horovod.runner import descriptors, keeper, sockets
-from horovod.runner.environment import usable_cores
+from horovod.runner.cores import usable_cores
 from horovod.runner.network import Links, identity
 from horovod.runner.tunnel import Tunnel
 
@@ -51,7 +50,7 @@ def python_command(source: str) -> list[str]:
 def _open_slot(tunnel: Tunnel, slot: int) -> list[int]:
     stdin, *outputs = streams_of(slot)
     reader, writer = os.pipe()
-    tunnel.receive(stdin, writer)
+    tunnel.borrow(stdin, writer)
     files = [reader]
     for stream in outputs:
         reader, writer = os.pipe()
@@ -106,7 +105,5 @@ def serve_over_ssh(greeting: str) -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
-    # Some ssh servers leave this ignored, and the ranks would inherit that.
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    os.write(writer, greeting.encode())
+    os.write(writer, f"{greeting}\n".encode())
     serve(reader, writer)

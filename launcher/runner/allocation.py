@@ -6,7 +6,9 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 
+from horovod.runner import allocated_gpus
 from horovod.runner.reading import quote, read_text, whole_number
 
 # More than any cluster has, and few enough to expand at once.
@@ -16,9 +18,46 @@ _LSF_HOSTFILE_LIMIT = 64 << 20
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
+@dataclass
+class _Allocation:
+    """Its counts are by host."""
+
+    scheduler: str
+    tasks: dict[str, int]  # LSF calls them slots.
+    cpus: dict[str, int]
+    gpus: dict[str, int]
+    own_name: str | None  # That of this host, if the scheduler says it.
+
+
+def allocated_size() -> int | None:
+    """A rank for each allocated GPU, or else for each task. None outside an allocation."""
+    if _is_task_of_srun():
+        return _slurm_number("SLURM_GPUS_ON_NODE") or None
+    found = _slurm_allocation() or _lsf_allocation()
+    return None if found is None else sum(found.gpus.values()) or sum(found.tasks.values()) or None
+
+
 def allocated_slots(size: int) -> dict[str, int] | None:
     """How many of `size` ranks each allocated host gets, or None outside an allocation."""
-    return _slurm_slots(size) or _lsf_slots(size)
+    if _is_task_of_srun():
+        if (copies := _slurm_number("SLURM_STEP_NUM_TASKS")) > 1:
+            raise ValueError(
+                f"srun started this launcher {copies} times, and each would start a job of its "
+                "own; run it once, without srun, or let srun start the script itself, or pass "
+                f"-H localhost:{size} if separate jobs are what you want"
+            )
+        return {"localhost": size}
+    if (found := _slurm_allocation() or _lsf_allocation()) is None:
+        return None
+    tasks, cpus, gpus = found.tasks, found.cpus, found.gpus
+    if len(tasks) == 1:  # One host takes any number, as it does outside an allocation.
+        return {"localhost" if name == found.own_name else name: size for name in tasks}
+    # A host gets no more ranks than GPUs, where that is possible. One task for each host, with
+    # many CPUs or GPUs, is the usual request for a launcher, so tasks are no limit.
+    rooms = [{name: min(tasks[name], gpus[name]) for name in tasks}, gpus, tasks]
+    widest = {name: max(tasks[name], cpus[name], gpus[name]) for name in tasks}
+    room = next((room for room in rooms if size <= sum(room.values())), widest)
+    return _spread(size, room, found.scheduler)
 
 
 def _spread(size: int, room: dict[str, int], scheduler: str) -> dict[str, int]:
@@ -49,35 +88,45 @@ def _added_up(counts: Iterable[tuple[str, int]]) -> dict[str, int]:
     return total
 
 
-def _slurm_slots(size: int) -> dict[str, int] | None:
-    if _is_task_of_srun():
-        if (copies := whole_number(os.environ.get("SLURM_STEP_NUM_TASKS", "")) or 1) > 1:
-            raise ValueError(
-                f"srun started this launcher {copies} times, and each would start a job of its "
-                "own; run it once, without srun, or let srun start the script itself, or pass "
-                f"-H localhost:{size} if separate jobs are what you want"
-            )
-        return {"localhost": size}
-    groups = whole_number(os.environ.get("SLURM_HET_SIZE", "")) or 0
+def _slurm_number(variable: str) -> int:
+    """The number at its end, as in SLURM_GPUS=a100:6; or 0."""
+    return whole_number(os.environ.get(variable, "").rpartition(":")[2]) or 0
+
+
+def _slurm_allocation() -> _Allocation | None:
+    groups = _slurm_number("SLURM_HET_SIZE")
     suffixes = [f"_HET_GROUP_{group}" for group in range(min(groups, _MOST_NODES))]
     if not suffixes or not _slurm_nodes(suffixes[0]):
         suffixes = [""]
     tasks: list[tuple[str, int]] = []
     cpus: list[tuple[str, int]] = []
+    gpus: list[tuple[str, int]] = []
     for suffix in suffixes:
-        nodes = _slurm_nodes(suffix)
-        if suffix and not nodes:
+        if not (nodes := _slurm_nodes(suffix)):
+            if not suffix:
+                return None
             raise ValueError(f"SLURM_HET_SIZE is {groups}, but SLURM_JOB_NODELIST{suffix} is unset")
-        group_tasks, group_cpus = _slurm_room(nodes, suffix) if nodes else ([], [])
+        group_tasks, group_cpus = _slurm_room(nodes, suffix)
         tasks += zip(nodes, group_tasks, strict=True)
         cpus += zip(nodes, group_cpus, strict=True)
-    room = _added_up(tasks)
-    if len(room) <= 1:
-        # One host takes any number, as it does outside an allocation.
-        here = os.environ.get("SLURMD_NODENAME")
-        return {"localhost" if name == here else name: size for name in room}
-    # One task for each node, with many CPUs or GPUs, is the usual request for a launcher.
-    return _spread(size, room if size <= sum(room.values()) else _added_up(cpus), "Slurm")
+        gpus += zip(nodes, _slurm_gpus(len(nodes), suffix), strict=True)
+    listed = allocated_gpus.from_slurm() if len(tasks) > 1 or not gpus[0][1] else []
+    exact = _added_up((node, count) for nodes, count in listed for node in _expand_nodes(nodes))
+    by_node = {node: exact.get(node, count) for node, count in _added_up(gpus).items()}
+    here = os.environ.get("SLURMD_NODENAME")
+    return _Allocation("Slurm", _added_up(tasks), _added_up(cpus), by_node, here)
+
+
+def _slurm_gpus(nodes: int, suffix: str) -> list[int]:
+    """For each node, by the variables, which give only the first node's GPUs and the total."""
+    first = _slurm_number(f"SLURM_GPUS_ON_NODE{suffix}")
+    first = first or _slurm_number(f"SLURM_GPUS_PER_NODE{suffix}")
+    total = _slurm_number(f"SLURM_GPUS{suffix}")
+    if total <= first or nodes == 1:
+        return [first or total] * nodes
+    known = [first] if first else []
+    each, extra = divmod(total - first, nodes - len(known))
+    return known + [each + (index < extra) for index in range(nodes - len(known))]
 
 
 def _is_task_of_srun() -> bool:
@@ -98,7 +147,7 @@ def _slurm_nodes(suffix: str) -> list[str]:
 
 
 def _slurm_room(nodes: list[str], suffix: str) -> tuple[list[int], list[int]]:
-    """For each node, the tasks that were asked for, and the most ranks that it has devices for."""
+    """For each node, the tasks that were asked for, and its CPUs."""
     tasks_variable = f"SLURM_TASKS_PER_NODE{suffix}"
     cpus_variable = f"SLURM_JOB_CPUS_PER_NODE{suffix}"
     tasks, cpus = _slurm_counts(tasks_variable), _slurm_counts(cpus_variable)
@@ -112,8 +161,7 @@ def _slurm_room(nodes: list[str], suffix: str) -> tuple[list[int], list[int]]:
                 f"{len(nodes)}; name the hosts with -H"
             )
     tasks = tasks or cpus or [1] * len(nodes)
-    gpus = whole_number(os.environ.get(f"SLURM_GPUS_ON_NODE{suffix}", "")) or 0
-    return tasks, [max(*pair, gpus) for pair in zip(tasks, cpus or tasks, strict=True)]
+    return tasks, cpus or tasks
 
 
 def _slurm_counts(variable: str) -> list[int]:
@@ -159,15 +207,16 @@ def _check_node_count(count: int) -> None:
         raise ValueError(f"it has more than {_MOST_NODES} nodes")
 
 
-def _lsf_slots(size: int) -> dict[str, int] | None:
+def _lsf_allocation() -> _Allocation | None:
     counts = _lsf_counts()
     # With IBM's Cluster System Management, the first slot is on a launch node that runs no ranks.
     has_launch_node = "CSM_ALLOCATION_ID" in os.environ and len(counts) > 1 and counts[0][1] == 1
-    room = _added_up(counts[1:] if has_launch_node else counts)
-    if len(room) <= 1:
-        # LSF runs the job's command on its first host.
-        return {name if has_launch_node else "localhost": size for name in room}
-    return _spread(size, room, "LSF")
+    if not (slots := _added_up(counts[1:] if has_launch_node else counts)):
+        return None
+    first = next(iter(slots))
+    gpus = dict.fromkeys(slots, allocated_gpus.from_lsf(first))
+    # LSF runs the job's command on its first host.
+    return _Allocation("LSF", slots, slots, gpus, None if has_launch_node else first)
 
 
 def _lsf_counts() -> list[tuple[str, int]]:

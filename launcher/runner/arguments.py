@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import horovod
 from horovod.common import _core
+from horovod.runner.allocation import allocated_size
 from horovod.runner.config import read_config, variable_value
 from horovod.runner.hosts import parse_port
 from horovod.runner.reading import nearest, quote, whole_number
@@ -55,7 +56,12 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
             parser.error("--status takes nothing, or the id of a job's process")
     elif not arguments.check_build and arguments.summarize_timeline is None:
         if arguments.num_proc is None and arguments.min_num_proc is None:
-            parser.error("-np is required: how many ranks should run?")
+            try:
+                arguments.num_proc = allocated_size()
+            except ValueError as error:
+                parser.exit(2, f"horovodrun: {error}\n")
+            if arguments.num_proc is None:
+                parser.error("-np is required: how many ranks should run?")
         if not command or not command[0]:
             parser.error("a command is required, as in `horovodrun -np 2 python train.py`")
     return arguments
@@ -136,7 +142,8 @@ def _make_parser() -> argparse.ArgumentParser:
     add("-v", "--version", action="version", version=horovod.__version__)
     add(
         "-np", "--num-proc", type=_as_type(_process_count), metavar="N",
-        help="How many ranks to start.",
+        help="How many ranks to start. In a Slurm or LSF allocation, by default one for each GPU, "
+        "or else for each task.",
     )  # fmt: skip
     add_action = parser.add_mutually_exclusive_group().add_argument
     add_action(

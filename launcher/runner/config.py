@@ -6,6 +6,7 @@ import yaml
 
 from horovod.common import _core
 from horovod.runner.reading import nearest, quote, read_text
+from horovod.runner.spec import tell_user
 
 # A file with every key is 1 KiB, and PyYAML reads this much in a fraction of a second.
 CONFIG_LIMIT = 64 << 10
@@ -14,6 +15,8 @@ _DEEPEST = 16
 _MEBIBYTE = 1 << 20
 _BOOLEANS = {"0": False, "false": False, "no": False, "off": False}
 _BOOLEANS |= {"1": True, "true": True, "yes": True, "on": True}
+# Horovod's later spelling of a key, which says the opposite.
+_OPPOSITES = {"logging.with_timestamp": "logging.hide_timestamp"}
 
 
 class _Mistake(Exception):
@@ -57,15 +60,22 @@ def _boolean(text: str) -> bool:
 
 
 def read_config(path: str) -> dict[str, str]:
-    """The variables that it sets. Raises ValueError, with the file and line."""
+    """The variables that it sets. Warnings and ValueError give the file and line."""
     settings = {one.config_key.removeprefix("not "): one for one in _core.settings()}
     del settings[""]
+    settings |= {key: settings[other] for key, other in _OPPOSITES.items()}
     variables = {}
     try:
         for key, name, node in _entries(_documents(path), list(settings)):
+            if key not in settings or "." in name.value:  # Horovod ignores it too.
+                advice = _advice(name.value, list(settings))
+                place = f"{path}:{name.start_mark.line + 1}"
+                tell_user(f"warning: {place}: {quote(key)} is not a key, and is ignored; {advice}")
+                continue
             try:
                 setting = settings[key]
                 if text := _text_of(node, is_list=setting.type == "list"):
+                    text = str(not _boolean(text)) if key in _OPPOSITES else text
                     variables[setting.variable] = variable_value(setting, text)
             except ValueError as error:
                 raise _Mistake(name, f"{key}: {error}") from None
@@ -105,17 +115,32 @@ def _entries(
     """Each key as "section.key", with the nodes of its name and its value."""
     lines: dict[str, int] = {}
     for mapping in mappings:
-        for name, node in _pairs(mapping, section):
+        for name, node in _merged_pairs(mapping, section):
             key = f"{section}.{name.value}" if section else name.value
             if key in lines:
                 raise _Mistake(name, f"{key} was already given on line {lines[key]}")
             lines[key] = name.start_mark.line + 1
-            if key in keys and "." not in name.value:
-                yield key, name, node
-            elif any(known.startswith(f"{key}.") for known in keys):
+            if any(known.startswith(f"{key}.") for known in keys):
                 yield from _entries([node], keys, key)
             else:
-                raise _Mistake(name, f"{quote(key)} is not a key; {_advice(name.value, keys)}")
+                yield key, name, node
+
+
+def _merged_pairs(node: yaml.Node, section: str) -> Iterator[tuple[yaml.ScalarNode, yaml.Node]]:
+    """A mapping's own pairs, and then those that `<<: *alias` adds to them."""
+    mappings, visited = [node], set()
+    given: set[str] = set()
+    while mappings:
+        if (mapping := mappings.pop()) in visited:
+            continue
+        visited.add(mapping)
+        pairs = _pairs(mapping, section)
+        for name, value in pairs:
+            if name.tag.endswith(":merge"):
+                mappings += value.value[::-1] if isinstance(value, yaml.SequenceNode) else [value]
+            elif name.value not in given:
+                yield name, value
+        given.update(name.value for name, _ in pairs)
 
 
 def _pairs(node: yaml.Node, section: str) -> list[tuple[yaml.ScalarNode, yaml.Node]]:

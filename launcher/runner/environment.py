@@ -1,45 +1,24 @@
 """The variables that a rank is started with."""
 
-import contextlib
 import fnmatch
-import math
 import os
 import sys
 from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection, Sequence
 
 # These describe a machine or a login on it, so each host keeps its own.
 _HOSTS_OWN = (
     *("HOSTNAME", "HOST", "HOME", "USER", "LOGNAME", "MAIL", "SHELL", "TMPDIR", "OLDPWD", "SHLVL"),
     *("_", "SSH_*", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "XDG_RUNTIME_DIR", "XDG_SESSION_*"),
-    *(
-        "DBUS_SESSION_BUS_ADDRESS",
-        "KRB5CCNAME",
-        "TMUX",
-        "TMUX_PANE",
-        "STY",
-        "NVIDIA_VISIBLE_DEVICES",
-    ),
+    *("DBUS_SESSION_BUS_ADDRESS", "KRB5CCNAME", "TMUX", "TMUX_PANE", "STY", "K_MPI_JOB_ROLE"),
+    # Which accelerators a process may use: CUDA's, HIP's and ROCR's, and with a prefix, as in
+    # APPTAINERENV_CUDA_VISIBLE_DEVICES, or a suffix, as in LSF's CUDA_VISIBLE_DEVICES_ORIG.
+    *("*_VISIBLE_DEVICES*", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK", "NVIDIA_DRIVER_CAPABILITIES"),
+    *("HABANA_VISIBLE_MODULES", "NEURON_RT_VISIBLE_CORES", "TPU_VISIBLE_CHIPS"),
     *("SLURMD_NODENAME", "SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS"),
     *("SLURM_TASK_PID", "SLURM_TOPOLOGY_ADDR*", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE"),
+    *("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_SHARDS_ON_NODE"),
 )
-
-
-def usable_cores() -> int:
-    """Physical cores that this process may run on, within its container's CPU quota."""
-    cores = set()
-    for cpu in os.sched_getaffinity(0):
-        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores.add(siblings.read_text() if siblings.exists() else str(cpu))
-    count = len(cores)
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        # With no quota, the files are missing or say "max" or -1.
-        with contextlib.suppress(OSError, ValueError):
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
-            quota, period = map(int, text.split())
-            count = min(count, math.ceil(quota / period)) if quota > 0 else count
-    return count
 
 
 def forwarded(environment: dict[str, str]) -> dict[str, str]:
@@ -71,6 +50,16 @@ def with_defaults(environment: dict[str, str], cores: int, slots: int) -> dict[s
     return environment | {
         name: value for name, value in defaults.items() if not environment.get(name)
     }
+
+
+def with_nccl_interfaces(environment: dict[str, str], present: Collection[str]) -> dict[str, str]:
+    """Gives NCCL the interfaces of --network-interfaces, on a host that has those `present`."""
+    names = environment.get("HOROVOD_GLOO_IFACE", "").replace(",", " ").split()
+    if not names or environment.get("NCCL_SOCKET_IFNAME"):
+        return environment
+    # NCCL takes each name for a prefix, unless the list starts with "=".
+    is_prefix = any(other.startswith(tuple(names)) for other in present if other not in names)
+    return environment | {"NCCL_SOCKET_IFNAME": "=" * is_prefix + ",".join(names)}
 
 
 def rank_environments(host_names: Sequence[str]) -> list[dict[str, str]]:

@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import cloudpickle
 
@@ -96,6 +96,20 @@ def _settings(
     return settings
 
 
+def _replaced_streams() -> dict[int, IO[str]]:
+    """Those that a notebook or `redirect_stdout` has put in the places of descriptors 1 and 2."""
+    streams: dict[int, IO[str]] = {}
+    for number, stream, original in (
+        (1, sys.stdout, sys.__stdout__),
+        (2, sys.stderr, sys.__stderr__),
+    ):
+        if stream is not original:
+            streams[number] = stream
+        elif original is not None and not original.closed:
+            original.flush()  # What the caller has printed comes before the ranks' lines.
+    return streams
+
+
 def run(
     func: Callable[..., Result],
     args: Sequence[Any] = (),
@@ -165,5 +179,6 @@ def run(
         ssh_identity_file=ssh_identity_file,
         mpi_args=mpi_args,
         elastic=elastic,
+        streams=_replaced_streams(),
     )
     return call.results(launch(spec, call.serve_in), spec.size)

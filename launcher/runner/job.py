@@ -9,13 +9,19 @@ from collections.abc import Callable, Sequence
 from horovod.common import membership
 from horovod.runner import descriptors, machines, sites, sockets, status
 from horovod.runner.ending import await_ending
-from horovod.runner.environment import forwarded, rank_environments, with_defaults, with_python
+from horovod.runner.environment import (
+    forwarded,
+    rank_environments,
+    with_defaults,
+    with_nccl_interfaces,
+    with_python,
+)
 from horovod.runner.machines import Machine
 from horovod.runner.output import Output
 from horovod.runner.sites import Files, LocalSite, RemoteSite, Site
 from horovod.runner.spec import Ending, JobSpec, NotStarted, tell_user
 from horovod.runner.ssh import Ssh
-from horovod.runner.stdin import copied_input, no_input
+from horovod.runner.stdin import can_peek, copied_input, no_input
 from horovod.runner.store import Store
 from horovod.runner.supervisor import SECONDS_TO_NOTICE, Supervisor
 from horovod.runner.world import list_ranks
@@ -62,7 +68,9 @@ class Job:
         outputs = self.output.open_pipes(rank)
         if rank != 0:
             return [no_input(), *outputs]
-        return [os.dup(0) if is_local else self.cleanup.enter_context(copied_input()), *outputs]
+        if is_local or can_peek(0):
+            return [os.dup(0), *outputs]
+        return [self.cleanup.enter_context(copied_input()), *outputs]
 
     def environment(self, machine: Machine) -> dict[str, str]:
         facts = self.sites[machine].facts
@@ -72,6 +80,7 @@ class Job:
         theirs = ours if machine.is_local else facts.environment | forwarded(ours)
         theirs = with_python(theirs, facts.python)
         theirs |= self.spec.settings | facts.services | {sockets.KEY_VARIABLE: self.store.key}
+        theirs = with_nccl_interfaces(theirs, [*facts.links.running, *facts.links.addresses])
         return with_defaults(theirs, facts.cores, max(machine.slots, 1))
 
     def explain_loss(self, machine: Machine, ranks: list[int]) -> Ending:

@@ -5,9 +5,9 @@ It is a process of its own so that it survives even a SIGKILL of the launcher, a
 orphaned descendant, so that none escapes by starting a session. It talks in lines of JSON on the
 socket whose descriptor is its first argument; the others are three descriptors for each rank:
 
-    from the launcher   {"command", "environment", "ranks": [{"rank", "environment"}]}
-                        then any number of {"signal", "stops"} and {"report"}; closing the socket
-                        ends everything
+    from the launcher   {"command", "environment", "ranks": [{"rank", "environment"}]},
+                        perhaps with the signals that are to be "ignored"; then any number of
+                        {"signal", "stops"} and {"report"}; closing the socket ends everything
     to the launcher     {"rank", "pid"}, {"rank", "is_stopped"}, {"rank", "status", "last_words"}
                         or {"rank", "status", "error"}; each order back when it has been obeyed;
                         and {"rank", "journal", "time"}, for a report and before a status
@@ -83,9 +83,14 @@ def adopt_orphans() -> None:
 
 def survive_signals() -> None:
     for name in _IGNORED:
-        # Not SIG_IGN, which the ranks would inherit; unless it is so already, as under nohup.
-        if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-            signal.signal(signal.Signals[name], lambda *_: None)
+        signal.signal(signal.Signals[name], lambda *_: None)  # The ranks would inherit SIG_IGN.
+
+
+def ignored_signals() -> list[int]:
+    """Those that this process ignores, as under nohup, and that its ranks should ignore too."""
+    # Python itself ignores the first two, and a keeper needs the third.
+    others = signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD}
+    return [int(number) for number in others if signal.getsignal(number) == signal.SIG_IGN]
 
 
 def _kill(targets: list[int], number: int) -> None:
@@ -137,6 +142,8 @@ class Keeper:
             self._launcher.sendall(json.dumps(event).encode() + b"\n")
 
     def _start(self, job: dict[str, Any]) -> None:
+        for number in job.get("ignored", ()):
+            signal.signal(number, signal.SIG_IGN)
         for rank in job["ranks"]:
             stdin, stdout, stderr, *self._files = self._files
             try:

@@ -22,9 +22,9 @@ from horovod.runner.status import show_status
 
 def launch(spec: JobSpec, prepare: Callable[[Job], None] | None = None) -> Ending:
     """Checks what can be checked once, here, rather than by every rank; then runs the job."""
+    controller, why = choose_controller(spec)
     for setting in _core.settings():
         _core.parse_setting(setting.variable, spec.settings.get(setting.variable))
-    controller, why = choose_controller(spec)
     run: Callable[[Job], Ending] = run_ranks if spec.elastic is None else run_elastic
     if controller == "mpi":
         run = functools.partial(run_through_mpirun, find_mpirun(spec))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import pwd
 import shlex
@@ -25,6 +26,11 @@ Result = TypeVar("Result")
 
 # When one host has failed, others with the same fault are about to, and are worth naming with it.
 _SECONDS_FOR_MORE_FAILURES = 0.5
+# The launcher says which hosts it waits for: soon if a try has failed, later if a login is only
+# slow, and then again at this interval.
+_SECONDS_PER_LOOK = 1.0
+_SECONDS_FOR_SLOW_LOGIN = 15.0
+_SECONDS_BETWEEN_NOTICES = 60.0
 
 
 @dataclass(eq=False)
@@ -64,8 +70,12 @@ def _in_parallel(
     deadline: float,
     tasks: dict[str, Callable[[], Result]],
     explain_delay: Callable[[str], str],
+    on_delay: Callable[[list[str]], None],
 ) -> dict[str, Result]:
-    """Runs a task for each host. Raises NotStarted if one raises HostError, or is late."""
+    """Runs a task for each host. Raises NotStarted if one raises HostError, or is late.
+
+    Meanwhile `on_delay` is called now and then with the hosts whose tasks have not ended.
+    """
     results: dict[str, Result] = {}
     failures: dict[str, str] = {}
 
@@ -82,9 +92,15 @@ def _in_parallel(
 
     for name in tasks:
         start_thread(functools.partial(work, name))
-    if not supervisor.wait_while_starting(deadline, lambda: failures or all_have_ended()):
-        failures = {name: explain_delay(name) for name in tasks if name not in results}
-    elif failures:
+    while not supervisor.wait_while_starting(
+        min(deadline, time.monotonic() + _SECONDS_PER_LOOK), lambda: failures or all_have_ended()
+    ):
+        late = [name for name in tasks if name not in results]
+        if time.monotonic() >= deadline:
+            failures.update({name: explain_delay(name) for name in late})
+        else:
+            on_delay(late)
+    if failures:
         soon = min(deadline, time.monotonic() + _SECONDS_FOR_MORE_FAILURES)
         supervisor.wait_while_starting(soon, all_have_ended)
     if not failures:
@@ -94,6 +110,32 @@ def _in_parallel(
         by_cause.setdefault(failures[name], []).append(name)
     lines = [f"cannot start on {', '.join(names)}: {cause}" for cause, names in by_cause.items()]
     raise NotStarted(Ending(1, "\n".join(lines)))
+
+
+def tell_of_wait(spec: JobSpec, names: Sequence[str], cause: str) -> None:
+    seconds = spec.number("HOROVOD_START_TIMEOUT")
+    tell_user(
+        f"waiting for {', '.join(names)} to come up, for at most {seconds:g} s, which is "
+        f"--start-timeout: {cause}"
+    )
+
+
+def _wait_reporter(
+    spec: JobSpec, failure_of: Callable[[str], str], silence: str
+) -> Callable[[list[str]], None]:
+    """Gives a function that tells the user of late hosts, if that is due."""
+    start = time.monotonic()
+    told_at = -math.inf
+
+    def report(late: list[str]) -> None:
+        nonlocal told_at
+        now = time.monotonic()
+        names = late if now - start > _SECONDS_FOR_SLOW_LOGIN else list(filter(failure_of, late))
+        if names and now - told_at > _SECONDS_BETWEEN_NOTICES:
+            told_at = now
+            tell_of_wait(spec, names, next(filter(None, map(failure_of, names)), silence))
+
+    return report
 
 
 def too_slow(spec: JobSpec, what: str) -> str:
@@ -110,7 +152,8 @@ def locate(spec: JobSpec, supervisor: Supervisor, deadline: float) -> list[Machi
         if not network.is_plainly_this_host(host.name)
     }
     delay = too_slow(spec, "the name server did not answer")
-    found = _in_parallel(supervisor, deadline, lookups, lambda _: delay)
+    report = _wait_reporter(spec, lambda _: "", "the name server has not answered")
+    found = _in_parallel(supervisor, deadline, lookups, lambda _: delay, report)
     own = {host for host in candidates if found.get(host.name, True)}
     here = Machine(socket.gethostname(), [host for host in spec.hosts if host in own], True)
     machines = (here if host in own else Machine(names[host], [host], False) for host in spec.hosts)
@@ -132,14 +175,21 @@ def connect(
     for name, machine in remote.items():
         ssh = Ssh(machine.hosts[0], spec.ssh_port, spec.ssh_identity_file)
         machine.ssh = connections[name] = ssh
-        meetings[name] = functools.partial(ssh.meet, slots(machine), services, spec.silence_limit())
+        meetings[name] = functools.partial(
+            ssh.meet, slots(machine), services, spec.silence_limit(), try_again=lambda: True
+        )
         supervisor.say(f"reaching {name} with {shlex.join(ssh.command)}")
 
     def explain_delay(name: str) -> str:
-        complaint = connections[name].complaint()
-        return too_slow(spec, "it did not answer over ssh") + (complaint and f" ({complaint})")
+        ssh = connections[name]
+        if failure := ssh.last_failure:
+            return too_slow(spec, f"{failure}; it did not come up")
+        complaint = ssh.complaint()
+        delay = too_slow(spec, f"it did not answer over {ssh.name}")
+        return delay + (complaint and f" ({complaint})")
 
-    for name, facts in _in_parallel(supervisor, deadline, meetings, explain_delay).items():
+    report = _wait_reporter(spec, lambda name: connections[name].last_failure, "no answer yet")
+    for name, facts in _in_parallel(supervisor, deadline, meetings, explain_delay, report).items():
         remote[name].facts = facts
         if facts.python != sys.executable:
             tell_user(f"{name} has no {sys.executable}, so its {facts.python} is used")

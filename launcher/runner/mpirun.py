@@ -16,11 +16,11 @@ import socket
 import threading
 from dataclasses import dataclass
 
-from horovod.runner import machines, mpi_children, mpi_hosts, sites, sockets
+from horovod.runner import machines, mpi_children, mpi_hosts, sites, sockets, unnamed_files
 from horovod.runner.agent import Facts, python_command
 from horovod.runner.ending import await_ending
 from horovod.runner.job import Job
-from horovod.runner.keeper import memory_file
+from horovod.runner.keeper import ignored_signals
 from horovod.runner.machines import Machine
 from horovod.runner.mpi_dialects import (
     Devices,
@@ -28,6 +28,7 @@ from horovod.runner.mpi_dialects import (
     Layout,
     choose_devices,
     with_users_paths,
+    without_other_hosts,
     without_outer_job,
 )
 from horovod.runner.sites import Event, RemoteSite
@@ -90,28 +91,30 @@ class _Mpirun:
         return choose_devices(asked, links)
 
     def _make_file(self, text: str) -> str:
-        """A file that can be read or run by its path, and that nothing can leave behind."""
-        descriptor = memory_file()
-        self._job.cleanup.callback(os.close, descriptor)
-        os.write(descriptor, os.fsencode(text))
-        return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
+        return self._job.cleanup.enter_context(unnamed_files.readable(text))
+
+    def _make_stand_in(self) -> str:
+        script = f'#!/bin/sh\nexec {shlex.join(_child_command("remote_shell"))} "$@"\n'
+        return self._job.cleanup.enter_context(unnamed_files.executable(script))
 
     def _start_tool(self, machine: Machine, command: list[str], defaults: dict[str, str]) -> None:
-        environment = defaults | without_outer_job(self._job.environment(machine))
+        users = without_other_hosts(without_outer_job(self._job.environment(machine)))
+        environment = defaults | users
         environment[mpi_children.MACHINE_VARIABLE] = str(self._machines.index(machine))
         environment[mpi_children.PYTHON_VARIABLE] = self._job.sites[machine].facts.python
         only = [{"rank": 0, "environment": {}}]
-        self._job.sites[machine].order(command=command, environment=environment, ranks=only)
+        self._job.sites[machine].order(
+            command=command, environment=environment, ranks=only, ignored=ignored_signals()
+        )
 
     def _start_mpirun(self) -> None:
         slots = {mpi_hosts.name_of(one): one.slots for one in self._machines if one.hosts}
-        stand_in = shlex.join(_child_command("remote_shell"))
         addresses = self._job.sites[self._here].facts.links.addresses.values()
         layout = Layout(
             slots,
             self._here.name,
             mpi_hosts.own_address(self._machines, addresses),
-            self._make_file(f'#!/bin/sh\nexec {stand_in} "$@"\n'),
+            self._make_stand_in(),
             self._make_file,
         )
         # mpirun has one command for all hosts, and each has its own Python.

@@ -24,6 +24,20 @@ def _write_all(descriptor: int, data: bytes) -> None:
             select.select([], [descriptor], [])
 
 
+def _write_text(stream: IO[str], data: bytes) -> None:
+    text = data.decode(errors="replace")
+    try:
+        print(text, end="", file=stream)
+    except UnicodeEncodeError:
+        print(text.encode("ascii", "backslashreplace").decode(), end="", file=stream)
+    if hasattr(stream, "flush"):  # `print` asks no more of a stream than `write`.
+        stream.flush()
+
+
+def _is_terminal(place: int | IO[str]) -> bool:
+    return os.isatty(place) if isinstance(place, int) else getattr(place, "isatty", bool)()
+
+
 class Screen:
     """Where output lands. Its last line may be unfinished, and be drawn over or added to."""
 
@@ -103,8 +117,10 @@ class Output:
         self._streams = streams
         for rank in range(max(size, 1)):  # So that a bad directory stops the job before it starts.
             self._folder_of(rank)
-        stdout = Screen(os.isatty(1))
-        self._screens = {1: stdout, 2: stdout if _same_file(1, 2) else Screen(os.isatty(2))}
+        stdout, stderr = (Screen(_is_terminal(streams.get(one, one))) for one in _NAMES)
+        is_shared = streams.get(1) is streams.get(2) if streams else _same_file(1, 2)
+        is_shared |= stdout.is_terminal and stderr.is_terminal
+        self._screens = {1: stdout, 2: stdout if is_shared else stderr}
         self._selector = selectors.DefaultSelector()
         self._tools: set[Stream] = set()
         self._muted: set[Stream] = set()
@@ -158,12 +174,7 @@ class Output:
                 if descriptor in broken:
                     return
                 if descriptor in self._streams:
-                    print(
-                        data.decode(errors="replace"),
-                        end="",
-                        file=self._streams[descriptor],
-                        flush=True,
-                    )
+                    _write_text(self._streams[descriptor], data)
                 else:
                     _write_all(descriptor, data)
             except (OSError, ValueError) as error:

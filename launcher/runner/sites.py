@@ -13,6 +13,7 @@ from typing import Any
 from horovod.runner import agent, keeper, sockets
 from horovod.runner.agent import Facts
 from horovod.runner.network import Links
+from horovod.runner.stdin import can_peek
 from horovod.runner.tunnel import Tunnel
 
 Event = dict[str, Any]
@@ -138,7 +139,7 @@ class RemoteSite(Site):
         self._outputs: list[threading.Event] = []
         for slot, (stdin, *outputs) in enumerate(files):
             first, *others = agent.streams_of(slot)
-            self.tunnel.send(first, stdin)
+            (self.tunnel.lend if can_peek(stdin) else self.tunnel.send)(first, stdin)
             self._outputs += map(self.tunnel.receive, others, outputs)
 
         def carry() -> None:

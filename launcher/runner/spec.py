@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING
 
 from horovod.common import _core
-from horovod.runner.hosts import Host
 
 if TYPE_CHECKING:
     from horovod.runner.elastic.settings import Elasticity
+    from horovod.runner.hosts import Host
 
 
 def tell_user(text: str) -> None:
@@ -22,7 +22,7 @@ def tell_user(text: str) -> None:
 @dataclass
 class JobSpec:
     command: list[str]
-    hosts: list[Host]
+    hosts: "list[Host]"
     settings: dict[str, str] = field(default_factory=dict)  # Variables, over the launcher's own.
     output_directory: str | None = None
     timestamps: bool = False

@@ -1,32 +1,26 @@
-"""Starts an agent on another host, through the user's ssh.
+"""Starts an agent on another host, through the user's ssh, or through Kubeflow's `kubexec`.
 
 The only command that ssh runs is /bin/sh, which any login shell can start. The rest goes to its
-input: first a script that starts the agent or says why it cannot, and then the agent's own talk.
+input: first the `bootstrap` script, and then the agent's own talk.
 """
 
 import contextlib
 import os
+import re
 import secrets
-import shlex
 import shutil
 import signal
 import socket
 import subprocess
-import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import horovod
-from horovod.runner import sites, sockets
+from horovod.runner import bootstrap, kubexec, sites, sockets
 from horovod.runner.agent import Facts
 from horovod.runner.hosts import Host
 from horovod.runner.keeper import memory_file
 
-# What Python needs in order to start and to find the package.
-_EARLY_VARIABLES = (
-    *("LD_LIBRARY_PATH", "LD_PRELOAD"),
-    *("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "PYTHONNOUSERSITE"),
-)
 # A scheduler may signal every process of a job, and ssh must still carry the ranks' last words.
 # SIGHUP is left alone: with it, ssh ends its ProxyCommand.
 _SHIELD = ["/bin/sh", "-c", "trap '' INT TERM QUIT USR1 USR2; exec \"$@\"", "sh"]
@@ -34,125 +28,161 @@ _SHIELD = ["/bin/sh", "-c", "trap '' INT TERM QUIT USR1 USR2; exec \"$@\"", "sh"
 _SECONDS_TO_EXIT = 2.0
 _LINES_TO_QUOTE = 3
 _BYTES_TO_KEEP = 4096
+# The pause between tries doubles. It stays short, since all hosts wait for the last one.
+_LEAST_PAUSE, _MOST_PAUSE = 0.25, 2.0
 
-# This part may meet any version of the package, or none.
-_PYTHON = """
-import os, sys
-sys.path = list(filter(None, sys.path))
-def refuse(verdict):
-    sys.exit(print({mark!r}, verdict if os.access({python!r}, os.X_OK) else "python"))
-try:
-    import horovod
-    version = horovod.__version__
-    if version == {version!r}:
-        from horovod.runner.agent import serve_over_ssh
-except Exception as error:
-    missing = isinstance(error, ModuleNotFoundError) and error.name == "horovod"
-    refuse("package" if missing else "import %r" % error)
-if version != {version!r}:
-    refuse("version %s" % version)
-serve_over_ssh({mark!r} + " ready\\n")
-"""
+_FAILURE_OF_SSH = 255  # Any other status is that of the command.
+# What ssh says of a host that is coming up: it has no name, no route or no sshd yet, or that sshd
+# hangs up before the login, or pam_nologin keeps users out.
+_NOT_UP = re.compile(
+    r"Could not resolve hostname|No route to host|Network is unreachable|Host is down|timed out"
+    r"|Connection (refused|reset|closed by)|_exchange_identification|System is booting up"
+)
+# A jump host or a ProxyCommand that fails for good is followed by one of those lines too.
+_FOR_GOOD = re.compile(
+    r"Host key verification failed|Permission denied|Access denied|authentication failures"
+    r"|administratively prohibited|account has expired|: (command )?not found"
+    r"|exec: .*No such file"
+)
 
 
 class HostError(Exception):
     """Its text is why a host cannot take part."""
 
 
-def _working_directory() -> str:
-    """As the user's shell names it, since a link may lead elsewhere on another host."""
-    named = os.environ.get("PWD", "")
-    with contextlib.suppress(OSError):
-        if os.path.isabs(named) and os.path.samefile(named, "."):
-            return named
-    return os.getcwd()
-
-
-def _script(mark: str) -> bytes:
-    python = shlex.quote(sys.executable)
-    fields = {"mark": mark, "version": horovod.__version__, "python": sys.executable}
-    source = shlex.quote(_PYTHON.format(**fields))
-    lines = [
-        f"export {name}={shlex.quote(os.environ[name])}"
-        for name in _EARLY_VARIABLES
-        if name in os.environ
-    ]
-    if folder := shlex.quote(os.environ["TMPDIR"]) if os.environ.get("TMPDIR") else None:
-        lines.append(f"[ -d {folder} ] && export TMPDIR={folder}")
-    lines += [
-        f"cd {shlex.quote(_working_directory())} || {{ echo {mark} directory; exit; }}",
-        f"for candidate in {python} python3 python; do",
-        f'[ -x "$(command -v "$candidate")" ] && exec "$candidate" -c {source}; done',
-        f"echo {mark} python; exit",
-    ]
-    # In braces, so that the shell has read it all before any of it runs.
-    return os.fsencode("{\n" + "\n".join(lines) + "\n}\n")
-
-
-def _explain(verdict: str) -> str:
-    word, _, detail = verdict.partition(" ")
-    install = f"install horovod-ng {horovod.__version__} for {sys.executable} there"
-    return {
-        "directory": f"the working directory, {_working_directory()}, is missing there; create "
-        "it, or start the job from one that every host has",
-        "python": f"it has no Python at {sys.executable}; create this environment there, or put "
-        f"a Python with horovod-ng {horovod.__version__} on the PATH that `ssh` finds there",
-        "package": f"its Python has no horovod package; {install}",
-        "import": f"its Python cannot import horovod: {detail}; {install}",
-        "version": f"it has version {detail} of horovod, and this host has {horovod.__version__}; "
-        f"{install}",
-    }.get(word, f"its answer is garbled: {verdict!r}")
-
-
-def _advice(complaint: str) -> str:
-    if "Host key verification failed" in complaint:
-        return "; check the host's key and add it to known_hosts, as by logging in once"
-    if "Permission denied (" in complaint:
+def _advice(errors: str) -> str:
+    if "REMOTE HOST IDENTIFICATION HAS CHANGED" in errors:
+        return (
+            "; the host's key is not the one in known_hosts, so find out why, and if the host was "
+            "reinstalled or replaced, remove the old key with `ssh-keygen -R HOST`"
+        )
+    if "Host key verification failed" in errors:
+        return (
+            "; add the host's key to known_hosts, by logging in once or by `ssh-keyscan HOST >> "
+            "~/.ssh/known_hosts`, or trust new hosts with `StrictHostKeyChecking=accept-new` in "
+            "~/.ssh/config"
+        )
+    if "Permission denied (" in errors:
         return "; ssh must work without a prompt, so use ssh-agent or pass -i"
     return ""
+
+
+def _ssh_command(host: Host, port: int | None, identity_file: str | None) -> list[str]:
+    if (program := shutil.which("ssh")) is None:
+        raise FileNotFoundError(f"{host.name} is another host, and there is no ssh on PATH")
+    # ssh itself would go on with other keys.
+    if identity_file and not os.path.isfile(os.path.expanduser(identity_file)):
+        raise ValueError(f"the ssh identity file '{identity_file}' does not exist")
+    # Prompts from many connections at once could not be answered.
+    command = [program, "-T", "-o", "BatchMode=yes"]
+    for flag, value in (("-l", host.user), ("-p", host.port or port), ("-i", identity_file)):
+        command += [flag, str(value)] if value else []
+    return [*command, "--", host.name, "/bin/sh"]
 
 
 class Ssh:
     """One connection. One thread may be in `meet` while another calls the rest."""
 
     def __init__(self, host: Host, port: int | None, identity_file: str | None) -> None:
-        if (program := shutil.which("ssh")) is None:
-            raise FileNotFoundError(f"{host.name} is another host, and there is no ssh on PATH")
-        # ssh itself would go on with other keys.
-        if identity_file and not os.path.isfile(os.path.expanduser(identity_file)):
-            raise ValueError(f"the ssh identity file '{identity_file}' does not exist")
-        # Prompts from many connections at once could not be answered.
-        self.command = [program, "-T", "-o", "BatchMode=yes"]
-        for flag, value in (("-l", host.user), ("-p", host.port or port), ("-i", identity_file)):
-            self.command += [flag, str(value)] if value else []
-        self.command += ["--", host.name, "/bin/sh"]
+        self._kubexec = kubexec.find_script()
+        self.name = "kubexec.sh" if self._kubexec else "ssh"  # For messages.
+        self.command = (
+            [self._kubexec, host.name] if self._kubexec else _ssh_command(host, port, identity_file)
+        )
+        self.last_failure = ""  # Of a try that was followed by another.
+        self._mark = secrets.token_hex(16)
         self._complaints = memory_file()
-        self._old_complaints = 0
         self._has_met = False
+        self._is_closed = threading.Event()
+        self._lock = threading.Lock()  # So that nothing is started or connected after closing.
+        self._start()
+
+    def _start(self) -> None:
+        self._old_complaints = os.fstat(self._complaints).st_size
+        script = [bootstrap.script(self._mark, "kubexec", "serve_through_gate")]
         self.connection, theirs = socket.socketpair()
         self.connection.setblocking(True)
         with theirs:
             self._process = subprocess.Popen(
-                [*_SHIELD, *self.command],
-                stdin=theirs.fileno(),
+                [*_SHIELD, *self.command, *(script if self._kubexec else ())],
+                stdin=subprocess.DEVNULL if self._kubexec else theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=self._complaints,
                 start_new_session=True,  # Out of the reach of Ctrl-C and Ctrl-Z.
             )
 
-    def meet(self, slots: int, services: dict[str, str], patience: float) -> Facts:
-        """Waits for the agent. Raises HostError."""
-        mark = secrets.token_hex(16)
-        try:
-            self.connection.sendall(_script(mark))
-            if (verdict := self._read_verdict(mark.encode() + b" ")) != "ready":
-                raise HostError(_explain(verdict))
-            facts = sites.greet(self.connection, slots, services, patience)
-        except (EOFError, OSError, ValueError):
-            raise HostError(self.why_closed()) from None
+    def meet(
+        self,
+        slots: int,
+        services: dict[str, str],
+        patience: float,
+        try_again: Callable[[], bool] = bool,
+    ) -> Facts:
+        """Waits for the agent. Raises HostError.
+
+        After each failure that a host which is coming up would cause, it asks `try_again`.
+        """
+        pause = _LEAST_PAUSE
+        while True:
+            with contextlib.suppress(EOFError, OSError, ValueError):
+                return self._try(slots, services, patience)
+            failure = self.why_closed()
+            if not self._may_mend():
+                raise HostError(failure)
+            self.last_failure = failure
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # Its ProxyCommand may be left.
+            if not try_again() or self._is_closed.wait(pause):
+                raise HostError(failure)
+            pause = min(2 * pause, _MOST_PAUSE)
+            self._start_again()
+
+    def _start_again(self) -> None:
+        with self._lock:
+            if self._is_closed.is_set():
+                raise HostError(self.last_failure)
+            self.connection.close()
+            try:
+                self._start()
+            except OSError as error:
+                raise HostError(f"cannot run {self.name}: {error}") from None
+
+    def _may_mend(self) -> bool:
+        status, errors = self._process.returncode, self._errors()
+        if self._kubexec:
+            return bool(status) and kubexec.may_mend(errors)
+        if status != _FAILURE_OF_SSH or _FOR_GOOD.search(errors):
+            return False
+        return bool(_NOT_UP.search(errors))
+
+    def _try(self, slots: int, services: dict[str, str], patience: float) -> Facts:
+        if not self._kubexec:
+            script = bootstrap.script(self._mark, "agent", "serve_over_ssh")
+            self.connection.sendall(os.fsencode(f"{script}\n"), socket.MSG_NOSIGNAL)
+        verdict = self._read_verdict(f"{self._mark} ".encode())
+        word, _, whereabouts = verdict.partition(" ")
+        if word != "ready":
+            raise HostError(bootstrap.explain(verdict))
+        self.last_failure = ""
+        if self._kubexec:
+            self._move_to_gate(whereabouts)
+        facts = sites.greet(self.connection, slots, services, patience)
         self._old_complaints = os.fstat(self._complaints).st_size  # Such as a banner.
         self._has_met = True
         return facts
+
+    def _move_to_gate(self, whereabouts: str) -> None:
+        try:
+            connection = kubexec.enter(whereabouts)
+        except ConnectionError as error:
+            raise HostError(str(error)) from None
+        connection.setblocking(True)
+        with self._lock:
+            if self._is_closed.is_set():
+                connection.close()
+                raise EOFError
+            self.connection.close()
+            self.connection = connection
 
     def _read_verdict(self, mark: bytes) -> str:
         """Skips whatever the login scripts print."""
@@ -163,15 +193,19 @@ class Ssh:
             seen = seen[-_BYTES_TO_KEEP:] + data
         return rest.partition(b"\n")[0].decode(errors="replace")
 
-    def complaint(self) -> str:
-        """The last of what ssh and the other host have written to standard error."""
+    def _errors(self) -> str:
+        """What ssh and the other host have lately written to standard error."""
         try:
             start = max(self._old_complaints, os.fstat(self._complaints).st_size - _BYTES_TO_KEEP)
             text = os.pread(self._complaints, _BYTES_TO_KEEP, start).decode(errors="replace")
         except OSError:
             return ""
-        lines = [line.strip() for line in text.splitlines() if line.strip()]
-        return " / ".join(lines[-_LINES_TO_QUOTE:]).rstrip(".")
+        lines = filter(None, map(str.strip, text.splitlines()))
+        # kubexec.sh traces its commands, the last of which has our script.
+        return "\n".join(one for one in lines if not one.startswith("+ ") and self._mark not in one)
+
+    def complaint(self) -> str:
+        return " / ".join(self._errors().splitlines()[-_LINES_TO_QUOTE:]).rstrip(".")
 
     def why_closed(self) -> str:
         try:
@@ -180,7 +214,7 @@ class Ssh:
             return "the connection broke off; does a login script there read or write on it?"
         how = f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
         complaint = self.complaint()
-        return f"ssh {how}: {complaint}{_advice(complaint)}" if complaint else f"ssh {how}"
+        return f"{self.name} {how}" + (complaint and f": {complaint}{_advice(self._errors())}")
 
     def _close(self, deadline: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -197,7 +231,9 @@ class Ssh:
     def close_all(connections: Sequence["Ssh"]) -> None:
         """Each agent ends what is left on its host when its connection closes."""
         for ssh in connections:
-            sockets.hang_up(ssh.connection)
+            with ssh._lock:
+                ssh._is_closed.set()
+                sockets.hang_up(ssh.connection)
         deadline = time.monotonic() + _SECONDS_TO_EXIT
         for ssh in connections:
             ssh._close(deadline)

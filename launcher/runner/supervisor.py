@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from horovod.runner.journals import Journal, describe_now
+from horovod.runner.keeper import ignored_signals
 from horovod.runner.sites import Event, Site
 from horovod.runner.spec import Ending, JobSpec, NotStarted, tell_user
 from horovod.runner.verdict import Fates, describe_status, signal_name
@@ -54,6 +55,7 @@ class Supervisor:
         self._reported: dict[Site, int] = {}  # When the report that it last sent was asked for.
         self.stop: Ending | None = None  # Why the launcher itself ends the job.
         self._impatient = False
+        self._ignored = ignored_signals()
 
     def post(self, call: Callable[[], None]) -> None:
         self._calls.put(call)
@@ -112,7 +114,7 @@ class Supervisor:
         ranks = [{"rank": rank, "environment": place} for rank, place in places.items()]
         program, *arguments = self._spec.command
         command = [site.facts.python if program == sys.executable else program, *arguments]
-        site.order(command=command, environment=environment, ranks=ranks)
+        site.order(command=command, environment=environment, ranks=ranks, ignored=self._ignored)
 
     def _on_event(self, site: Site, event: Event) -> None:
         if event.get("signal") == signal.SIGSTOP:
@@ -186,9 +188,7 @@ class Supervisor:
 
         numbers = (*_STOP_SIGNALS, *_PASSED_SIGNALS, signal.SIGTSTP)
         is_main = threading.current_thread() is threading.main_thread()
-        before = {n: signal.getsignal(n) for n in numbers} if is_main else {}
-        if before.get(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
-            del before[signal.SIGHUP]
+        before = {n: signal.getsignal(n) for n in numbers if is_main and n not in self._ignored}
         for number in before:
             signal.signal(number, handler)
         try:

@@ -3,6 +3,8 @@
 A stream runs one way, from a descriptor on one side to a descriptor on the other; a socket is two
 streams with one number. Each stream may have only so much on its way, so that one whose reader is
 slow, such as output to a pager, holds up neither the others nor the tunnel's own reading.
+
+Standard input is lent: its source only peeks, and takes bytes when the far side's reader has.
 """
 
 import contextlib
@@ -18,11 +20,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from horovod.runner import sockets
+from horovod.runner import descriptors, sockets, stdin
 
 _HEADER = struct.Struct("<BII")  # Kind, stream, number.
 _WINDOW = 256 << 10
 _SECONDS_PER_BEAT = 0.25
+# No event says that a pipe has been read, so the tunnel looks: soon at first, and then less often.
+_LEAST_SECONDS_TO_LOOK, _MOST_SECONDS_TO_LOOK = 0.001, 0.1
 _FIRST_CLIENT_STREAM = 1 << 24  # Lower numbers are the caller's to give.
 
 
@@ -39,12 +43,19 @@ class _Kind(enum.IntEnum):
 class _Source:
     descriptor: int
     credit: int = _WINDOW
+    is_lent: bool = False
+
+    def may_send(self) -> bool:
+        """Peeking again would show the bytes that are still on their way."""
+        return self.credit == _WINDOW if self.is_lent else self.credit > 0
 
 
 @dataclass
 class _Sink:
     descriptor: int
     is_socket: bool
+    is_borrowed: bool = False
+    unread: int = 0  # Of a borrowed stream: bytes in its pipe, which are not yet TAKEN.
     pending: bytearray = field(default_factory=bytearray)
     complete: threading.Event = field(default_factory=threading.Event)
 
@@ -64,6 +75,7 @@ class Tunnel:
         self._incoming, self._outgoing = bytearray(), bytearray()
         self._client_streams = itertools.count(_FIRST_CLIENT_STREAM)
         self._silence = 0.0
+        self._seconds_to_look = _LEAST_SECONDS_TO_LOOK
         self.has_heard = False
 
     def send(self, stream: int, descriptor: int) -> None:
@@ -75,6 +87,15 @@ class Tunnel:
         os.set_blocking(descriptor, False)
         self._sinks[stream] = _Sink(descriptor, is_socket)
         return self._sinks[stream].complete
+
+    def lend(self, stream: int, descriptor: int) -> None:
+        """Like `send`, for a descriptor that others share. The far side must `borrow` it."""
+        self._sources[stream] = _Source(descriptor, is_lent=True)
+
+    def borrow(self, stream: int, pipe: int) -> None:
+        """Like `receive`, but bytes count as passed on only when they have been read from it."""
+        self.receive(stream, pipe)
+        self._sinks[stream].is_borrowed = True
 
     def join(self, stream: int, connection: socket.socket) -> None:
         self.send(stream, os.dup(connection.fileno()))
@@ -115,9 +136,12 @@ class Tunnel:
 
     def _turn(self, seconds: float | None) -> None:
         """Waits until something can be moved, and moves it."""
+        if self._report_reads():
+            seconds = self._seconds_to_look
+            self._seconds_to_look = min(2 * seconds, _MOST_SECONDS_TO_LOOK)
         jobs: list[tuple[int, int, Callable[[], None]]] = []
         for stream, source in self._sources.items():
-            if source.credit:
+            if source.may_send():
                 work = functools.partial(self._collect, stream)
                 jobs.append((source.descriptor, select.POLLIN, work))
         for stream, sink in self._sinks.items():
@@ -141,6 +165,15 @@ class Tunnel:
             if ready.get(descriptor, 0) & (event | select.POLLHUP | select.POLLERR):
                 with contextlib.suppress(BlockingIOError):
                     job()
+
+    def _report_reads(self) -> bool:
+        """Tells what has been read of the borrowed streams. Returns whether any has bytes left."""
+        waiting = {stream: sink for stream, sink in self._sinks.items() if sink.unread}
+        for stream, sink in waiting.items():
+            if (count := sink.unread - stdin.unread_bytes(sink.descriptor)) > 0:
+                sink.unread -= count
+                self._post(_Kind.TAKEN, stream, count)
+        return any(sink.unread for sink in waiting.values())
 
     def _post(self, kind: _Kind, stream: int = 0, number: int = 0) -> None:
         self._outgoing += _HEADER.pack(kind, stream, number)
@@ -173,7 +206,10 @@ class Tunnel:
         elif kind == _Kind.END and stream in self._sinks:
             self._end(stream)
         elif kind == _Kind.TAKEN and stream in self._sources:
-            self._sources[stream].credit += number
+            source = self._sources[stream]
+            source.credit += number
+            if source.is_lent:
+                stdin.skip(source.descriptor, number)
         elif kind == _Kind.REFUSED and stream in self._sources:
             self._drop_source(stream)
         elif kind == _Kind.CLIENT:
@@ -184,6 +220,7 @@ class Tunnel:
                 self._post(_Kind.END, stream)
 
     def _accept(self, service: int) -> None:
+        descriptors.allow_for(1)  # Under mpirun, an agent with one slot serves a host's ranks.
         with self._listeners[service].accept()[0] as connection:
             if sockets.is_own_user(connection):
                 stream = next(self._client_streams)
@@ -194,12 +231,16 @@ class Tunnel:
         # Reads on until there is no more, so that a client's leaving is told before the coming of
         # the next, which may be the same rank.
         source = self._sources[stream]
-        while source.credit:
+        while source.may_send():
             try:
-                data = os.read(source.descriptor, source.credit)
+                if source.is_lent:
+                    data = stdin.peek(source.descriptor)
+                else:
+                    data = os.read(source.descriptor, source.credit)
             except ConnectionError:
                 data = b""
             if not data:
+                self._report_reads()  # The launcher may exit as soon as the keeper's stream ends.
                 self._post(_Kind.END, stream)
                 self._drop_source(stream)
                 return
@@ -214,14 +255,19 @@ class Tunnel:
         except BlockingIOError:
             return
         except OSError:
+            self._report_reads()
             self._post(_Kind.REFUSED, stream)
             self._drop_sink(stream)
             return
         del sink.pending[:count]
-        if not sink.complete.is_set():
+        if sink.complete.is_set():
+            if not sink.pending:
+                self._drop_sink(stream)
+        elif sink.is_borrowed:
+            sink.unread += count
+            self._seconds_to_look = _LEAST_SECONDS_TO_LOOK
+        else:
             self._post(_Kind.TAKEN, stream, count)
-        elif not sink.pending:
-            self._drop_sink(stream)
 
     def _end(self, stream: int) -> None:
         self._sinks[stream].complete.set()

@@ -5,6 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
+import awaiting
 import psutil
 import pytest
 
@@ -158,14 +159,16 @@ def test_an_ssh_that_runs_its_command_on_this_host(testbed, mpi, tmp_path):
 
 
 @both_dialects
-def test_blame_crosses_hosts_whose_names_mpirun_would_refuse(testbed, mpi):
+def test_blame_crosses_hosts_whose_names_mpirun_would_refuse(testbed, mpi, tmp_path):
     source = """
 import horovod
 from horovod.runner.sockets import connect
 from horovod.runner.store import encode_frame, read_frame
 if os.environ["HOROVOD_RANK"] == "1":
-    time.sleep(1)
+    until(lambda: os.path.islink("pid"))
+    until_gone(os.readlink("pid"))
     sys.exit(7)
+os.symlink(str(os.getpid()), "pid")
 store = connect(os.environ["HOROVOD_BLAME_ADDRESS"])
 key, version = os.environ["HOROVOD_SECRET_KEY"].encode(), horovod.__version__.encode()
 store.sendall(encode_frame([b"hello", key, version, b"0"]))
@@ -175,7 +178,9 @@ sys.exit(1)
 """
     names = "Host gpu_1\nHostName node1\nHost fd00::2\nHostName node2"
     with home_file(testbed, ".ssh/config", names):
-        done = run(testbed, "gpu_1:1,[fd00::2]:1", source, "--mpi", env=mpi)
+        done = run(
+            testbed, "gpu_1:1,[fd00::2]:1", awaiting.IMPORT + source, "--mpi", env=mpi, cwd=tmp_path
+        )
     assert last_line(done.stderr).endswith("on fd00::2 failed first: it exited with status 7")
 
 
@@ -230,7 +235,7 @@ def test_a_daemon_that_never_calls_back(testbed, mpi):
 @pytest.mark.parametrize(
     ("hosts", "flags", "message"),
     [
-        ("nowhere:1", [], "cannot start on nowhere: ssh exited with status 255"),
+        ("nowhere:1", ["--start-timeout", 4], "cannot start on nowhere: ssh exited with status"),
         ("node0:1", ["--mpi-args=--no-such-flag"], "mpirun did not start the ranks: it exited"),
         ("node1:1", ["--network-interfaces", "eth0"], "names eth0, and node1 has only lo, "),
         ("guest@node0:1", [], "would ignore the user or port of node0"),

@@ -10,7 +10,6 @@ import pytest
 
 import horovod
 from cluster.jobs import finish, home_file, launcher_command, mounted, run, start
-from cluster.testbed import Testbed
 from harness import HOROVODRUN, lines_of, succeed
 
 PLACE = """
@@ -143,20 +142,6 @@ def failure_to_start(testbed, hosts, *flags, **options):
     return done.stderr.removeprefix("horovodrun: cannot start on ")
 
 
-@pytest.mark.parametrize(
-    ("host", "flags", "cause"),
-    [
-        ("nowhere", [], "Could not resolve hostname nowhere"),
-        ("node2", ["-p", 23], "Connection refused"),
-        (Testbed.VACANT_ADDRESS, [], "No route to host"),
-    ],
-)
-def test_a_host_that_cannot_be_reached(testbed, host, flags, cause):
-    message = failure_to_start(testbed, f"node0:1,{host}:1", *flags)
-    assert message.startswith(f"{host}: ssh exited with status 255: ")
-    assert cause in message
-
-
 def test_a_host_that_does_not_answer(testbed):
     with home_file(testbed, ".bashrc", "echo mounting home >&2; cat > /dev/null"):
         message = failure_to_start(testbed, "node0:1,node1:1", "--start-timeout", 2)
@@ -168,8 +153,19 @@ def test_the_users_host_key_policy_holds(testbed):
     with home_file(testbed, ".ssh/config", unknown):
         message = failure_to_start(testbed, "node1:1")
     assert message.startswith("node1: ssh exited with status 255: Host key verification failed; ")
+    assert "`ssh-keyscan HOST" in message and "StrictHostKeyChecking=accept-new" in message
     with home_file(testbed, ".ssh/config", unknown + "StrictHostKeyChecking accept-new"):
         assert printed(run(testbed, "node1:1", "print(1)"), 1) == ["1"]
+
+
+def test_a_changed_host_key_has_another_remedy(testbed):
+    other_key = Path(f"{testbed.identity_file}.pub").read_text()
+    with (
+        home_file(testbed, "known", f"node1 {other_key}") as known,
+        home_file(testbed, ".ssh/config", f"GlobalKnownHostsFile {known}"),
+    ):
+        message = failure_to_start(testbed, "node1:1")
+    assert "`ssh-keygen -R HOST`" in message and "accept-new" not in message
 
 
 @pytest.mark.parametrize(

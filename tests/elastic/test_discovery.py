@@ -161,7 +161,6 @@ def test_what_a_script_may_print(output, slots, hosts):
     [
         ("--min-np 3", "--min-np is 3, -np is 2 and --max-np is None; each must be at least"),
         ("--min-np 1 --max-np 1", "at least the one before"),
-        ("--max-np 3", "--max-np needs --min-np or --host-discovery-script"),
         ("--min-np 1 --blacklist-cooldown-range 9 3", "the least and the most seconds"),
         ("--min-np 1 --reset-limit=-1", "must not be negative"),
         ("--min-np 1 -H localhost:1", "has only 1 slot"),

@@ -183,6 +183,13 @@ def test_a_bad_flag(refusal, flags, message):
         ("library_options:\n  thread_affinity: 0,1", "THREAD_AFFINITY=0,1"),
         ("library_options:\n  thread_affinity:\n  - 0\n  - '1'", "THREAD_AFFINITY=0,1"),
         ("params: {cycle_time_ms: &n 5, cache_capacity: *n}", "CYCLE_TIME=5 CACHE_CAPACITY=5"),
+        ("logging: {with_timestamp: true}", "LOG_HIDE_TIME=0"),
+        ("logging: {with_timestamp: false}", "LOG_HIDE_TIME=1"),
+        (
+            "x: &x {cycle_time_ms: 1, cache_capacity: 1}\nparams: {<<: *x, cycle_time_ms: 2}",
+            "CYCLE_TIME=2 CACHE_CAPACITY=1",
+        ),
+        ("params: &self {<<: [*self, {cycle_time_ms: 1}, {cycle_time_ms: 2}]}", "CYCLE_TIME=1"),
         ('{"logging": {"level": "debug"}}', "LOG_LEVEL=debug"),
         ("\ufeff---\r\nlogging:\r\n\tlevel:\tdebug\t# loud\r\n---\r\n", "LOG_LEVEL=debug"),
         ("logging:\n  level: debug\n".encode("utf-16"), "LOG_LEVEL=debug"),
@@ -196,14 +203,6 @@ def test_ways_to_write_a_config_file(configured, content, expected):
 @pytest.mark.parametrize(
     ("content", "line", "message"),
     [
-        ("params:\n  fusion_treshold_mb: 1", 2, "mean fusion_threshold_mb, indented under params?"),
-        ("params:\n  Cycle-Time-Ms: 1", 2, "did you mean cycle_time_ms"),
-        ("logging:\nlevel: info", 2, "did you mean level, indented under logging?"),
-        ("params:\n  controller: mpi", 2, "did you mean controller, not indented?"),
-        ("\nparms:\n  cycle_time_ms: 1", 2, "'parms' is not a key; did you mean params"),
-        ("params.cycle_time_ms: 1", 1, "indented under params?"),
-        ("autotune:\n  enable: true", 2, "did you mean enabled"),
-        ("xyz: 1", 1, "the file may have autotune, controller, library_options"),
         ("logging:\n  level: info\n  level: debug", 3, "logging.level was already given on line 2"),
         ("params:\nlogging:\nparams:", 3, "params was already given on line 1"),
         ("controller: mpi\n---\ncontroller: gloo", 3, "already given on line 1"),
@@ -231,6 +230,27 @@ def test_ways_to_write_a_config_file(configured, content, expected):
 def test_a_bad_config_file_is_reported_with_its_line(configured, refusal, content, line, message):
     report = refusal(configured, content)
     assert report.startswith(f"horovodrun: file:{line}: ") and message in report, report
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "message"),
+    [
+        ("params:\n  fusion_treshold_mb: 1", 2, "mean fusion_threshold_mb, indented under params?"),
+        ("params:\n  Cycle-Time-Ms: 1", 2, "did you mean cycle_time_ms"),
+        ("logging:\nlevel: info", 2, "did you mean level, indented under logging?"),
+        ("params:\n  controller: mpi", 2, "did you mean controller, not indented?"),
+        ("\nparms:\n  a: 1", 2, "'parms' is not a key, and is ignored; did you mean params"),
+        ("params.cycle_time_ms: 1", 1, "indented under params?"),
+        ("autotune:\n  enable: true", 2, "did you mean enabled"),
+        ("xyz: 1", 1, "the file may have autotune, controller, library_options"),
+    ],
+)
+def test_an_unknown_key_gets_a_warning_and_the_rest_holds(
+    configured, capsys, content, line, message
+):
+    assert configured(f"{content}\ntimeline: {{filename: t}}") == variables("TIMELINE=t")
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert warning.startswith(f"horovodrun: warning: file:{line}: ") and message in warning
 
 
 def test_the_size_limit(configured, refusal):

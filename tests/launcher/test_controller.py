@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from harness import horovodrun
-from horovod.common import util
+from harness import horovodrun, run_script
+from horovod.common import _core, util
+from horovod.runner import launch
 from horovod.runner.controller import choose_controller
 from horovod.runner.hosts import Host
 from horovod.runner.mpi_dialects import Devices, Hydra, choose_devices, find_mpirun
@@ -47,16 +48,62 @@ def test_the_choice(choose, built, hosts, controller, backend, chosen):
     [
         ("", 2, "", "", "has neither\nGloo: run `add gloo`\nMPI: run `add mpi`"),
         ("gloo", 1, "mpi", "", "not built: run `add mpi`"),
-        ("gloo", 1, "", "mpi", "because HOROVOD_CPU_OPERATIONS is mpi, and it is not built"),
         ("mpi", 2, "gloo", "", "needs Gloo, which is not built: run `add gloo`"),
-        ("mpi", 1, "", "gloo", "needs Gloo, which is not built"),
-        ("gloo mpi", 1, "gloo", "mpi", "pass --mpi instead of --gloo"),
         ("gloo mpi", 2, "", "SHM", "shared memory cannot join 2 hosts"),
     ],
 )
 def test_refusals(choose, built, hosts, controller, backend, message):
     with pytest.raises(ValueError, match=message):
         choose(built, hosts, controller, backend)
+
+
+@pytest.mark.parametrize(
+    ("built", "hosts", "backend", "chosen", "why"),
+    [
+        ("gloo", 2, "MPI", "gloo", "that back end is not built: run `add mpi`"),
+        ("mpi", 1, "GLOO", "gloo", "that back end is not built: run `add gloo`"),
+        ("mpi", 2, "GLOO", "mpi", "that back end is not built: run `add gloo`"),
+    ],
+)
+def test_a_back_end_that_is_not_built_gets_a_warning(
+    choose, capsys, built, hosts, backend, chosen, why
+):
+    assert choose(built, hosts, "", backend) == chosen
+    assert capsys.readouterr().err.endswith(f"is {backend}, and the ranks get auto, since {why}\n")
+
+
+@pytest.mark.parametrize(
+    ("backend", "flags", "why"),
+    [
+        ("MPI", ["--gloo"], "the controller is gloo"),
+        ("MPI", ["--min-np", 2], "an elastic job cannot use MPI"),
+        ("CCL", [], "there is no back end for oneCCL"),
+    ],
+)
+def test_a_variable_left_from_horovods_build_stops_no_job(backend, flags, why):
+    source = "import os, horovod.common.basics as hvd; hvd.init(); print(os.environ[%r])"
+    variable = "HOROVOD_CPU_OPERATIONS"
+    done = run_script(2, source % variable, *flags, env={variable: backend})
+    assert (done.returncode, done.stdout.count(":auto\n")) == (0, 2), done.stderr
+    (warning,) = done.stderr.splitlines()
+    assert warning.startswith(f"horovodrun: warning: {variable} is {backend}") and why in warning
+
+
+def test_an_mpirun_whose_plugin_is_not_built_is_not_chosen(choose, monkeypatch, capsys):
+    monkeypatch.setattr(_core, "why_not_built", lambda part: f"run `add {part}`")
+    assert choose("gloo mpi", 2, "", "MPI") == "gloo"
+    assert "the plugin for this mpirun is not built: run `add " in capsys.readouterr().err
+
+
+def test_with_no_mpirun_the_remedy_names_the_extra(choose, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sys, "executable", f"{tmp_path}/python")
+    assert choose("gloo mpi", 2, "", "MPI") == "gloo"
+    assert "the ranks get auto, since there is no mpirun" in capsys.readouterr().err
+    assert choose("mpi", 2) == "mpi"
+    assert launch.main(["-np", "2", "-H", "a,b", "true"]) == 2
+    refusal = capsys.readouterr().err
+    assert "`pip install 'horovod-ng[mpi]'`" in refusal and "--gloo" not in refusal
 
 
 def test_flags_for_mpirun_choose_it_or_get_a_warning(choose, capsys):

@@ -1,3 +1,5 @@
+import contextlib
+import io
 import os
 import socket
 import sys
@@ -6,6 +8,7 @@ import time
 import pytest
 
 import horovod
+from harness import succeed
 from horovod.common import basics, collectives
 
 
@@ -61,5 +64,28 @@ def test_other_failures():
         horovod.run(print, hosts=["localhost:1"])
     with pytest.raises(ValueError, match="the port is 'ssh'"):
         horovod.run(print, ssh_port="ssh")
-    with pytest.raises(ValueError, match="--max-np needs --min-np"):
-        horovod.run(print, max_np=1)
+
+
+def test_an_elastic_limit_without_an_elastic_job_gets_a_warning(capsys):
+    assert horovod.run(os.getenv, ("HOROVOD_SIZE",), num_proc=2, max_np=1) == ["2", "2"]
+    assert "warning: --max-np will do nothing, since the job is not" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [{}, {"use_mpi": True}, {"min_num_proc": 1}], ids=str)
+def test_output_goes_to_the_callers_streams(options, capfd):
+    def speak():
+        print("déjà vu")
+        print("déjà dit", file=sys.stderr)
+
+    stdout, stderr = io.StringIO(), io.TextIOWrapper(io.BytesIO(), "ascii")
+    with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+        horovod.run(speak, **options)
+    assert stdout.getvalue() == "[0]<stdout>:déjà vu\n"
+    assert stderr.buffer.getvalue() == b"[0]<stderr>:d\\xe9j\\xe0 dit\n"
+    assert capfd.readouterr() == ("", "")
+
+
+def test_what_the_caller_has_printed_comes_first():
+    source = "import horovod; print('before'); horovod.run(print, ['during'])"
+    output = succeed(sys.executable, "-c", source, env=os.environ | {"PYTHONUNBUFFERED": ""})
+    assert output == "before\n[0]<stdout>:during\n"

@@ -99,6 +99,18 @@ class Driver:
     def slots_of(self, host: Host) -> int:
         return min(self._crew.slots.get(host, 1), self._elasticity.most or sys.maxsize)
 
+    def is_held_back_by_late_hosts(self) -> bool:
+        """Whether giving up workers that have not started would help. Any thread may ask.
+
+        Enough others may be waiting for the first membership, or --max-np may keep a slot empty.
+        """
+        crew = list(self._crew)
+        present = sum(one.request is not None or one.rank is not None for one in crew)
+        if self._number == 0 and present >= self._elasticity.least:
+            return True
+        has_spare_slot = sum(self._crew.slots.values()) > len(crew)
+        return present > 0 and has_spare_slot and len(crew) == self._elasticity.most
+
     def _end(self, ending: Ending) -> None:
         self.ending = self.ending or ending
 

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import signal
-import socket
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -25,6 +25,8 @@ from horovod.runner.verdict import exit_status
 _LOGINS_AT_ONCE = 4
 # A host that is listed but gone may answer nothing at all.
 _SECONDS_TO_LOG_IN = 60.0
+# For so long, a host that is coming up may keep other workers from training.
+_SECONDS_TO_COME_UP = 10.0
 # For a keeper to end what its worker has left, and for the last output to arrive.
 _SECONDS_TO_CLEAR = 12.0
 
@@ -44,6 +46,7 @@ class _Processes:
             lambda: threading.Semaphore(_LOGINS_AT_ONCE)
         )
         self._connections: set[Ssh] = set()
+        self._awaited: set[Host] = set()  # The user has been told that these are not up.
         self._has_news = False
         job.cleanup.callback(lambda: Ssh.close_all(list(self._connections)))
         job.supervisor.on_exit = self._on_exit
@@ -56,16 +59,16 @@ class _Processes:
         self._supervisor.post(call_with_news)
 
     def start(self, worker: Worker, environment: dict[str, str]) -> None:
-        descriptors.allow_for(1)
+        descriptors.allow_for(len(self._machines) + 1)  # Others may have yet to open theirs.
         slots = self.driver.slots_of(worker.host)
         machine = Machine(worker.host_name, [dataclasses.replace(worker.host, slots=slots)], True)
         self._machines[worker.number] = machine
-        logins = self._logins[worker.host]
+        logins, hired_at = self._logins[worker.host], time.monotonic()
 
         def reach() -> None:
             try:
                 with logins:
-                    self._reach(machine)
+                    self._reach(worker, machine, hired_at)
             except (HostError, OSError, ValueError) as error:
                 how = f"cannot start: {error}"
                 self._post(lambda: self.driver.on_exit(worker.number, 1, how))
@@ -74,24 +77,47 @@ class _Processes:
 
         sockets.start_thread(reach)
 
-    def _reach(self, machine: Machine) -> None:
+    def _reach(self, worker: Worker, machine: Machine, hired_at: float) -> None:
         host, spec = machine.hosts[0], self._job.spec
         machine.is_local = not machines.is_another_login(host) and network.is_this_host(host.name)
         if machine.is_local:
             return
         ssh = machine.ssh = Ssh(host, spec.ssh_port, spec.ssh_identity_file)
         self._connections.add(ssh)
-        seconds = min(_SECONDS_TO_LOG_IN, spec.number("HOROVOD_START_TIMEOUT"))
-        timer = threading.Timer(seconds, sockets.hang_up, [ssh.connection, socket.SHUT_RDWR])
-        timer.daemon = True
-        timer.start()
+        start_timeout = spec.number("HOROVOD_START_TIMEOUT")
+
+        def limit_login() -> threading.Timer:
+            seconds = min(_SECONDS_TO_LOG_IN, start_timeout)
+            timer = threading.Timer(seconds, lambda: sockets.hang_up(ssh.connection))
+            timer.daemon = True
+            timer.start()
+            return timer
+
+        timer = limit_login()
+
+        def try_again() -> bool:
+            nonlocal timer
+            timer.cancel()
+            timer = limit_login()
+            self._post(functools.partial(self._tell_of_wait, worker, ssh.last_failure))
+            waited = time.monotonic() - hired_at
+            if waited > _SECONDS_TO_COME_UP and self.driver.is_held_back_by_late_hosts():
+                return False
+            return waited < start_timeout and worker.number in self._machines
+
         try:
-            machine.facts = ssh.meet(1, self._job.services, spec.silence_limit())
+            machine.facts = ssh.meet(1, self._job.services, spec.silence_limit(), try_again)
         finally:
             timer.cancel()
 
+    def _tell_of_wait(self, worker: Worker, cause: str) -> None:
+        if worker.host not in self._awaited:
+            self._awaited.add(worker.host)
+            machines.tell_of_wait(self._job.spec, [worker.host_name], cause)
+
     def _launch(self, worker: Worker, machine: Machine, environment: dict[str, str]) -> None:
         job = self._job
+        self._awaited.discard(worker.host)
         if worker.number not in self._machines or self._supervisor.stop or self.driver.ending:
             self._clear(machine)
             return

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from horovod.runner.elastic.discovery import FixedHosts, HostDiscovery, HostDiscoveryScript
 from horovod.runner.hosts import choose_hosts, listed_hosts
+from horovod.runner.spec import tell_user
 
 _COOLDOWN = (5.0, 300.0)
 
@@ -61,7 +62,10 @@ def choose_elasticity(
             "--blacklist-cooldown-range": cooldown,
         }
         if given := [flag for flag, value in others.items() if value is not None]:
-            raise ValueError(f"{given[0]} needs --min-np or --host-discovery-script")
+            tell_user(
+                f"warning: {' and '.join(given)} will do nothing, since the job is not elastic; "
+                "--min-np or --host-discovery-script would make it so"
+            )
         return None
     first = size or least or 1
     discovery: HostDiscovery
