@@ -25,6 +25,7 @@ add_library(horovod_objects OBJECT
   base/buffers.cc
   base/cores.cc
   base/hmac.cc
+  base/process.cc
   base/recycler.cc
   base/resources.cc
   base/settings.cc
@@ -35,12 +36,14 @@ add_library(horovod_objects OBJECT
   control/channel.cc
   control/controller.cc
   control/host.cc
+  control/interfaces.cc
   control/introduction.cc
   control/launch.cc
   control/local_socket.cc
   control/mpi_controller.cc
   control/noticeboard.cc
   control/peer_controller.cc
+  control/place.cc
   control/socket.cc
   control/store_controller.cc
   control/tcp.cc

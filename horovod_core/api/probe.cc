@@ -13,7 +13,7 @@ void load(std::string_view part, Probe& found) {
   if (part == "gloo") {
     found.path = load_gloo().library();
   } else if (part == "mpi") {
-    const MpiLibrary& library = load_mpi("");
+    const MpiLibrary& library = load_mpi();
     found.path = library.path;
     found.version = library.plugin->version();
   } else if (part == "nccl") {

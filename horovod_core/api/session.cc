@@ -6,8 +6,11 @@
 #include <numeric>
 
 #include "backends/choice.h"
+#include "backends/plugins.h"
+#include "control/interfaces.h"
 #include "control/launch.h"
 #include "engine/request.h"
+#include "trace/log.h"
 
 namespace hvd::session {
 namespace {
@@ -70,28 +73,50 @@ std::vector<Members> read_process_sets(const hvd_init_options& options, int size
   return sets;
 }
 
+// A rank that has no value for a setting takes the other ranks'. An image's variables reach only
+// the ranks that an mpirun starts on its own host, and it forwards no others unless it is told to.
 Terms terms_of(const Settings& settings, const std::vector<Members>& process_sets) {
   std::string sets;
   for (size_t id = 1; id < process_sets.size(); ++id) {
     sets += concat(id > 1 ? ", " : "", describe_list(process_sets[id]));
   }
-  const auto on_or_off = [](bool value) { return value ? "on" : "off"; };
-  const auto of_adapters = [](const char* name) -> Terms::value_type {
-    return {name, concat(static_cast<size_t>(parse_setting(name)))};
-  };
-  return {{"HOROVOD_CPU_OPERATIONS", std::string(choice_of("HOROVOD_CPU_OPERATIONS"))},
-          {"HOROVOD_GPU_OPERATIONS", std::string(choice_of("HOROVOD_GPU_OPERATIONS"))},
-          {"HOROVOD_NUM_NCCL_STREAMS", concat(settings.nccl_streams)},
-          {"HOROVOD_HIERARCHICAL_ALLREDUCE", on_or_off(settings.hierarchical_allreduce)},
-          {"HOROVOD_HIERARCHICAL_ALLGATHER", on_or_off(settings.hierarchical_allgather)},
-          {"HOROVOD_NETWORK_CHUNK_BYTES", concat(settings.network_chunk_bytes)},
-          {"HOROVOD_FUSION_THRESHOLD", concat(settings.fusion_threshold)},
-          {"HOROVOD_SHM_CHUNK_BYTES", concat(settings.shm_chunk_bytes)},
-          of_adapters("HOROVOD_BUCKET_BYTES"),
-          of_adapters("HOROVOD_AUTOTUNE"),
-          of_adapters("HOROVOD_AUTOTUNE_WARMUP_SAMPLES"),
-          of_adapters("HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE"),
-          {"process_sets", "[" + sets + "]"}};
+  Terms terms = {{"process_sets", "[" + sets + "]"}};
+  for (const char* name : {"HOROVOD_CPU_OPERATIONS", "HOROVOD_GPU_OPERATIONS"}) {
+    terms.emplace_back(name, choice_of(name) == "auto" ? "" : choice_of(name));
+  }
+  for (const char* name :
+       {"HOROVOD_NUM_NCCL_STREAMS", "HOROVOD_HIERARCHICAL_ALLGATHER", "HOROVOD_NETWORK_CHUNK_BYTES",
+        "HOROVOD_FUSION_THRESHOLD", "HOROVOD_SHM_CHUNK_BYTES", "HOROVOD_BUCKET_BYTES",
+        "HOROVOD_AUTOTUNE", "HOROVOD_AUTOTUNE_WARMUP_SAMPLES",
+        "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE"}) {
+    const auto value = static_cast<size_t>(parse_setting(name));
+    terms.emplace_back(name, has_own_value(name) ? concat(value) : "");
+  }
+  const char* const hierarchy =
+      "HOROVOD_HIERARCHICAL_ALLREDUCE";  // HOROVOD_TORUS_ALLREDUCE counts.
+  terms.emplace_back(hierarchy, !has_own_value(hierarchy)         ? ""
+                                : settings.hierarchical_allreduce ? "1"
+                                                                  : "0");
+  return terms;
+}
+
+// Horovod's build reads HOROVOD_CPU_OPERATIONS too, so images keep it whatever the job. A back end
+// that this job cannot have therefore gets a warning. All ranks call this.
+void drop_unusable_backend(Controller& controller, std::map<std::string, std::string>& agreed) {
+  const auto asked = agreed.find("HOROVOD_CPU_OPERATIONS");
+  if (asked == agreed.end()) return;
+  std::string obstacle;
+  if (asked->second == "mpi" && controller.mpi() == nullptr) {
+    obstacle = "the ranks did not meet through MPI, as they do under `horovodrun --mpi` or mpirun";
+  } else if (asked->second == "gloo") {
+    obstacle = std::ranges::max(controller.allgather(why_not_built("gloo").value_or("")));
+  }
+  if (obstacle.empty()) return;
+  if (controller.rank() == 0) {
+    log(LogLevel::warning, "HOROVOD_CPU_OPERATIONS is ", asked->second,
+        ", but is taken as auto: ", obstacle);
+  }
+  asked->second = "auto";
 }
 
 // Under `access`.
@@ -112,24 +137,36 @@ void start(const hvd_init_options& options) {
   static std::once_flag hooks;
   std::call_once(hooks, install_process_hooks);
 
+  adopt_settings({});
   Settings settings = Settings::from_environment();
-  if (Launch::membership() == 0) settings.timeline.clear();
-  // An init() that follows another adds to its timeline, even if another process was rank 0 then.
-  settings.continues_timeline =
-      std::exchange(state().has_started, true) || Launch::membership() > 1;
+  warn_of_odd_variables();
+  const bool is_alone_for_now = Launch::membership() == 0;
+  Launch launch = is_alone_for_now ? Launch() : Launch::from_environment();
   InterruptCheck interrupted;
   if (options.interrupted != nullptr) {
     interrupted = [check = options.interrupted] { return check() != 0; };
   }
-  auto controller = make_controller(options, settings, interrupted, stop_before_mpi_ends);
+  auto controller = make_controller(options, settings, launch, interrupted, stop_before_mpi_ends);
+  if (launch.size == 0 && options.world.count == 0 && options.has_mpi_communicator == 0) {
+    launch.size = controller->size();
+  }
   hvd_mpi_use mpi_use{};
   if (const MpiGroup* group = controller->mpi()) {
     mpi_use = {1, group->threads() == MpiThreads::any ? 1 : 0};
   }
   const std::vector<Members> process_sets = read_process_sets(options, controller->size());
   Introduction introduction =
-      introduce(*controller, terms_of(settings, process_sets), settings, interrupted);
-  const hvd_place place = introduction.topology.place();
+      introduce(*controller, terms_of(settings, process_sets), settings, interrupted, launch);
+  steer_nccl(settings.interfaces, introduction.topology, introduction.address_toward);
+  drop_unusable_backend(*controller, introduction.agreed);
+  adopt_settings(introduction.agreed);
+
+  settings = Settings::from_environment();
+  if (is_alone_for_now) settings.timeline.clear();
+  // An init() that follows another adds to its timeline, even if another process was rank 0 then.
+  settings.continues_timeline =
+      std::exchange(state().has_started, true) || Launch::membership() > 1;
+  const hvd_place place = introduction.place;
   auto engine = std::make_shared<Engine>(settings, std::move(controller), std::move(introduction),
                                          process_sets, interrupted);
   const std::lock_guard access(state().access);
@@ -144,6 +181,7 @@ void stop(std::string_view reason) {
   const auto engine = engine_if_usable();
   if (!engine) return;
   engine->shut_down(reason);
+  adopt_settings({});
   const std::lock_guard access(state().access);
   state().engine.reset();
 }

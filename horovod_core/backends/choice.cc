@@ -70,7 +70,8 @@ bool chooses_mpi(const Settings& settings, Controller& controller) {
         " has started MPI for one thread only, ",
         keeps_mpi ? "but Horovod's thread will call it too, so MPI may crash"
                   : "so Gloo carries the tensors between hosts",
-        "; ask MPI_Init_thread for MPI_THREAD_MULTIPLE, or let init() start MPI");
+        "; a script that starts MPI should ask for MPI_THREAD_MULTIPLE, and MVAPICH2 gives that ",
+        "only with MV2_ENABLE_AFFINITY=0");
   }
   return keeps_mpi;
 }

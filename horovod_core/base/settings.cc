@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <mutex>
 
 #include "base/error.h"
 #include "trace/log.h"
@@ -162,6 +163,64 @@ std::vector<std::string> parse_list(const hvd_setting& row, const std::string& t
   return items;
 }
 
+double parse_value(const hvd_setting& row, const std::string& text) {
+  const std::string_view type = row.type;
+  if (type == "text") return 0;
+  if (type == "list") return static_cast<double>(parse_list(row, text).size());
+  if (type == "choice") return static_cast<double>(parse_choice(row, row.choices, text));
+  if (type != "boolean") return parse_quantity(row, text);
+  if (parse_number(text).value_or(0) >= 1) return 1;  // Horovod takes any such number for true.
+  return static_cast<double>(parse_choice(row, "0 1 false true no yes off on", text) % 2);
+}
+
+// Whether Horovod runs with this value, which has no meaning here. It checks no number's range, and
+// reads an unknown log level as the default; and images keep the variables of its build.
+bool is_tolerated(const hvd_setting& row, const std::string& text) {
+  const std::string_view variable = row.variable;
+  const bool is_number = row.type != std::string_view("choice") &&
+                         row.type != std::string_view("list") && parse_number(text).has_value();
+  const bool runs_in_horovod = variable == "HOROVOD_LOG_LEVEL" ||
+                               variable == "HOROVOD_GPU_OPERATIONS" ||
+                               (variable == "HOROVOD_CPU_OPERATIONS" && to_lower(text) == "ccl") ||
+                               (*row.config_key != '\0' && is_number);
+  if (!runs_in_horovod) return false;
+  try {
+    parse_value(row, text);
+    return false;
+  } catch (const Error&) {
+    return true;
+  }
+}
+
+struct Adopted {
+  std::mutex mutex;
+  std::map<std::string, std::string> values;
+};
+
+// Never destroyed: other threads may still read settings while the process exits.
+Adopted& adopted() {
+  static auto* const kAdopted = new Adopted;  // NOLINT(cppcoreguidelines-owning-memory)
+  return *kAdopted;
+}
+
+std::string text_in_force(const hvd_setting& row) {
+  {
+    const std::lock_guard lock(adopted().mutex);
+    const auto found = adopted().values.find(row.variable);
+    if (found != adopted().values.end()) return found->second;
+  }
+  return has_own_value(row.variable) ? *environment_variable(row.variable) : row.default_value;
+}
+
+void warn_of_ignored_values() {
+  for (const hvd_setting& row : kTable) {
+    const auto text = environment_variable(row.variable);
+    if (!text || !is_tolerated(row, *text)) continue;
+    log(LogLevel::warning, row.variable, " is '", *text, "', which has no meaning here, so it is ",
+        "taken as ", row.default_value);
+  }
+}
+
 void warn_of_misspelt_variables() {
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view assignment = *entry;
@@ -193,17 +252,25 @@ std::string machine_name() {
   return name.data();
 }
 
+bool has_own_value(std::string_view variable) {
+  const hvd_setting& row = row_of(variable);
+  const auto text = environment_variable(row.variable);
+  return text && !is_tolerated(row, *text);
+}
+
+void adopt_settings(std::map<std::string, std::string> values) {
+  const std::lock_guard lock(adopted().mutex);
+  adopted().values = std::move(values);
+}
+
 double parse_setting(std::string_view variable, std::optional<std::string> text) {
   const hvd_setting& row = row_of(variable);
-  if (!text) text = environment_variable(row.variable).value_or(row.default_value);
-  const std::string_view type = row.type;
-  if (type == "text") return 0;
-  if (type == "list") return static_cast<double>(parse_list(row, *text).size());
-  if (type == "choice") return static_cast<double>(parse_choice(row, row.choices, *text));
-  if (type == "boolean") {
-    return static_cast<double>(parse_choice(row, "0 1 false true no yes off on", *text) % 2);
-  }
-  return parse_quantity(row, *text);
+  return parse_value(row, text ? *text : text_in_force(row));
+}
+
+void warn_of_odd_variables() {
+  warn_of_ignored_values();
+  warn_of_misspelt_variables();
 }
 
 std::string_view choice_of(std::string_view variable) {
@@ -227,7 +294,6 @@ Settings Settings::from_environment() {
   }
   configure_log(static_cast<LogLevel>(whole("HOROVOD_LOG_LEVEL")),
                 whole("HOROVOD_LOG_HIDE_TIME") != 0);
-  warn_of_misspelt_variables();
   const std::string timeline = environment_variable("HOROVOD_TIMELINE").value_or("");
   return {
       .fusion_threshold = whole("HOROVOD_FUSION_THRESHOLD"),

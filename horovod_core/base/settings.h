@@ -3,6 +3,7 @@
 #include <horovod/horovod.h>
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -21,10 +22,21 @@ std::optional<std::string> environment_variable(const char* name);
 
 std::string machine_name();
 
-// The value that `text` gives `variable`; without text, the environment's or else the default.
+// Whether the environment gives `variable` a value. One that only Horovod has a use for does not
+// count.
+bool has_own_value(std::string_view variable);
+
+// Puts the values on which a job's ranks have agreed in place of the environment's, until the next
+// call.
+void adopt_settings(std::map<std::string, std::string> values);
+
+// Of names that are nearly those of settings, and of values that are ignored.
+void warn_of_odd_variables();
+
+// The value that `text` gives `variable`; without text, the one that is in force.
 double parse_setting(std::string_view variable, std::optional<std::string> text = std::nullopt);
 
-// The word that the environment, or else the default, gives a variable with choices.
+// The word that is in force for a variable with choices.
 std::string_view choice_of(std::string_view variable);
 
 // In the order of their variables' choices.
@@ -34,7 +46,7 @@ enum class ControllerChoice : uint8_t { automatic, gloo, mpi };
 
 // The settings that the core itself acts on.
 struct Settings {
-  // Also checks the rest of the table, sets up the log, and warns of misspelt variables.
+  // Also checks the rest of the table, and sets up the log.
   static Settings from_environment();
 
   size_t fusion_threshold;

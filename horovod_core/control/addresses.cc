@@ -96,19 +96,27 @@ bool OwnAddress::is_beside(const IpAddress& other) const {
   return true;
 }
 
-std::vector<OwnAddress> own_addresses(std::span<const std::string> interfaces) {
+std::vector<OwnAddress> all_addresses() {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) throw_errno("init: cannot list the network interfaces");
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
   std::vector<OwnAddress> addresses;
-  std::set<std::string> present;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     if (!is_usable(*entry)) continue;
-    present.insert(entry->ifa_name);
-    const bool wanted = interfaces.empty()
-                            ? (entry->ifa_flags & IFF_LOOPBACK) == 0
-                            : std::ranges::find(interfaces, entry->ifa_name) != interfaces.end();
-    if (wanted) addresses.push_back({IpAddress(*entry->ifa_addr), IpAddress(*entry->ifa_netmask)});
+    addresses.push_back({IpAddress(*entry->ifa_addr), IpAddress(*entry->ifa_netmask),
+                         entry->ifa_name, (entry->ifa_flags & IFF_LOOPBACK) != 0});
+  }
+  return addresses;
+}
+
+std::vector<OwnAddress> own_addresses(std::span<const std::string> interfaces) {
+  std::vector<OwnAddress> addresses;
+  std::set<std::string> present;
+  for (const OwnAddress& one : all_addresses()) {
+    present.insert(one.interface);
+    if (interfaces.empty() ? !one.is_loopback : std::ranges::count(interfaces, one.interface) > 0) {
+      addresses.push_back(one);
+    }
   }
   if (!addresses.empty()) return addresses;
   if (interfaces.empty()) {
@@ -120,7 +128,7 @@ std::vector<OwnAddress> own_addresses(std::span<const std::string> interfaces) {
 }
 
 std::vector<OwnAddress> loopback_address() {
-  return {{IpAddress::resolve("127.0.0.1:0")[0], IpAddress::resolve("255.0.0.0:0")[0]}};
+  return {{IpAddress::resolve("127.0.0.1:0")[0], IpAddress::resolve("255.0.0.0:0")[0], "lo", true}};
 }
 
 }  // namespace hvd

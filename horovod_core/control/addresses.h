@@ -34,9 +34,14 @@ class IpAddress {
 struct OwnAddress {
   IpAddress address;
   IpAddress mask;
+  std::string interface;
+  bool is_loopback;
 
   [[nodiscard]] bool is_beside(const IpAddress& other) const;
 };
+
+// Of every interface that is up.
+std::vector<OwnAddress> all_addresses();
 
 // The addresses of the `interfaces` that this host has, or with none named, all that could be
 // reached from another host. Throws if there are none.

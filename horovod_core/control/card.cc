@@ -1,23 +1,22 @@
 #include "control/card.h"
 
-#include <sys/stat.h>
-
 #include <fstream>
 
+#include "base/resources.h"
 #include "base/wire.h"
 
 namespace hvd {
 
-Card Card::of_this_rank(const Settings& settings, const Terms& terms) {
+Card Card::of_this_rank(const Settings& settings, const Terms& terms, const Placement& placement) {
   Card card;
   card.host_name = settings.host_name;
   card.label = card.host_name == "localhost" ? machine_name() : card.host_name;
   if (!std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), card.machine)) {
     card.machine = card.host_name;
   }
-  struct stat name_space{};
-  stat("/proc/self/ns/net", &name_space);
-  card.network = concat(card.machine, "/", name_space.st_ino);
+  // With the rank, since clones of one running machine may draw the same random numbers.
+  card.beacon = concat("horovod-beacon-", placement.rank, "-", random_word());
+  card.placement = placement;
   // This fails only where there are more cores than a cpu_set_t holds, which is plenty.
   if (sched_getaffinity(0, sizeof(card.cores), &card.cores) != 0) {
     std::memset(&card.cores, 0xff, sizeof(card.cores));
@@ -31,7 +30,8 @@ std::string Card::encode() const {
   std::string bytes;
   WireWriter writer(bytes);
   writer.text(HOROVOD_VERSION);
-  for (const std::string& text : {host_name, label, machine, network}) writer.text(text);
+  for (const std::string& text : {host_name, label, machine, beacon}) writer.text(text);
+  writer.value(placement);
   writer.value(cores);
   for (const std::string& term : terms) writer.text(term);
   return bytes;
@@ -48,7 +48,8 @@ Card Card::decode(std::string_view bytes) {
   }
   card.label = reader.text();
   card.machine = reader.text();
-  card.network = reader.text();
+  card.beacon = reader.text();
+  card.placement = reader.value<Placement>();
   card.cores = reader.value<cpu_set_t>();
   while (!reader.at_end()) card.terms.emplace_back(reader.text());
   return card;

@@ -6,7 +6,7 @@
 
 #include "backends/plugins.h"
 #include "base/error.h"
-#include "control/launch.h"
+#include "base/process.h"
 #include "control/mpi_controller.h"
 #include "control/peer_controller.h"
 #include "control/store_controller.h"
@@ -24,29 +24,68 @@ class LoneController final : public Controller {
   std::vector<std::string> allgather(const std::string& card) override { return {card}; }
 };
 
+// horovodrun's store is no concern of a job that another launcher has started inside one of its
+// own.
+std::string fixed_address(const Launch& launch) {
+  const std::string address = environment_variable("HOROVOD_RENDEZVOUS").value_or("");
+  return address.starts_with('@') && launch.by != By::horovodrun ? "" : address;
+}
+
+struct ReasonForMpi {
+  std::string text;
+  bool is_binding;  // Otherwise the ranks meet in another way if MPI cannot be had.
+};
+
 // Why the ranks are to meet through MPI, if they are.
-std::optional<std::string> reason_for_mpi(const hvd_init_options& options, const Settings& settings,
-                                          const Launch& launch) {
-  std::optional<std::string> need;
-  if (settings.cpu_operations == CpuOperations::mpi) need = "HOROVOD_CPU_OPERATIONS is mpi";
-  if (options.has_mpi_communicator != 0) need = "comm is an MPI communicator";
+std::optional<ReasonForMpi> reason_for_mpi(const hvd_init_options& options,
+                                           const Settings& settings, const Launch& launch) {
+  const bool has_communicator = options.has_mpi_communicator != 0;
   if (settings.controller == ControllerChoice::gloo) {
-    if (need) {
-      throw_invalid("init: ", *need, ", which needs the MPI controller, but HOROVOD_CONTROLLER is ",
-                    "gloo; start the job with `horovodrun --mpi` or with mpirun");
-    }
-    return std::nullopt;
+    if (!has_communicator) return std::nullopt;
+    throw_invalid(
+        "init: comm is an MPI communicator, which needs the MPI controller, but ",
+        "HOROVOD_CONTROLLER is gloo; start the job with `horovodrun --mpi` or with mpirun");
   }
-  if (settings.controller == ControllerChoice::mpi) return "HOROVOD_CONTROLLER is mpi";
-  if (need) return need;
-  if (environment_variable("HOROVOD_RENDEZVOUS")) return std::nullopt;
-  const bool has_plugin = !why_not_built(launch.mpi_family.empty() ? "mpi" : launch.mpi_family);
-  const bool by_mpirun = launch.by == By::mpirun || !launch.mpi_family.empty();
-  if (by_mpirun && (launch.size != 1 || has_plugin)) return "mpirun started the job";
-  if (launch.by == By::srun && !launch.one_host && has_plugin && why_not_built("gloo")) {
-    return "the job has several hosts, and this build has no Gloo";
+  if (settings.controller == ControllerChoice::mpi) return {{"HOROVOD_CONTROLLER is mpi", true}};
+  if (has_communicator) return {{"comm is an MPI communicator", true}};
+
+  const bool by_mpirun = launch.by == By::mpirun || launch.mpi.is_binding;
+  const bool wants_mpi = settings.cpu_operations == CpuOperations::mpi;
+  if (!fixed_address(launch).empty()) return std::nullopt;
+  if (by_mpirun) return {{"mpirun started the job", launch.size != 1}};
+  if (wants_mpi && (launch.by == By::scheduler || launch.by == By::nobody)) {
+    return {{"HOROVOD_CPU_OPERATIONS is mpi", false}};
+  }
+  if (launch.by != By::scheduler || launch.size == 1) return std::nullopt;
+  if (launch.has_pmi && !environment_variable("HOROVOD_RENDEZVOUS_DIR")) {
+    return {{concat(launch.launcher, " offers PMI"), false}};
+  }
+  if (!launch.one_host && !why_not_built("mpi") && why_not_built("gloo")) {
+    return {{"the job has several hosts, and this build has no Gloo", true}};
   }
   return std::nullopt;
+}
+
+// Null if no library loads, or if it does not understand the launcher, and the job can do without.
+std::unique_ptr<MpiController> try_mpi(const hvd_init_options& options, const Settings& settings,
+                                       Launch launch, const ReasonForMpi& reason,
+                                       const InterruptCheck& interrupted, void (*leave)()) {
+  bool has_library = false;
+  try {
+    load_mpi(launch.mpi);
+    has_library = true;
+  } catch (const Error& error) {
+    if (launch.placement.rank == 0) log(LogLevel::info, error.what());
+  }
+  if (!has_library && !reason.is_binding) return nullptr;
+  if (!launch.mpi.is_binding) launch.mpi.family.clear();  // Any is better than none.
+  try {
+    return std::make_unique<MpiController>(options, settings, launch, interrupted, leave);
+  } catch (const LoneMpi& error) {
+    if (reason.is_binding || (!launch.one_host && why_not_built("gloo"))) throw;
+    if (launch.placement.rank == 0) log(LogLevel::warning, error.what(), "; going on without MPI");
+    return nullptr;
+  }
 }
 
 void check_address(const std::string& address) {
@@ -57,9 +96,10 @@ void check_address(const std::string& address) {
 }
 
 Rendezvous find_rendezvous(const hvd_init_options& options, const Launch& launch) {
-  Rendezvous rendezvous{.address = environment_variable("HOROVOD_RENDEZVOUS").value_or(""),
+  Rendezvous rendezvous{.address = fixed_address(launch),
                         .key = environment_variable("HOROVOD_SECRET_KEY").value_or(""),
                         .board = nullptr,
+                        .first_host = "",
                         .job = launch.job,
                         .one_host = launch.one_host};
   const auto folder = environment_variable("HOROVOD_RENDEZVOUS_DIR");
@@ -81,12 +121,21 @@ Rendezvous find_rendezvous(const hvd_init_options& options, const Launch& launch
     rendezvous.job.clear();  // The store is this job's alone, and hosts may know it by other names.
     rendezvous.board = board_in_torchrun_store(options.torchrun_store);
   } else {
-    rendezvous.board = board_in_home();
+    rendezvous.board = board_in_usual_folders(launch.one_host);
+    rendezvous.first_host = environment_variable("MASTER_ADDR").value_or("");
   }
   return rendezvous;
 }
 
 }  // namespace
+
+std::optional<int64_t> Reminder::due() {
+  constexpr int kSlowing = 6;  // After 5 s, 30 s and 3 minutes.
+  const Duration waited = Clock::now() - start_;
+  if (waited < next_) return std::nullopt;
+  next_ = kSlowing * waited;
+  return waited / std::chrono::seconds(1);
+}
 
 std::vector<int> choose_world(hvd_rank_list wanted, int rank, int size) {
   if (wanted.ranks == nullptr || wanted.count <= 0) {
@@ -108,36 +157,40 @@ std::vector<int> choose_world(hvd_rank_list wanted, int rank, int size) {
 }
 
 std::unique_ptr<Controller> make_controller(const hvd_init_options& options,
-                                            const Settings& settings, InterruptCheck interrupted,
-                                            void (*leave)()) {
+                                            const Settings& settings, const Launch& launch,
+                                            InterruptCheck interrupted, void (*leave)()) {
   if (Launch::membership() == 0) return std::make_unique<LoneController>();
-  const Launch launch = Launch::from_environment();
+  const int rank = launch.placement.rank;
   const auto announce = [&](const auto&... parts) {
-    if (launch.rank == 0) log(LogLevel::info, "controller: ", parts...);
+    if (rank == 0) log(LogLevel::info, "controller: ", parts...);
   };
+  // For each other rank: its connection to rank 0 in init(), Gloo's, and two for control messages.
+  constexpr size_t kSocketsPerRank = 4;
+  if (launch.size > 1) make_room_for(kSocketsPerRank * static_cast<size_t>(launch.size));
   if (const auto reason = reason_for_mpi(options, settings, launch)) {
-    auto controller =
-        std::make_unique<MpiController>(options, settings, launch, std::move(interrupted), leave);
-    announce("MPI (", controller->library(), "), since ", *reason);
-    return controller;
+    if (auto controller = try_mpi(options, settings, launch, *reason, interrupted, leave)) {
+      make_room_for(kSocketsPerRank * static_cast<size_t>(controller->size()));
+      announce("MPI (", controller->library(), "), since ", reason->text);
+      return controller;
+    }
   }
   if (launch.size == 0) {
     throw_invalid(
         launch.evidence, ", and only MPI knows how many ranks there are; unset ",
         "HOROVOD_CONTROLLER and HOROVOD_RENDEZVOUS, or set HOROVOD_SIZE and HOROVOD_RANK");
   }
-  std::vector<int> world = choose_world(options.world, launch.rank, launch.size);
+  std::vector<int> world = choose_world(options.world, rank, launch.size);
   if (launch.size == 1 && !Launch::membership()) return std::make_unique<LoneController>();
 
   Rendezvous rendezvous = find_rendezvous(options, launch);
   if (rendezvous.address.starts_with('@')) {
     announce("horovodrun's store");
-    return std::make_unique<StoreController>(
-        StoreTicket{rendezvous.address, rendezvous.key, launch.rank}, std::move(world),
-        settings.start_timeout, std::move(interrupted));
+    return std::make_unique<StoreController>(StoreTicket{rendezvous.address, rendezvous.key, rank},
+                                             std::move(world), settings.start_timeout,
+                                             std::move(interrupted));
   }
   announce("rank 0, found through ", rendezvous.describe(), ", since ", launch.evidence);
-  return std::make_unique<PeerController>(rendezvous, world, launch.rank, settings,
+  return std::make_unique<PeerController>(rendezvous, world, launch, settings,
                                           std::move(interrupted));
 }
 

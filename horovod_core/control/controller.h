@@ -9,12 +9,22 @@
 #include "backends/mpi/mpi_plugin.h"
 #include "base/error.h"
 #include "base/settings.h"
+#include "control/launch.h"
 #include "control/socket.h"
 
 namespace hvd {
 
-// Ranks start within this long of one another, unless something is wrong that a person should see.
-inline constexpr Duration kSilentWait = std::chrono::seconds(30);
+// Paces the warnings of a rank that waits in init(): the first after a few seconds, since ranks
+// start together unless something is wrong, and then ever more seldom.
+class Reminder {
+ public:
+  // How many seconds have passed, if it is time for a warning.
+  std::optional<int64_t> due();
+
+ private:
+  Clock::time_point start_ = Clock::now();
+  Duration next_ = std::chrono::seconds(5);
+};
 
 // Tells a rank who it is, and introduces the ranks to one another. Negotiation and liveness do not
 // go through it. The thread in init() calls allgather() and check_ranks(); any may call the rest.
@@ -51,8 +61,8 @@ class Controller {
 // The controller for the way in which this process was started. If that is MPI's, it has
 // `leave` called before MPI ends, for the life of the process.
 std::unique_ptr<Controller> make_controller(const hvd_init_options& options,
-                                            const Settings& settings, InterruptCheck interrupted,
-                                            void (*leave)());
+                                            const Settings& settings, const Launch& launch,
+                                            InterruptCheck interrupted, void (*leave)());
 
 // Runs a step of init() that needs other ranks. If one has gone, the error names it, rather than
 // whatever its going has broken first.

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/hmac.h"
 #include "control/local_socket.h"
+#include "control/place.h"
 #include "control/tcp.h"
 #include "trace/log.h"
 
@@ -30,19 +31,57 @@ struct Invitation {
   }
 };
 
-void compare_terms(const Terms& terms, const std::vector<Card>& cards) {
+// Images keep these from Horovod's build, so hosts may differ without anyone having meant it.
+bool is_build_variable(std::string_view name) {
+  return name == "HOROVOD_CPU_OPERATIONS" || name == "HOROVOD_GPU_OPERATIONS";
+}
+
+std::map<std::string, std::string> agree(const Terms& terms, const std::vector<Card>& cards,
+                                         bool is_first) {
+  std::map<std::string, std::string> agreed;
   for (size_t term = 0; term < terms.size(); ++term) {
+    const std::string& name = terms[term].first;
     std::map<std::string, std::vector<int>> holders;
     for (size_t rank = 0; rank < cards.size(); ++rank) {
       holders[cards[rank].terms.at(term)].push_back(static_cast<int>(rank));
     }
-    if (holders.size() == 1) continue;
+    const bool is_partial = holders.erase("") != 0;
+    if (holders.empty()) continue;
     std::string who;
     for (const auto& [value, ranks] : holders) {
       who += concat(who.empty() ? "" : ", ", value, " on ", describe_ranks(ranks));
     }
-    throw_invalid("init: ", terms[term].first, " is ", who, "; it must be the same on every rank");
+    const bool conflicts = holders.size() > 1;
+    if (conflicts && !is_build_variable(name)) {
+      throw_invalid("init: ", name, " is ", who, "; it must be the same on every rank");
+    }
+    agreed[name] = conflicts ? "auto" : holders.begin()->first;
+    if (is_first && (conflicts || is_partial)) {
+      log(conflicts ? LogLevel::warning : LogLevel::info, name, " is ", who,
+          ", so every rank takes it as ", agreed[name]);
+    }
   }
+  return agreed;
+}
+
+// For each rank, the first rank that shares its network namespace. A machine's boot id and a
+// namespace's number cannot tell that: clones of one machine have both in common.
+std::vector<std::string> find_networks(Controller& controller, const std::vector<Card>& cards) {
+  const Card& mine = cards.at(static_cast<size_t>(controller.rank()));
+  const auto first = std::ranges::find_if(cards, [&](const Card& card) {
+    return card.machine == mine.machine && reaches_beacon(card.beacon);
+  });
+  return controller.allgather(concat(first - cards.begin()));
+}
+
+// The launcher's numbers hold only for its own world, and not for one that init() has cut from it.
+hvd_place place_of(const Topology& topology, const std::vector<Card>& cards, const Launch& launch) {
+  std::vector<NodeFacts> ranks;
+  for (const Card& card : cards) {
+    if (std::cmp_not_equal(card.placement.rank, ranks.size())) return topology.place();
+    ranks.push_back({card.placement, card.machine});
+  }
+  return launch.size == topology.size() ? launchers_place(topology, ranks) : topology.place();
 }
 
 bool outnumber_cores(const std::vector<Card>& cards, const std::string& machine) {
@@ -215,28 +254,34 @@ class Meeting {
 }  // namespace
 
 Introduction introduce(Controller& controller, const Terms& terms, const Settings& settings,
-                       const InterruptCheck& interrupted) {
-  const Card mine = Card::of_this_rank(settings, terms);
+                       const InterruptCheck& interrupted, const Launch& launch) {
+  const Card mine = Card::of_this_rank(settings, terms, launch.placement);
+  const FileDescriptor beacon = open_beacon(mine.beacon);
   std::vector<Card> cards;
-  std::vector<Topology::Location> locations;
   for (const std::string& bytes : controller.allgather(mine.encode())) {
-    const Card& card = cards.emplace_back(Card::decode(bytes));
-    locations.push_back({card.label, concat(card.host_name, " ", card.network)});
+    cards.push_back(Card::decode(bytes));
   }
-  compare_terms(terms, cards);
+  auto agreed = agree(terms, cards, controller.rank() == 0);
+  const std::vector<std::string> networks = find_networks(controller, cards);
+  std::vector<Topology::Location> locations;
+  for (const Card& card : cards) {
+    locations.push_back({card.label, concat(card.host_name, " ", networks.at(locations.size()))});
+  }
 
-  Introduction result{Topology(controller.rank(), locations),
-                      FileDescriptor(),
-                      outnumber_cores(cards, mine.machine),
-                      {},
-                      {},
-                      {},
-                      0};
+  const Topology topology(controller.rank(), locations);
+  Introduction result{.topology = topology,
+                      .place = place_of(topology, cards, launch),
+                      .agreed = std::move(agreed),
+                      .host_memory = FileDescriptor(),
+                      .cores_are_shared = outnumber_cores(cards, mine.machine),
+                      .links = {},
+                      .timeline_links = {},
+                      .address_toward = {},
+                      .world = 0};
   Meeting meeting(controller, settings, interrupted, result);
-  const auto is_near = [&](const Card& card) { return card.network == mine.network; };
-  naming_the_lost(controller, [&] {
-    result.topology.leads() ? meeting.lead(std::ranges::all_of(cards, is_near)) : meeting.follow();
-  });
+  const bool one_network = std::ranges::count(networks, networks[0]) == std::ssize(networks);
+  naming_the_lost(controller,
+                  [&] { topology.leads() ? meeting.lead(one_network) : meeting.follow(); });
   return result;
 }
 

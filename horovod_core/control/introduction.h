@@ -20,6 +20,8 @@ using Links = std::map<int, Socket>;
 
 struct Introduction {
   Topology topology;
+  hvd_place place;                            // As scripts see it, which is as the launcher has it.
+  std::map<std::string, std::string> agreed;  // The terms to which some rank has given a value.
   FileDescriptor host_memory;  // An empty memory file, shared by the ranks of this host.
   bool cores_are_shared;       // Whether this machine has more ranks than they may use cores.
   Links links;
@@ -28,8 +30,8 @@ struct Introduction {
   uint64_t world;                           // A random number, the same on all its ranks.
 };
 
-// Throws on every rank if their terms differ.
+// Throws on every rank if they give a term different values.
 Introduction introduce(Controller& controller, const Terms& terms, const Settings& settings,
-                       const InterruptCheck& interrupted);
+                       const InterruptCheck& interrupted, const Launch& launch = {});
 
 }  // namespace hvd

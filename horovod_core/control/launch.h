@@ -5,10 +5,24 @@
 #include <optional>
 #include <string>
 
+#include "backends/mpi/library.h"
+
 namespace hvd {
 
+// Where the launcher has put a rank. A number that it does not give is kUnknown.
+struct Placement {
+  static constexpr int32_t kUnknown = -1;
+
+  int32_t rank = 0;
+  int32_t local_rank = kUnknown;
+  int32_t local_size = kUnknown;
+  int32_t node = kUnknown;
+};
+
 struct Launch {
-  enum class By : uint8_t { nobody, horovodrun, torchrun, mpirun, srun };
+  // `mpirun` stands for every launcher that only starts MPI jobs, and `scheduler` for srun and
+  // Flux, which start any program and may offer MPI beside it.
+  enum class By : uint8_t { nobody, horovodrun, torchrun, mpirun, scheduler };
 
   // Where launchers are nested, as mpirun within srun, this is the innermost.
   static Launch from_environment();
@@ -17,13 +31,18 @@ struct Launch {
   // that has yet to join one, and is a world by itself meanwhile.
   static std::optional<int> membership();
 
+  // "WORLD_SIZE is 4, as under torchrun; to run alone, unset it".
+  [[nodiscard]] std::string why_peers_are_expected() const;
+
   By by = By::nobody;
-  int rank = 0;
-  int size = 1;            // 0 if only MPI knows.
-  std::string evidence;    // "WORLD_SIZE is 4".
-  std::string job;         // Tells this job from others. No secret; empty if there is nothing.
-  bool one_host = false;   // Known to be so.
-  std::string mpi_family;  // "openmpi" or "mpich", if the mpirun of one started it.
+  std::string launcher;  // Its name, for messages.
+  Placement placement;
+  int size = 1;           // 0 if only MPI knows.
+  std::string evidence;   // "WORLD_SIZE is 4".
+  std::string job;        // Tells this job from others. No secret; empty if there is nothing.
+  bool one_host = false;  // Known to be so.
+  bool has_pmi = false;   // A scheduler serves PMI or PMIx, through which MPI could start.
+  MpiHint mpi;
 };
 
 }  // namespace hvd

@@ -77,6 +77,22 @@ Socket connect_locally(const std::string& name) {
   return socket;
 }
 
+FileDescriptor open_beacon(const std::string& name) {
+  FileDescriptor beacon(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  const Address address(name);
+  if (!beacon || bind(beacon.get(), address.get(), address.size()) != 0) {
+    throw_errno("init: cannot open the Unix socket @", name);
+  }
+  return beacon;
+}
+
+bool reaches_beacon(const std::string& name) {
+  const FileDescriptor probe(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (!probe) throw_errno("init: cannot open a Unix socket");
+  const Address address(name);
+  return connect(probe.get(), address.get(), address.size()) == 0;
+}
+
 std::pair<FileDescriptor, FileDescriptor> local_pair() {
   int ends[2] = {};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) throw_errno("socketpair");

@@ -9,6 +9,10 @@ namespace hvd {
 Socket listen_locally(const std::string& name);
 Socket connect_locally(const std::string& name);
 
+// A name that exists for as long as the descriptor, and only in this network namespace.
+FileDescriptor open_beacon(const std::string& name);
+bool reaches_beacon(const std::string& name);
+
 // The two ends of a new connection, of which one is to be sent to another process.
 std::pair<FileDescriptor, FileDescriptor> local_pair();
 

@@ -4,6 +4,7 @@
 
 #include "backends/mpi/lifetime.h"
 #include "base/error.h"
+#include "control/interfaces.h"
 #include "trace/log.h"
 
 namespace hvd {
@@ -15,29 +16,40 @@ constexpr std::string_view kMoreTime =
 // MPI that cannot talk to the launcher makes each process a world of its own, and says nothing.
 void check_against_launcher(const MpiLibrary& library, const Launch& launch) {
   const int size = library.plugin->place_in(std::nullopt).size;
-  if (size >= launch.size && size > launch.rank) return;
+  const Placement& placement = launch.placement;
+  if (size >= std::max({launch.size, placement.rank + 1, placement.local_size})) {
+    if (size > 1 || launch.size != 0) return;
+    return log(LogLevel::warning, "init: ", launch.evidence, ", as under ", launch.launcher,
+               ", and MPI (", library.path, ") finds no other rank; if more were started, set ",
+               "HOROVOD_MPI_LIBRARY to that launcher's library");
+  }
   const char* const remedy =
-      launch.by == Launch::By::srun ? "give srun the --mpi option for it, such as --mpi=pmix"
-      : launch.mpi_family.empty()   ? "start the job with `horovodrun --mpi` or with mpirun"
-                                    : "use the mpirun that belongs to it";
-  throw_invalid("init: ", launch.evidence, ", but MPI (", library.path, ") finds only ", size,
-                size == 1 ? " rank; " : " ranks; ", remedy);
+      launch.launcher == "srun" ? "give srun the --mpi option for it, such as --mpi=pmix"
+      : launch.mpi.is_binding   ? "use the mpirun that belongs to it"
+      : launch.by == Launch::By::mpirun || launch.by == Launch::By::scheduler
+          ? "set HOROVOD_MPI_LIBRARY to the library that goes with the launcher"
+          : "start the job with `horovodrun --mpi` or with mpirun";
+  throw LoneMpi(concat("init: ", launch.evidence, ", but MPI (", library.path, ") finds only ",
+                       size, size == 1 ? " rank; " : " ranks; ", remedy));
 }
 
 }  // namespace
 
 MpiController::MpiController(const hvd_init_options& options, const Settings& settings,
                              const Launch& launch, InterruptCheck interrupted, void (*leave)())
-    : library_(load_mpi(launch.mpi_family)),
+    : library_(load_mpi(launch.mpi)),
+      expectation_(launch.why_peers_are_expected()),
       timeout_(settings.start_timeout),
       interrupted_(std::move(interrupted)) {
   const auto address = environment_variable("HOROVOD_BLAME_ADDRESS");
   if (address && launch.by == Launch::By::horovodrun) {
     const StoreTicket ticket{*address, environment_variable("HOROVOD_SECRET_KEY").value_or(""),
-                             launch.rank};
+                             launch.placement.rank};
     launcher_ = std::make_unique<StoreController>(
-        ticket, choose_world({}, launch.rank, launch.size), timeout_, interrupted_);
+        ticket, choose_world({}, launch.placement.rank, launch.size), timeout_, interrupted_);
   }
+  // Whoever types mpirun has chosen MPI, and gives it its options. A scheduler's user has not.
+  if (launch.by == Launch::By::scheduler) steer_mpi(settings.interfaces, library_.path);
   const MpiPlugin& plugin = *library_.plugin;
   start_mpi(plugin, settings.mpi_threads ? MpiThreads::any : MpiThreads::one_at_a_time, leave,
             patience("every launched rank to start MPI, as init() does"));
@@ -61,7 +73,7 @@ MpiController::MpiController(const hvd_init_options& options, const Settings& se
   if (launcher_) {
     std::vector<int> launched;
     launched.reserve(world.size());
-    for (const std::string& card : allgather(concat(launch.rank))) {
+    for (const std::string& card : allgather(concat(launch.placement.rank))) {
       launched.push_back(std::stoi(card));
     }
     launcher_->set_world(launched);
@@ -88,7 +100,7 @@ WhileWaiting MpiController::patience(std::string_view waiting_for) const {
   static constexpr Duration kRollCallInterval = 3 * kPatrolInterval;
   auto start = Clock::now();
   return [this, start, what = std::string(waiting_for), next_call = start, last_look = start,
-          has_warned = false]() mutable {
+          reminder = Reminder()]() mutable {
     start += time_suspended(last_look);
     const auto now = Clock::now();
     const bool is_late = now >= start + timeout_;
@@ -96,8 +108,9 @@ WhileWaiting MpiController::patience(std::string_view waiting_for) const {
       next_call = now + kRollCallInterval;
       launcher_->call_roll(is_late);
     }
-    if (now >= start + kSilentWait && !std::exchange(has_warned, true)) {
-      log(LogLevel::warning, "init: still waiting for ", what);
+    if (const auto seconds = reminder.due()) {
+      log(LogLevel::warning, "init: after ", *seconds, " s, still waiting for ", what, "; ",
+          expectation_);
     }
     Patience{is_late ? now : Clock::time_point::max(), concat(what, kMoreTime), interrupted_}
         .check();

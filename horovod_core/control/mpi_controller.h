@@ -7,6 +7,13 @@
 
 namespace hvd {
 
+// MPI has started, but could not talk to the launcher, and has made this process a world of its
+// own.
+class LoneMpi : public Error {
+ public:
+  explicit LoneMpi(const std::string& message) : Error(Status::invalid_argument, message) {}
+};
+
 // The ranks meet through MPI, which this starts unless the program already has.
 class MpiController final : public Controller {
  public:
@@ -30,6 +37,7 @@ class MpiController final : public Controller {
       std::string_view waiting_for = "the other ranks to call init()") const;
 
   const MpiLibrary& library_;
+  std::string expectation_;  // Why there should be other ranks.
   Duration timeout_;
   InterruptCheck interrupted_;
   int rank_ = 0;

@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "base/resources.h"
 #include "base/settings.h"
+#include "trace/log.h"
 
 namespace hvd {
 namespace {
@@ -67,6 +68,39 @@ class FolderBoard final : public Noticeboard {
   std::filesystem::path posted_;
 };
 
+// A notice is posted on both boards, and one that takes it is enough.
+class DoubleBoard final : public Noticeboard {
+ public:
+  DoubleBoard(std::unique_ptr<Noticeboard> first, std::unique_ptr<Noticeboard> second)
+      : first_(std::move(first)), second_(std::move(second)) {}
+
+  void post(const std::string& name, const std::string& text) override {
+    try {
+      first_->post(name, text);
+    } catch (const Error&) {
+      return second_->post(name, text);
+    }
+    try {
+      second_->post(name, text);
+    } catch (const Error& error) {
+      log(LogLevel::debug, error.what());
+    }
+  }
+
+  std::optional<std::string> read(const std::string& name) override {
+    const auto text = first_->read(name);
+    return text ? text : second_->read(name);
+  }
+
+  [[nodiscard]] std::string describe() const override {
+    return first_->describe() + " or " + second_->describe();
+  }
+
+ private:
+  std::unique_ptr<Noticeboard> first_;
+  std::unique_ptr<Noticeboard> second_;
+};
+
 class StoreBoard final : public Noticeboard {
  public:
   explicit StoreBoard(hvd_store store) : store_(store) {}
@@ -75,7 +109,9 @@ class StoreBoard final : public Noticeboard {
 
   std::optional<std::string> read(const std::string& name) override { return ask(name, nullptr); }
 
-  [[nodiscard]] std::string describe() const override { return "torchrun's store"; }
+  [[nodiscard]] std::string describe() const override {
+    return "the store at MASTER_ADDR and MASTER_PORT";
+  }
 
  private:
   std::optional<std::string> ask(const std::string& name, const char* text) const {
@@ -89,23 +125,29 @@ class StoreBoard final : public Noticeboard {
   hvd_store store_;
 };
 
+// As Debian calls the home of a user who has none. Writing there fails, and says what to do.
+constexpr const char* kNoHome = "/nonexistent";
+
+std::string home_folder() {
+  if (const auto home = environment_variable("HOME")) return *home;
+  passwd entry{};
+  passwd* found = nullptr;
+  std::array<char, 16 << 10> room{};
+  getpwuid_r(geteuid(), &entry, room.data(), room.size(), &found);
+  return found == nullptr ? kNoHome : found->pw_dir;
+}
+
 }  // namespace
 
 std::unique_ptr<Noticeboard> board_in_folder(const std::string& folder) {
   return std::make_unique<FolderBoard>(folder);
 }
 
-std::unique_ptr<Noticeboard> board_in_home() {
-  if (const auto home = environment_variable("HOME")) return board_in_folder(*home + "/.horovod");
-  passwd entry{};
-  passwd* found = nullptr;
-  std::array<char, 16 << 10> room{};
-  getpwuid_r(geteuid(), &entry, room.data(), room.size(), &found);
-  if (found == nullptr) {
-    throw_invalid("init: this user has no home in which the ranks could meet; set ",
-                  "HOROVOD_RENDEZVOUS_DIR to a folder that all hosts share");
-  }
-  return board_in_folder(concat(found->pw_dir, "/.horovod"));
+std::unique_ptr<Noticeboard> board_in_usual_folders(bool one_host) {
+  auto in_home = board_in_folder(home_folder() + "/.horovod");
+  if (!one_host) return in_home;
+  // Not TMPDIR, which a scheduler may set for each task.
+  return std::make_unique<DoubleBoard>(std::move(in_home), board_in_folder("/tmp"));
 }
 
 std::unique_ptr<Noticeboard> board_in_torchrun_store(hvd_store store) {

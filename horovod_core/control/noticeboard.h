@@ -21,7 +21,9 @@ class Noticeboard {
 
 // Files that only this user can read, which are removed when the board is destroyed.
 std::unique_ptr<Noticeboard> board_in_folder(const std::string& folder);
-std::unique_ptr<Noticeboard> board_in_home();
+// Such files in ~/.horovod; and for a job on one host also in /tmp, since a home may be read-only,
+// or missing from a container.
+std::unique_ptr<Noticeboard> board_in_usual_folders(bool one_host);
 
 std::unique_ptr<Noticeboard> board_in_torchrun_store(hvd_store store);
 

@@ -24,13 +24,63 @@ std::vector<OwnAddress> addresses_for(const Rendezvous& rendezvous, const Settin
   return rendezvous.one_host ? loopback_address() : own_addresses(settings.interfaces);
 }
 
+// Where the first rank listens on MASTER_ADDR's host: at the first of these that is free. Not at
+// MASTER_PORT, which torch.distributed may want in the same job. They follow from the notice's
+// name, so that jobs differ, and lie below the ports that Linux, torchrun and Kubernetes hand out.
+std::vector<std::string> endpoints_on_first_host(const Rendezvous& rendezvous,
+                                                 const std::string& notice) {
+  constexpr size_t kFirstPort = 20000;
+  constexpr size_t kPorts = 9000;
+  if (rendezvous.first_host.empty()) return {};
+  std::vector<std::string> endpoints;
+  for (const char* choice : {"first", "second", "third"}) {
+    const size_t number = std::stoul(hmac(notice, choice).substr(0, 8), nullptr, 16);
+    endpoints.push_back(concat(rendezvous.first_host, ":", kFirstPort + (number % kPorts)));
+  }
+  return endpoints;
+}
+
+// Throws only if the others would have no way to find the door.
+void advertise(Door& door, const Rendezvous& rendezvous, const std::string& notice,
+               const std::string& secret) {
+  const std::string text = secret + " " + door.endpoints();
+  const auto listens_at = [&](const std::string& endpoint) {
+    try {
+      door.listen_at(endpoint);
+      return true;
+    } catch (const Error& error) {
+      log(LogLevel::debug, error.what());
+      return false;
+    }
+  };
+  const bool is_on_first_host =
+      std::ranges::any_of(endpoints_on_first_host(rendezvous, notice), listens_at);
+  try {
+    rendezvous.board->post(notice, text);
+  } catch (const Error& error) {
+    if (!is_on_first_host) throw;
+    log(LogLevel::debug, error.what());
+  }
+}
+
+// A secret, a space, and the first rank's endpoints; of each place where it may be.
+std::vector<std::string> leads_to_first(const Rendezvous& rendezvous, const std::string& notice) {
+  if (!rendezvous.board) return {" " + rendezvous.address};
+  std::vector<std::string> leads;
+  if (const auto text = rendezvous.board->read(notice)) leads.push_back(*text);
+  const auto endpoints = endpoints_on_first_host(rendezvous, notice);
+  if (!endpoints.empty()) leads.push_back(" " + join(endpoints, ","));
+  return leads;
+}
+
 }  // namespace
 
 PeerController::PeerController(const Rendezvous& rendezvous, const std::vector<int>& world,
-                               int launched_rank, const Settings& settings,
+                               const Launch& launch, const Settings& settings,
                                InterruptCheck interrupted)
-    : rank_(static_cast<int>(std::ranges::find(world, launched_rank) - world.begin())),
+    : rank_(static_cast<int>(std::ranges::find(world, launch.placement.rank) - world.begin())),
       size_(static_cast<int>(world.size())),
+      expectation_(launch.why_peers_are_expected()),
       timeout_(settings.start_timeout),
       interrupted_(std::move(interrupted)),
       key_(rendezvous.key) {
@@ -39,28 +89,41 @@ PeerController::PeerController(const Rendezvous& rendezvous, const std::vector<i
   rank_ == 0 ? admit_all(rendezvous, notice, settings) : call_first(rendezvous, notice, settings);
 }
 
-Patience PeerController::patience(std::string waiting_for, Duration extra) const {
-  const auto start = Clock::now();
-  auto check = [this, waiting_for, warn_at = start + kSilentWait]() mutable {
-    if (Clock::now() >= warn_at) {
-      warn_at = Clock::time_point::max();
-      log(LogLevel::warning, "init: rank ", rank_, " is still waiting for ", waiting_for);
+Patience PeerController::patience(std::string waiting_for, Duration extra,
+                                  std::function<std::string()> details) const {
+  auto check = [this, waiting_for, details = std::move(details), reminder = Reminder()]() mutable {
+    if (const auto seconds = reminder.due()) {
+      log(LogLevel::warning, "init: after ", *seconds, " s, rank ", rank_, " is still waiting for ",
+          details ? details() : waiting_for, "; ", expectation_);
     }
     return interrupted_ && interrupted_();
   };
-  return {start + timeout_ + extra, std::move(waiting_for), std::move(check)};
+  return {Clock::now() + timeout_ + extra, std::move(waiting_for), std::move(check)};
+}
+
+std::vector<int> PeerController::missing_ranks() const {
+  std::vector<int> missing;
+  for (int rank = 1; rank < size_; ++rank) {
+    if (!peers_.contains(rank)) missing.push_back(rank);
+  }
+  return missing;
 }
 
 // The notice's name is part of the door's key, so that two worlds cannot take each other's ranks.
 void PeerController::admit_all(const Rendezvous& rendezvous, const std::string& notice,
                                const Settings& settings) {
-  const std::string secret = rendezvous.board ? random_secret() : "";
+  // A rank that comes by MASTER_ADDR has read no notice, and so knows no secret of its.
+  const bool all_read_notice = rendezvous.board && rendezvous.first_host.empty();
+  const std::string secret = all_read_notice ? random_secret() : "";
   key_ += secret;
   Door door = rendezvous.board ? Door(addresses_for(rendezvous, settings), key_ + notice)
                                : Door(rendezvous.address, key_ + notice);
-  if (rendezvous.board) rendezvous.board->post(notice, secret + " " + door.endpoints());
+  if (rendezvous.board) advertise(door, rendezvous, notice, secret);
 
-  const Patience waiting = patience("the other ranks to call init()");
+  const Patience waiting = patience("the other ranks to call init()", {}, [&] {
+    return concat(describe_ranks(missing_ranks()), " to call init(), and come through ",
+                  rendezvous.describe());
+  });
   try {
     while (std::cmp_less(peers_.size() + 1, size_)) {
       Door::Guest guest = door.admit(waiting);
@@ -70,15 +133,11 @@ void PeerController::admit_all(const Rendezvous& rendezvous, const std::string& 
       throw_invalid("init: two processes both say that they are rank ", rank);
     }
   } catch (const Error& error) {
-    std::vector<int> missing;
-    for (int rank = 1; rank < size_; ++rank) {
-      if (!peers_.contains(rank)) missing.push_back(rank);
-    }
     const std::string message =
         error.status() != Status::timed_out
             ? error.what()
-            : concat("init: ", describe_ranks(missing), " did not come within ", timeout_ / 1.0s,
-                     " s (HOROVOD_START_TIMEOUT); the ranks were to meet through ",
+            : concat("init: ", describe_ranks(missing_ranks()), " did not come within ",
+                     timeout_ / 1.0s, " s (HOROVOD_START_TIMEOUT); the ranks were to meet through ",
                      rendezvous.describe(), "; if they cannot, ", kHowToMeet);
     tell_all({"failed", message});
     throw Error(error.status(), message);
@@ -89,16 +148,19 @@ void PeerController::call_first(const Rendezvous& rendezvous, const std::string&
                                 const Settings& settings) {
   const std::vector<OwnAddress> own =
       rendezvous.board ? addresses_for(rendezvous, settings) : loopback_address();
-  const Patience waiting = patience("rank 0, through " + rendezvous.describe());
   std::string trouble = "it has left no notice there";
+  const Patience waiting = patience("rank 0", {}, [&] {
+    return concat("rank 0 and the others, through ", rendezvous.describe(), " (", trouble, ")");
+  });
   for (Duration pause = 2ms; Clock::now() < waiting.deadline;) {
-    const auto text = rendezvous.board ? rendezvous.board->read(notice) : " " + rendezvous.address;
-    if (const size_t space = text.value_or("").find(' '); space != std::string::npos) {
-      key_ = rendezvous.key + text->substr(0, space);
+    for (const std::string& lead : leads_to_first(rendezvous, notice)) {
+      const size_t space = lead.find(' ');
+      if (space == std::string::npos) continue;
+      key_ = rendezvous.key + lead.substr(0, space);
       const Patience call{std::min(waiting.deadline, Clock::now() + kLongestCall), "it",
-                          interrupted_};
+                          std::cref(waiting.interrupted)};
       try {
-        peers_.emplace(0, dial(text->substr(space + 1), own, key_ + notice, concat(rank_), call));
+        peers_.emplace(0, dial(lead.substr(space + 1), own, key_ + notice, concat(rank_), call));
         return;
       } catch (const Error& error) {
         if (error.status() == Status::interrupted) throw;

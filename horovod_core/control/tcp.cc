@@ -146,6 +146,10 @@ Door::Door(std::span<const OwnAddress> addresses, std::string key) : key_(std::m
 }
 
 Door::Door(std::string_view endpoint, std::string key) : key_(std::move(key)) {
+  listen_at(endpoint);
+}
+
+void Door::listen_at(std::string_view endpoint) {
   if (endpoint.starts_with("127.") || endpoint.starts_with("localhost:") ||
       endpoint.starts_with("[::1]")) {
     listen_on(IpAddress::resolve(endpoint)[0]);

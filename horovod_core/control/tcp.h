@@ -23,6 +23,9 @@ class Door {
   // means another address to itself than to the others.
   Door(std::string_view endpoint, std::string key);
 
+  // Also listens at "HOST:PORT", as the second constructor does.
+  void listen_at(std::string_view endpoint);
+
   // For dial(), separated by commas.
   [[nodiscard]] std::string endpoints() const;
 

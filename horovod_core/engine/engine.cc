@@ -37,15 +37,15 @@ constexpr size_t kLongestReason = 400;
 thread_local bool this_thread_yields = false;
 
 // The cores that the engine's thread may use, if the settings name one.
-std::optional<cpu_set_t> choose_core(const Settings& settings, const Host& host) {
+std::optional<cpu_set_t> choose_core(const Settings& settings, const hvd_place& place) {
   const std::vector<int>& cores = settings.thread_cores;
   if (cores.empty()) return std::nullopt;
-  if (std::cmp_less(cores.size(), host.local_size())) {
+  if (std::cmp_less(cores.size(), place.local_size)) {
     throw_invalid("init: HOROVOD_THREAD_AFFINITY is ", describe_list(cores), ", and this host has ",
-                  host.local_size(), " ranks; give a core for each");
+                  place.local_size, " ranks; give a core for each");
   }
   cpu_set_t core{};
-  CPU_SET(static_cast<size_t>(cores[static_cast<size_t>(host.local_rank())]), &core);
+  CPU_SET(static_cast<size_t>(cores[static_cast<size_t>(place.local_rank)]), &core);
   return core;
 }
 
@@ -80,7 +80,7 @@ Engine::Engine(const Settings& settings, std::unique_ptr<Controller> controller,
       // Between hosts, values would keep the ranks' announcements from being merged.
       ledger_(rank_, process_sets,
               host_.topology().host_count() == 1 && settings.cpu_operations < CpuOperations::gloo) {
-  const auto core = choose_core(settings, host_);
+  const auto core = choose_core(settings, introduction.place);
   if (rank_ == 0 && !settings.timeline.empty()) {
     recorder_.timeline().start(settings.timeline, settings.marks_cycles,
                                settings.continues_timeline);

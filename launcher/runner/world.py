@@ -7,10 +7,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from horovod.runner.spec import tell_user
+
 # What a rank sent before it exited is already on its way. But a child that it forked may keep its
 # connection open, and then nothing shows that no more will come.
 _SECONDS_FOR_LAST_WORDS = 1.0
 _SECONDS_PER_TURN = 0.5
+# As the core paces its own, under other launchers.
+_SECONDS_TO_FIRST_REMINDER = 5.0
+_SLOWING_OF_REMINDERS = 6
 
 
 def list_ranks(ranks: list[int]) -> str:
@@ -35,6 +40,7 @@ class Blame:
 class _Gathering:
     cards: dict[int, bytes] = field(default_factory=dict)
     answer: list[bytes] | None = None
+    next_reminder: float = _SECONDS_TO_FIRST_REMINDER
 
 
 class World:
@@ -149,9 +155,8 @@ class World:
             )
             blame = self._blames.get(lost[0], blame)  # It may have given up first, on another.
         elif late:
-            hosts = ", ".join(list(dict.fromkeys(self.hosts.get(one, "?") for one in late))[:4])
             text = (
-                f"{list_ranks(late)} on {hosts} did not call init() within {seconds:g} s; if "
+                f"{self._name(late)} did not call init() within {seconds:g} s; if "
                 "starting takes longer, raise --start-timeout"
             )
             blame = Blame("stuck", late[0], text)
@@ -160,6 +165,17 @@ class World:
         self._blames |= dict.fromkeys(waiting, blame)
         reason = blame.message.removeprefix("init: ")  # Whoever reads it adds that.
         return [b"lost" if lost else b"timeout", reason.encode()]
+
+    def _name(self, ranks: list[int]) -> str:
+        hosts = list(dict.fromkeys(self.hosts.get(one, "?") for one in ranks))
+        return f"{list_ranks(ranks)} on {', '.join(hosts[:4])}"
+
+    def _remind(self, gathering: _Gathering, missing: list[int], waited: float) -> None:
+        gathering.next_reminder = _SLOWING_OF_REMINDERS * waited
+        tell_user(
+            f"after {waited:.0f} s, still waiting for {self._name(missing)} to call init(), "
+            f"since the job has {self._size} ranks"
+        )
 
     def _gather(
         self, rank: int, members: tuple[int, ...], seconds: float, card: bytes
@@ -176,6 +192,8 @@ class World:
         left = seconds  # In turns, so that little of the time of a suspended job counts.
         while left > 0 and not self._changed.wait_for(is_decided, min(left, _SECONDS_PER_TURN)):
             left -= _SECONDS_PER_TURN
+            if seconds - left >= gathering.next_reminder:
+                self._remind(gathering, missing(), seconds - left)
         if gathering.answer is None:
             refusal = missing() and self._refusal(gathering.cards, members, missing(), seconds)
             gathering.answer = refusal or [b"ok", *(gathering.cards[one] for one in members)]

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import IO, Any
 
 import pyspark
@@ -28,11 +29,25 @@ from horovod.runner.stdin import no_input
 _SECONDS_FOR_TASKS = 10.0
 
 
+def _container() -> str:
+    """Executors on one host may each have GPUs of their own, so each counts its own local ranks."""
+    namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid", "net")]
+    return " ".join([socket.gethostname(), os.environ.get("CONTAINER_ID", ""), *namespaces])
+
+
+@dataclass
+class _Arrival:
+    host: str
+    container: str
+    connection: socket.socket
+    facts: Facts
+
+
 def _task(ticket: Ticket, number: int, _: Iterable[object]) -> list[None]:
     # In a process of its own, since Spark keeps this one for later tasks.
     with ticket.enter(number) as connection:
         descriptor = connection.fileno()
-        sockets.send_json(descriptor, socket.gethostname())
+        sockets.send_json(descriptor, [socket.gethostname(), _container()])
         command = python_command(
             f"import horovod.runner.agent as a; a.serve({descriptor}, {descriptor})"
         )
@@ -51,18 +66,18 @@ class _Stage:
 
     def __init__(self, context: Any, job: Job) -> None:
         self._context, self._job = context, job
-        self._arrivals: dict[int, tuple[str, socket.socket, Facts]] = {}
+        self._arrivals: dict[int, _Arrival] = {}
         self._group = f"horovod-{secrets.token_hex(8)}"
         self._error: Exception | None = None
 
     def _serve(self, number: int, connection: socket.socket) -> None:
-        host = sockets.read_json(connection.fileno())
+        host, container = sockets.read_json(connection.fileno())
         facts = sites.greet(connection, 1, self._job.services, self._job.spec.silence_limit())
-        kept = connection.dup()
-        self._job.supervisor.post(functools.partial(self._on_arrival, number, (host, kept, facts)))
+        arrival = _Arrival(host, container, connection.dup(), facts)
+        self._job.supervisor.post(functools.partial(self._on_arrival, number, arrival))
 
-    def _on_arrival(self, number: int, arrival: tuple[str, socket.socket, Facts]) -> None:
-        self._job.cleanup.callback(arrival[1].close)
+    def _on_arrival(self, number: int, arrival: _Arrival) -> None:
+        self._job.cleanup.callback(arrival.connection.close)
         self._arrivals.setdefault(number, arrival)
 
     def _run_tasks(self, ticket: Ticket) -> None:
@@ -92,10 +107,13 @@ class _Stage:
     def _start_ranks(self) -> None:
         job = self._job
         arrivals = [arrival for _, arrival in sorted(self._arrivals.items())]
-        names = [host for host, *_ in arrivals]
-        arrivals.sort(key=lambda arrival: names.index(arrival[0]))
-        places = rank_environments([host for host, *_ in arrivals])
-        for rank, (host, connection, facts) in enumerate(arrivals):
+        names = [one.host for one in arrivals]
+        containers = [one.container for one in arrivals]
+        arrivals.sort(key=lambda one: (names.index(one.host), containers.index(one.container)))
+        places = rank_environments([one.container for one in arrivals])
+        for rank, arrival in enumerate(arrivals):
+            host, connection, facts = arrival.host, arrival.connection, arrival.facts
+            places[rank]["HOROVOD_HOSTNAME"] = host
             files = [[no_input(), *job.output.open_pipes(rank)]]
             site = sites.RemoteSite(
                 connection, facts, files, job.services, job.spec.silence_limit()

@@ -43,6 +43,25 @@ def test_results_output_and_variables_job_after_job(spark):
         assert "[1]<stdout>:hello from 1\n" in output.getvalue()
 
 
+def test_each_of_yarns_containers_counts_its_own_local_ranks(spark, monkeypatch):
+    def in_container(ticket, number, rows):
+        from unittest import mock
+
+        from horovod.spark.runner import _task
+
+        with mock.patch.dict(os.environ, CONTAINER_ID="aba"[number]):
+            return _task(ticket, number, rows)
+
+    def work():
+        from horovod.common import basics
+
+        basics.init()
+        return os.environ["CONTAINER_ID"], basics.local_rank(), basics.local_size()
+
+    monkeypatch.setattr("horovod.spark.runner._task", in_container)
+    assert horovod.spark.run(work) == [("a", 0, 2), ("a", 1, 2), ("b", 0, 1)]
+
+
 def test_the_first_cause_is_raised(spark):
     def work(how):
         from faults.rank import RANK, basics, train

@@ -96,7 +96,9 @@ join()
                 while stranger.recv(1 << 16):  # Until it is dropped; a silent one, after 10 s.
                     pass
         (tmp_path / "join").touch()
-        assert (job.finish(), job.stderr) == (0, "")
+        assert job.finish() == 0
+        # Rank 1 has been held back for so long that the others have said so, and nothing else.
+        assert {"is still waiting for" in line for line in job.stderr.splitlines()} == {True}
 
 
 def test_silent_strangers_who_use_up_the_launchers_descriptors_are_outlasted():

@@ -36,7 +36,7 @@ def test_without_a_launcher_a_script_is_a_world_of_one():
         ({"WORLD_SIZE": "2", "RANK": "1"}, "HOROVOD_RENDEZVOUS is not set"),
         ({"HOROVOD_SIZE": "2", "HOROVOD_RANK": "0"}, "HOROVOD_RENDEZVOUS is not set"),
         ({"HOROVOD_SIZE": "2", "HOROVOD_RANK": "2"}, "HOROVOD_RANK is '2'; it must be a whole"),
-        ({"HOROVOD_CPU_OPERATIONS": "CCL"}, "'CCL'; it must be one of: auto, shm, gloo, mpi"),
+        ({"HOROVOD_CPU_OPERATIONS": "TCP"}, "'TCP'; it must be one of: auto, shm, gloo, mpi"),
         ({"HOROVOD_CYCLE_TIME": "\udcff"}, "HOROVOD_CYCLE_TIME is '\\xff'"),
     ],
 )
@@ -79,11 +79,11 @@ print(pair, everyone, held() == before)
     ("rank_1", "message"),
     [
         ("init(process_sets=[[0]])", "process_sets is [[0]] on rank 1, [] on rank 0"),
-        ("os.environ['HOROVOD_FUSION_THRESHOLD'] = '0'", "THRESHOLD is 0 on rank 1, 134217728 on"),
+        ("os.environ['HOROVOD_FUSION_THRESHOLD'] = '0'", "is 0 on rank 1, 1048576 on rank 0"),
     ],
 )
 def test_init_names_the_rank_that_spoils_it(rank_1, message):
-    done = run_script(2, f"{PRELUDE}if RANK == 1: {rank_1}\ninit()")
+    done = run_script(2, f"{PRELUDE}if RANK == 1: {rank_1}\ninit()", "--fusion-threshold-mb", 1)
     assert done.returncode == 1
     assert message in lines_of(done.stderr, 0, "stderr")[-1]
 

@@ -234,7 +234,8 @@ def test_a_notice_that_a_killed_job_has_left_misleads_nobody(tmp_path):
 
 
 def test_ranks_that_share_no_folder_fail_and_say_what_to_set(tmp_path):
-    ranks = (srun(rank, 2, tmp_path / str(rank), HOROVOD_START_TIMEOUT="0.5") for rank in range(2))
+    more = {"HOROVOD_START_TIMEOUT": "0.5", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}
+    ranks = (srun(rank, 2, tmp_path / str(rank), **more) for rank in range(2))
     first, second = by_hand(PLACES, *ranks)
     assert "rank 1 did not come within 0.5 s" in first
     assert f"did not find rank 0 through a file in {tmp_path}/1/.horovod" in second
@@ -277,10 +278,12 @@ def test_the_innermost_launcher_wins(tmp_path):
         ({"HOROVOD_RANK": "1"}, "HOROVOD_SIZE is ''"),
         ({"HOROVOD_SIZE": "1", "WORLD_SIZE": "2", "RANK": "1"}, "WORLD_SIZE is 2, but"),
         ({"WORLD_SIZE": "two", "RANK": "0"}, "WORLD_SIZE is 'two'"),
-        (
-            {"HOROVOD_CONTROLLER": "gloo", "HOROVOD_CPU_OPERATIONS": "mpi"},
-            "needs the MPI controller",
-        ),
+        ({"PALS_RANKID": "1"}, "PALS_RANKID is 1, but MPI ("),
+        ({"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "2"}, "PALS_RANKID is 0, but MPI ("),
+        ({"ALPS_APP_PE": "1"}, "ALPS_APP_PE is 1, but MPI ("),
+        ({"FLUX_TASK_RANK": "1", "HOROVOD_MPI_LIBRARY": "libmpich.so.12"}, "finds only 1 rank"),
+        ({"FLUX_TASK_RANK": "0", "FLUX_JOB_SIZE": "2"}, "FLUX_JOB_SIZE is 2, but"),
+        ({"JSM_NAMESPACE_RANK": "0", "JSM_NAMESPACE_SIZE": "2"}, "JSM_NAMESPACE_SIZE is 2, but"),
         ({"HOROVOD_CONTROLLER": "mpi", "HOROVOD_MPI_LIBRARY": "/none.so"}, "/none.so: cannot open"),
     ],
 )

@@ -100,7 +100,7 @@ def size() -> int:
 
 
 def local_rank() -> int:
-    """This process's number among those on its host."""
+    """This process's number among those on its host, as the launcher counts them."""
     return place().local_rank
 
 

@@ -2,10 +2,10 @@
 
 import contextlib
 import datetime
-import functools
 import importlib
 import importlib.util
 import os
+import socket
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,19 +17,32 @@ Store = Callable[[str, str | None], str | None]
 _MEETING_PLACE = ("MASTER_ADDR", "MASTER_PORT")
 _PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
+_SECONDS_TO_ANSWER = 2.0
+
 _stand_ins: list[Store] = []
+# By host and port. Kept for good, since this process may be serving one to the others.
+_stores: dict[tuple[str, str], Any] = {}
 
 
-# Kept for good, since this process may be serving it to the others.
-@functools.cache
+def _serves_store() -> bool:
+    """Rank 0 does, where torchrun's agent does not, and shares it with torch.distributed."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" and os.environ["RANK"] == "0"
+
+
+def _answers(host: str, port: str) -> bool:
+    try:
+        socket.create_connection((host, int(port)), _SECONDS_TO_ANSWER).close()
+    except OSError:
+        return False
+    return True
+
+
 def _connect(host: str, port: str) -> Any:
-    # Where torchrun's agent does not serve it, rank 0 does, and shares it with torch.distributed.
-    serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" and os.environ["RANK"] == "0"
     seconds = min(_core.parse_setting("HOROVOD_START_TIMEOUT"), 1e6)
     return importlib.import_module("torch.distributed").TCPStore(
         host,
         int(port),
-        is_master=serves,
+        is_master=_serves_store(),
         timeout=datetime.timedelta(seconds=seconds),
         wait_for_workers=False,
         multi_tenant=True,
@@ -49,8 +62,13 @@ def ask(store: Any, name: str, text: str | None) -> str | None:
 def _ask_torchruns(name: str, text: str | None) -> str | None:
     host, port = (os.environ[variable] for variable in _MEETING_PLACE)
     try:
-        return ask(_connect(host, port), name, text)
-    except (RuntimeError, ValueError) as error:
+        if (host, port) not in _stores:
+            # PyTorch would wait for the server without a word. The core says what it waits for.
+            if text is None and not _serves_store() and not _answers(host, port):
+                return None
+            _stores[host, port] = _connect(host, port)
+        return ask(_stores[host, port], name, text)
+    except (RuntimeError, ValueError, OverflowError) as error:
         raise HorovodInternalError(
             f"init: WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the store at MASTER_ADDR and "
             f"MASTER_PORT, {host}:{port}, cannot be used: {error}"

@@ -1,15 +1,16 @@
 #include "backends/mpi/library.h"
 
 #include <dlfcn.h>
+#include <fnmatch.h>
 #include <link.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <fstream>
+#include <set>
 
 #include "backends/plugins.h"
 #include "base/error.h"
+#include "base/process.h"
 #include "base/settings.h"
 
 namespace hvd {
@@ -21,16 +22,25 @@ struct Name {
   std::string_view family;
   const char* file;
 };
-constexpr auto kNames = std::to_array<Name>(
-    {{"openmpi", "libmpi.so.40"}, {"mpich", "libmpi.so.12"}, {"mpich", "libmpich.so.12"}});
+constexpr auto kNames = std::to_array<Name>({{"openmpi", "libmpi.so.40"},
+                                             {"mpich", "libmpi.so.12"},
+                                             {"mpich", "libmpich.so.12"},
+                                             {"openmpi", "libmpi_ibm.so.3"}});  // Spectrum MPI.
+
+// Cray MPICH has a library for each compiler, such as libmpi_gnu_123.so.12.
+constexpr const char* kCrayPattern = "libmpi_*.so.12";
+
+bool matches(const char* pattern, const fs::path& path) {
+  return fnmatch(pattern, path.filename().c_str(), 0) == 0;
+}
 
 // One that the script has loaded, as by importing mpi4py. A second would clash with it.
 std::optional<std::string> loaded_library() {
   std::optional<std::string> found;
   const auto look = [](dl_phdr_info* library, size_t /*size*/, void* result) {
-    const std::string name = fs::path(library->dlpi_name).filename();
-    for (const char* start : {"libmpi.so", "libmpich.so", "libmpi_gnu", "libmpi_cray"}) {
-      if (!name.starts_with(start)) continue;
+    for (const char* pattern : {"libmpi.so*", "libmpich.so*", "libmpi_ibm.so*", "libmpi_gnu*",
+                                "libmpi_cray*", kCrayPattern}) {
+      if (!matches(pattern, library->dlpi_name)) continue;
       *static_cast<std::optional<std::string>*>(result) = library->dlpi_name;
       return 1;
     }
@@ -45,31 +55,51 @@ std::optional<std::string> loaded_library() {
 std::optional<fs::path> launchers_prefix() {
   constexpr auto kPrograms = std::to_array<std::string_view>(
       {"orterun", "orted", "prte", "prted", "prterun", "hydra_pmi_proxy", "mpirun", "mpiexec"});
-  for (int process = getppid(); process > 1;) {
+  for (const pid_t process : ancestors()) {
     std::error_code ignored;
     const fs::path program = fs::read_symlink(concat("/proc/", process, "/exe"), ignored);
     if (std::ranges::find(kPrograms, program.filename().native()) != kPrograms.end()) {
       return program.parent_path().parent_path();
     }
-    std::ifstream status(concat("/proc/", process, "/status"));
-    std::string word;
-    while (status >> word && word != "PPid:") {
-    }
-    if (!(status >> process)) break;
   }
   return std::nullopt;
+}
+
+// Those in the folders that Cray's modules name, in their order.
+std::vector<std::string> cray_libraries() {
+  std::string folders = environment_variable("CRAY_LD_LIBRARY_PATH").value_or("");
+  if (const auto root = environment_variable("CRAY_MPICH_DIR")) {
+    folders = concat(*root, "/lib:", folders);
+  }
+  folders += ":" + environment_variable("LD_LIBRARY_PATH").value_or("");
+  std::vector<std::string> found;
+  for (const std::string_view folder : split(folders, ':')) {
+    std::error_code ignored;
+    std::set<std::string> here;
+    for (const fs::path& path : fs::directory_iterator(folder, ignored)) {
+      if (matches(kCrayPattern, path)) here.insert(path);
+    }
+    found.insert(found.end(), here.begin(), here.end());
+  }
+  return found;
 }
 
 std::vector<std::string> candidates(std::string_view family) {
   if (const auto loaded = loaded_library()) return {*loaded};
   if (const auto chosen = environment_variable("HOROVOD_MPI_LIBRARY")) return {*chosen};
+  const auto is_wanted = [&](std::string_view one) {
+    return family.empty() ? !why_not_built(one) : family == one;
+  };
+  const auto launchers = launchers_prefix();
+  // No other library can use a Cray's network, or is sure to understand its launchers.
+  std::vector<std::string> near;
+  if (!launchers && is_wanted("mpich")) near = cray_libraries();
   // Else that of our own Python environment: PREFIX/lib/pythonX.Y/site-packages/horovod/lib.
   const fs::path prefix =
-      launchers_prefix().value_or((library_folder() / "../../../../..").lexically_normal());
-  std::vector<std::string> near;
+      launchers.value_or((library_folder() / "../../../../..").lexically_normal());
   std::vector<std::string> anywhere;
   for (const Name& name : kNames) {
-    if (family.empty() ? why_not_built(name.family).has_value() : family != name.family) continue;
+    if (!is_wanted(name.family)) continue;
     anywhere.emplace_back(name.file);
     for (const char* folder : {"lib", "lib64", "lib/release"}) {
       std::error_code ignored;
@@ -81,12 +111,20 @@ std::vector<std::string> candidates(std::string_view family) {
   return near;
 }
 
-MpiLibrary load(std::string_view wanted) {
-  if (const auto reason = why_not_built(wanted.empty() ? "mpi" : wanted)) {
+// Each ABI's mpi.h names a symbol of its own. A plugin would crash a library of a third ABI.
+std::string_view family_of(void* library, const char* path) {
+  if (dlsym(library, "ompi_mpi_comm_world") != nullptr) return "openmpi";
+  if (dlsym(library, "MPIR_Dup_fn") != nullptr) return "mpich";
+  throw_invalid("init: ", path, " has neither Open MPI's ABI nor MPICH's; set HOROVOD_MPI_LIBRARY ",
+                "to a library that has, or start the job with horovodrun, which needs no MPI");
+}
+
+MpiLibrary load(const MpiHint& hint) {
+  if (const auto reason = why_not_built(hint.is_binding ? hint.family : "mpi")) {
     throw_invalid("init: this job needs MPI, but ", *reason);
   }
   std::vector<std::string> failures;
-  for (const std::string& path : candidates(wanted)) {
+  for (const std::string& path : candidates(hint.family)) {
     // Global, since the plugin and the library's own components take their symbols from it.
     void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
     void* const symbol = library == nullptr ? nullptr : dlsym(library, "MPI_Init_thread");
@@ -96,25 +134,24 @@ MpiLibrary load(std::string_view wanted) {
     }
     Dl_info where{};
     dladdr(symbol, &where);
-    const char* const family =
-        dlsym(library, "ompi_mpi_comm_world") != nullptr ? "openmpi" : "mpich";
-    if (!wanted.empty() && wanted != family) {
-      throw_invalid("init: the job was started by the mpirun of ", wanted, ", but ",
+    const std::string_view family = family_of(library, where.dli_fname);
+    if (hint.is_binding && hint.family != family) {
+      throw_invalid("init: the job was started by the mpirun of ", hint.family, ", but ",
                     where.dli_fname, " belongs to ", family,
                     "; use the mpirun that goes with that library");
     }
     return {where.dli_fname, static_cast<const MpiPlugin*>(open_plugin(family))};
   }
   throw_invalid("init: this job needs MPI, but no MPI library can be loaded (",
-                join(failures, "; "),
-                "); install MPI on every host, or set HOROVOD_MPI_LIBRARY to its libmpi");
+                join(failures, "; "), "); install MPI on every host, as by ",
+                "`pip install 'horovod-ng[mpi]'`, or set HOROVOD_MPI_LIBRARY to its libmpi");
 }
 
 }  // namespace
 
-const MpiLibrary& load_mpi(std::string_view family) {
+const MpiLibrary& load_mpi(const MpiHint& hint) {
   // Never destroyed, since MPI is finalized while the process exits.
-  static const auto* const kLibrary = new MpiLibrary(load(family));  // NOLINT(*-owning-memory)
+  static const auto* const kLibrary = new MpiLibrary(load(hint));  // NOLINT(*-owning-memory)
   return *kLibrary;
 }
 

@@ -12,8 +12,13 @@ struct MpiLibrary {
   const MpiPlugin* plugin;
 };
 
-// `family` is "openmpi" or "mpich" if the launcher shows which it must be, and else empty. The
-// first success holds for the life of the process. One thread at a time calls it.
-const MpiLibrary& load_mpi(std::string_view family);
+// What the launcher shows of the library.
+struct MpiHint {
+  std::string family;       // "openmpi" or "mpich": only that one is searched for. Empty for both.
+  bool is_binding = false;  // Whether a library that is named or loaded must be of that family too.
+};
+
+// The first success holds for the life of the process. One thread at a time calls it.
+const MpiLibrary& load_mpi(const MpiHint& hint = {});
 
 }  // namespace hvd

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <cstdlib>
 
 #include "base/error.h"
 #include "base/signals.h"
@@ -84,6 +85,14 @@ void skip_teardown(int status, void* /*unused*/) {
   _exit(status);
 }
 
+// By default, MVAPICH2 and older Cray MPICH give one thread whatever is asked for.
+void allow_threads() {
+  // NOLINTBEGIN(concurrency-mt-unsafe): they can be told in no other way.
+  setenv("MV2_ENABLE_AFFINITY", "0", 0);
+  setenv("MPICH_MAX_THREAD_SAFETY", "multiple", 0);
+  // NOLINTEND(concurrency-mt-unsafe)
+}
+
 void run_mpi_thread(MpiThreads wanted) {
   pthread_setname_np(pthread_self(), "horovod-mpi");
   try {
@@ -105,6 +114,7 @@ void run_mpi_thread(MpiThreads wanted) {
 void start_mpi(const MpiPlugin& plugin, MpiThreads wanted, void (*leave)(),
                const WhileWaiting& while_waiting) {
   if (mpi_life == nullptr) {
+    if (wanted == MpiThreads::any) allow_threads();
     mpi_life = new MpiLife(plugin, leave);  // NOLINT(cppcoreguidelines-owning-memory)
     const SignalsBlocked blocked;
     std::thread(run_mpi_thread, wanted).detach();
