@@ -1,0 +1,389 @@
+/* The C API of the horovod-ng core.
+ *
+ * Every function may be called from any thread. One that fails returns a status other than HVD_OK,
+ * and hvd_last_error() then says why. Structures that a caller fills begin with `struct_size`, so
+ * that later releases can append fields; start from the matching hvd_*_defaults().
+ */
+#ifndef HOROVOD_HOROVOD_H_
+#define HOROVOD_HOROVOD_H_
+
+/* NOLINTBEGIN(modernize-*,readability-identifier-naming): this header is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define HVD_API __attribute__((visibility("default")))
+
+typedef enum hvd_status {
+  HVD_OK = 0,
+  HVD_INVALID_ARGUMENT = 1, /* A bad argument or setting on this rank. Nothing was submitted. */
+  HVD_NOT_INITIALIZED = 2,  /* hvd_init() has not been called. */
+  HVD_MISMATCH = 3,         /* The ranks disagree. No buffer was written, and the job goes on. */
+  HVD_PEER_LOST = 4,        /* A rank that the operation needs has died or shut down. */
+  HVD_TIMED_OUT = 5,        /* A rank is frozen, cut off, or later than a setting allows. */
+  HVD_WITHDRAWN = 6,        /* A HVD_YIELDING request gave way to end a deadlock. */
+  HVD_INTERRUPTED = 7,      /* hvd_init_options.interrupted asked to stop waiting. */
+  HVD_SYSTEM_ERROR = 8      /* The system refused something, or this rank has shut down. */
+} hvd_status;
+
+/* The message of this thread's last failure. Valid until the thread's next failure. */
+HVD_API const char* hvd_last_error(void);
+
+HVD_API const char* hvd_version(void);
+
+/* ---- Joining and leaving a job ---- */
+
+typedef struct hvd_rank_list {
+  const int32_t* ranks;
+  int32_t count;
+} hvd_rank_list;
+
+/* A store of texts that all ranks reach. With `text`, sets `name` to it. Without, points `*found`
+ * at its value, valid until the next call, or leaves it NULL. Never waits for a value. A non-zero
+ * result ends hvd_init() with HVD_INTERRUPTED. */
+typedef int (*hvd_store)(const char* name, const char* text, const char** found);
+
+typedef struct hvd_init_options {
+  size_t struct_size;
+  /* The launched ranks that form the world, in their new order. Empty means all of them. */
+  hvd_rank_list world;
+  /* Process sets to create, the same on every rank. They get the ids 1, 2, ... in this order. */
+  const hvd_rank_list* process_sets;
+  int32_t process_set_count;
+  /* If set, a thread that waits calls this about ten times a second, holding no lock of ours.
+   * A non-zero result ends the wait with HVD_INTERRUPTED; the operation stays pending. */
+  int (*interrupted)(void);
+  /* If the first is non-zero, the launched ranks are those of this communicator, which is given as
+   * MPI_Comm_c2f(comm). The library works on a copy of it. */
+  int32_t has_mpi_communicator;
+  int32_t mpi_communicator;
+  /* torchrun's store, for the ranks to meet through under torchrun. Without it they use a file. */
+  hvd_store torchrun_store;
+} hvd_init_options;
+
+static inline hvd_init_options hvd_init_defaults(void) {
+  hvd_init_options options = {sizeof(hvd_init_options), {NULL, 0}, NULL, 0, NULL, 0, 0, NULL};
+  return options;
+}
+
+/* Joins the job that the environment describes, or forms a world of one. `options` may be NULL.
+ * Does nothing if this process has already joined. */
+HVD_API hvd_status hvd_init(const hvd_init_options* options);
+
+/* Leaves the job, without waiting for the other ranks. Operations that are still pending fail, here
+ * and on the ranks that need this one. Runs by itself at exit, and in MPI_Finalize if the ranks met
+ * through MPI. hvd_init() may follow. A process that exits with status 0 first waits for any
+ * process set that needs it to pass messages between hosts, and finalizes MPI if hvd_init() has
+ * started that. */
+HVD_API hvd_status hvd_shutdown(void);
+
+/* Like hvd_shutdown(), for a rank that is failing. The other ranks' errors and horovodrun quote the
+ * first line of `reason`, such as "it raised KeyError: 'label'". */
+HVD_API hvd_status hvd_abandon(const char* reason);
+
+/* Fails, with the cause, if the job has failed or an operation has lacked a rank that had left. It
+ * waits for nothing. For a caller whose framework does not keep the statuses of our errors. */
+HVD_API hvd_status hvd_check_job(void);
+
+HVD_API int hvd_is_initialized(void);
+
+/* Whether the environment says, or may mean, that a launcher has started several ranks. */
+HVD_API int hvd_has_launched_peers(void);
+
+typedef struct hvd_place {
+  int32_t rank, size;
+  int32_t local_rank, local_size; /* Among the ranks on this host. */
+  int32_t cross_rank, cross_size; /* Among the ranks that have this local rank. */
+  int32_t is_homogeneous;         /* Whether all hosts have the same number of ranks. */
+} hvd_place;
+
+/* Also works in a forked child, which cannot take part in collectives. */
+HVD_API hvd_status hvd_get_place(hvd_place* place);
+
+/* The IP address by which `rank` reaches this host, valid until this thread's next such call. */
+HVD_API hvd_status hvd_address_for(int32_t rank, const char** address);
+
+typedef struct hvd_mpi_use {
+  int32_t is_controller;  /* Whether the ranks met through MPI. */
+  int32_t allows_threads; /* If so, whether it has MPI_THREAD_MULTIPLE. */
+} hvd_mpi_use;
+
+HVD_API hvd_status hvd_get_mpi_use(hvd_mpi_use* use);
+
+/* ---- What is built, and what works here ---- */
+
+/* For "gloo", "cuda", "nccl", "openmpi", "mpich", or "mpi" for either of the last two: sets
+ * `*reason` to NULL if that plugin has been built, and else to a text that says how to add it,
+ * valid until this thread's next such call. */
+HVD_API hvd_status hvd_why_not_built(const char* plugin, const char** reason);
+
+/* The texts are empty where nothing is known, and valid until this thread's next hvd_probe(). */
+typedef struct hvd_library {
+  const char* problem; /* Why it cannot be used, and what to do. Empty if it can. */
+  const char* path;
+  const char* version; /* For "cuda", the highest version of CUDA that the driver supports. */
+  int32_t gpu_count;   /* For "cuda". */
+} hvd_library;
+
+/* Loads the library behind "gloo", "mpi", "nccl" or "cuda", as a job would. It stays loaded. */
+HVD_API hvd_status hvd_probe(const char* part, hvd_library* library);
+
+/* ---- Process sets ---- */
+
+enum { HVD_GLOBAL_PROCESS_SET = 0 };
+
+/* Every rank of the world calls these two, with the same arguments and in the same order. Ids are
+ * never reused. Operations pending on a set fail when it is removed. */
+HVD_API hvd_status hvd_add_process_set(hvd_rank_list ranks, int32_t* id);
+HVD_API hvd_status hvd_remove_process_set(int32_t id);
+
+/* Like hvd_add_process_set(), but only the members call it, and other sets may have the same ranks.
+ * The set lasts until hvd_shutdown(). */
+HVD_API hvd_status hvd_add_private_process_set(hvd_rank_list ranks, int32_t* id);
+
+/* How many ranks it has, and this rank's position among them, or -1. */
+HVD_API hvd_status hvd_get_process_set(int32_t id, int32_t* size, int32_t* position);
+
+/* ---- Tensors ---- */
+
+typedef enum hvd_dtype {
+  HVD_BOOL = 0,
+  HVD_INT8 = 1,
+  HVD_INT16 = 2,
+  HVD_INT32 = 3,
+  HVD_INT64 = 4,
+  HVD_UINT8 = 5,
+  HVD_UINT16 = 6,
+  HVD_UINT32 = 7,
+  HVD_UINT64 = 8,
+  HVD_FLOAT16 = 9,
+  HVD_BFLOAT16 = 10,
+  HVD_FLOAT32 = 11,
+  HVD_FLOAT64 = 12,
+  HVD_COMPLEX64 = 13,
+  HVD_COMPLEX128 = 14
+} hvd_dtype;
+
+/* The values are DLPack's. */
+typedef enum hvd_device_type { HVD_CPU = 1, HVD_CUDA = 2 } hvd_device_type;
+
+/* A view of memory that the caller owns. `shape` and `strides` are copied on submission. */
+typedef struct hvd_tensor {
+  void* data;
+  const int64_t* shape;
+  const int64_t* strides; /* In elements. NULL means row-major with no gaps. */
+  int32_t ndim;
+  int32_t dtype;       /* A hvd_dtype. */
+  int32_t device_type; /* A hvd_device_type. */
+  int32_t device_index;
+  /* For an input on a GPU: a cudaStream_t, or NULL for the default stream. The operation follows
+   * what has been queued there so far, which must include any earlier use of the output. */
+  void* stream;
+} hvd_tensor;
+
+typedef struct hvd_stream {
+  int32_t device_index;
+  void* stream;
+} hvd_stream;
+
+/* For a framework that does not tell its streams: the GPU whose context is current on this thread,
+ * and a wait for all that has been queued on a GPU. */
+HVD_API hvd_status hvd_current_gpu(int32_t* device_index);
+HVD_API hvd_status hvd_synchronize_gpu(int32_t device_index);
+
+/* ---- Collectives ---- */
+
+typedef enum hvd_collective {
+  HVD_ALLREDUCE = 0,
+  HVD_ALLGATHER = 1, /* Joins along the first dimension, which may differ between ranks. */
+  HVD_BROADCAST = 2,
+  HVD_ALLTOALL = 3,      /* One tensor, cut along its first dimension. */
+  HVD_REDUCESCATTER = 4, /* Cut along the first dimension; the low ranks get the extra rows. */
+  HVD_BARRIER = 5,       /* No tensors. Does not wait for other operations. */
+  HVD_JOIN = 6           /* No tensors. Until all have joined, this rank adds nothing to sums. */
+} hvd_collective;
+
+typedef enum hvd_reduce_op {
+  HVD_AVERAGE = 0,
+  HVD_SUM = 1,
+  HVD_ADASUM = 2,
+  HVD_MIN = 3,
+  HVD_MAX = 4,
+  HVD_PRODUCT = 5
+} hvd_reduce_op;
+
+/* Flags of a request. Without one of the first two, a request is held back while more follow it,
+ * for at most about 10 ms, so that they are fused. */
+enum {
+  /* The caller's next call is hvd_wait(), so no other thread need be woken. */
+  HVD_WAIT_FOLLOWS = 1,
+  /* Start at once. */
+  HVD_URGENT = 2,
+  /* If waiting for this request would deadlock, it ends with HVD_WITHDRAWN and the rank counts as
+   * never having submitted it. */
+  HVD_YIELDING = 4,
+  /* An allgather goes on while other ranks have joined; they give no rows. */
+  HVD_WITHOUT_JOINED = 8,
+  /* A graph waits for it, and the script's signal handlers cannot run meanwhile. So it counts as
+   * blocking the rank, and fails the job if it is still pending soon after horovodrun is stopped.
+   */
+  HVD_IN_GRAPH = 16,
+  /* The ranks compare `root_rank` as for a broadcast. It is for building a reduce, a gather or a
+   * scatter on another collective, and has no other effect. */
+  HVD_ROOTED = 32,
+  /* An allreduce in host memory acts as if HOROVOD_HIERARCHICAL_ALLREDUCE said the opposite. */
+  HVD_OTHER_HIERARCHY = 64
+};
+
+typedef struct hvd_request {
+  size_t struct_size;
+  int32_t collective; /* A hvd_collective. */
+  int32_t process_set;
+  /* Ranks match requests by process set and name, in any order. NULL numbers the request instead:
+   * unnamed requests must come in the same order on every rank of the set. */
+  const char* name;
+  /* More than one makes a group, which is agreed on and completed as a whole. The memory must stay
+   * valid until the operation is done, even if its handle is released first. */
+  const hvd_tensor* inputs;
+  /* For allreduce and broadcast; each is its input or lies apart from it. NULL means in place.
+   * The other collectives allocate their results: see hvd_describe_output(). For them, these are
+   * offers, which may be NULL. A result may be written straight to one of its size in host memory,
+   * and hvd_move_output() to that address then costs nothing. */
+  const hvd_tensor* outputs;
+  int32_t tensor_count;
+  int32_t op;        /* A hvd_reduce_op. */
+  double prescale;   /* Multiplies each rank's values before the reduction. */
+  double postscale;  /* Multiplies the result. */
+  int32_t root_rank; /* A rank of the world, not a position in the process set. */
+  int32_t split_count;
+  const int64_t* splits; /* alltoall: rows for each rank of the set. NULL means equal shares. */
+  uint32_t flags;
+} hvd_request;
+
+static inline hvd_request hvd_request_defaults(hvd_collective collective) {
+  hvd_request request = {sizeof(hvd_request),
+                         collective,
+                         HVD_GLOBAL_PROCESS_SET,
+                         NULL,
+                         NULL,
+                         NULL,
+                         0,
+                         HVD_AVERAGE,
+                         1.0,
+                         1.0,
+                         0,
+                         0,
+                         NULL,
+                         0};
+  return request;
+}
+
+typedef struct hvd_operation* hvd_handle;
+
+/* Starts an operation. Its name is in use until it is done and this rank has since called
+ * hvd_wait() or hvd_poll() on anything. */
+HVD_API hvd_status hvd_submit(const hvd_request* request, hvd_handle* handle);
+
+/* Blocks until the operation is done, and returns its status. The calling thread does the work. */
+HVD_API hvd_status hvd_wait(hvd_handle handle);
+
+/* Like hvd_wait(), but does not wait for a GPU. It returns once the operation is queued there, and
+ * makes what is later queued on `streams` wait for it. Until hvd_is_done(), only those streams may
+ * use or reuse the tensors. If the job fails meanwhile, they go on with invalid results, and this
+ * rank's next call fails. */
+HVD_API hvd_status hvd_wait_on_streams(hvd_handle handle, const hvd_stream* streams, int32_t count);
+
+/* Whether the operation is done, successfully or not. Starts whatever is being held back. */
+HVD_API int hvd_poll(hvd_handle handle);
+
+/* Like hvd_poll(), with no effect at all: for deciding when memory may be freed. */
+HVD_API int hvd_is_done(hvd_handle handle);
+
+/* Has `function(argument)` called once, as soon as hvd_wait() would wait for nothing but a GPU. It
+ * may run on any thread, under a lock of ours, so it must be brief and call nothing of ours. Call
+ * this at most once for a handle. */
+HVD_API void hvd_notify(hvd_handle handle, void (*function)(void*), void* argument);
+
+/* Fails the job with HVD_TIMED_OUT, as the stall-shutdown time does, if the operation still lacks a
+ * rank so many seconds from now. Of several limits, the earliest holds. */
+HVD_API hvd_status hvd_limit_time(hvd_handle handle, double seconds);
+
+/* Gives up the handle. A pending operation goes on. */
+HVD_API void hvd_release(hvd_handle handle);
+
+/* After allgather, alltoall or reducescatter: what result `index` is like, with no `data`. It is on
+ * its input's device. Its `shape` is valid until the handle is released. */
+HVD_API hvd_status hvd_describe_output(hvd_handle handle, int32_t index, hvd_tensor* output);
+
+/* Moves the result, once, into row-major memory on that device; on a GPU, by a copy on `stream`. */
+HVD_API hvd_status hvd_move_output(hvd_handle handle, int32_t index, void* data, void* stream);
+
+/* For a result in host memory that had no offer: hands it over, once, with no copy. Free its `data`
+ * by hvd_free(). */
+HVD_API hvd_status hvd_take_output(hvd_handle handle, int32_t index, hvd_tensor* output);
+HVD_API void hvd_free(void* data);
+
+/* After allgather or alltoall: how many rows of result `index` came from each rank of the set.
+ * Valid until the handle is released. */
+HVD_API hvd_status hvd_received_rows(hvd_handle handle, int32_t index, const int64_t** rows,
+                                     int32_t* count);
+
+/* After join: the rank that joined last. */
+HVD_API hvd_status hvd_last_joined(hvd_handle handle, int32_t* rank);
+
+/* ---- Seeing what happens ---- */
+
+/* On rank 0: starts a timeline of all ranks in a new file, in place of any that is being written;
+ * or completes the file. On the other ranks they do nothing. */
+HVD_API hvd_status hvd_start_timeline(const char* path, int mark_cycles);
+HVD_API hvd_status hvd_stop_timeline(void);
+
+/* For horovodrun: what a copy of a rank's journal says, which was made at a time of its host's
+ * CLOCK_MONOTONIC. `*json` is valid until this thread's next such call, and is "null" if the bytes
+ * are not a journal of this release. Its fields may change in any release. */
+HVD_API hvd_status hvd_read_journal(const void* copy, size_t size, int64_t nanoseconds,
+                                    const char** json);
+
+/* ---- Settings and counters ---- */
+
+/* One row of the table from which the parsers and the manual's reference come. */
+typedef struct hvd_setting {
+  const char* variable;
+  const char* flags;         /* horovodrun's flags, separated by spaces. */
+  const char* negated_flags; /* Those that turn a boolean off. */
+  const char* config_key;    /* "section.key" in a config file, "not section.key", or "". */
+  const char* type;    /* "bytes", "integer", "number", "boolean", "choice", "text", "list". */
+  const char* choices; /* Separated by spaces. */
+  const char* default_value;
+  const char* help;
+  double minimum;
+} hvd_setting;
+
+/* Row `index` of the table, or NULL past its end. */
+HVD_API const hvd_setting* hvd_setting_at(int32_t index);
+
+/* Parses `text` as a value of `variable`; NULL takes it from the environment, or else the default.
+ * A boolean gives 0 or 1, a choice its position, a list its length, and a text 0. */
+HVD_API hvd_status hvd_parse_setting(const char* variable, const char* text, double* value);
+
+/* Counted on this rank since hvd_init(). */
+typedef struct hvd_counters {
+  uint64_t operations;    /* Requests that have completed successfully. */
+  uint64_t backend_calls; /* Transfers, each of one tensor or of many fused ones. */
+  uint64_t bytes;         /* The size of the tensors in those transfers. */
+} hvd_counters;
+
+HVD_API hvd_status hvd_get_counters(hvd_counters* counters);
+
+/* The best vector kernels that this CPU runs: "avx512", "avx2" or "portable". */
+HVD_API const char* hvd_best_cpu_kernels(void);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,readability-identifier-naming) */
+
+#endif /* HOROVOD_HOROVOD_H_ */
