@@ -1,9 +1,17 @@
 """Distributed training with Horovod's interface. Import an adapter, such as `horovod.torch`."""
 
+# _horovod_ng_guard tells this file from Horovod's by the word "horovod-ng".
+
 import os as _os
 from typing import TYPE_CHECKING, Any
 
-from horovod.common._core import version as _version
+from horovod.common import cxx_runtime as _cxx_runtime
+
+_cxx_runtime.load()
+try:
+    from horovod.common._core import version as _version
+except ImportError as _error:
+    raise _cxx_runtime.explain(_error) from _error.__cause__
 
 __version__ = _version()
 

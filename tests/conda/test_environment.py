@@ -7,10 +7,10 @@ import pytest
 from harness import ROOT, lines_of, succeed
 
 JOB = """
+import horovod.torch as hvd
 import torch
 from mpi4py import MPI
 import horovod.tensorflow
-import horovod.torch as hvd
 hvd.init()
 total = hvd.allreduce(torch.tensor(hvd.rank() + 1.0), op=hvd.Sum)
 assert horovod.tensorflow.allreduce(total.item()) == total.item()
