@@ -1,9 +1,11 @@
 """Makes "horovod" a back end of torch.distributed, with no import in the script.
 
 PyTorch 2.5 and later call `install` whenever they are imported, by an entry point. So this module
-lies outside the package, and loads nothing of ours until a script has a use for it.
+lies outside the package, and loads nothing of ours until a script has a use for it. It never
+raises into `import torch`: a failure is kept for the first use of our back end.
 """
 
+import contextlib
 import functools
 import importlib
 import os
@@ -13,8 +15,21 @@ from typing import Any
 
 NAME = "horovod"
 
+_failures: list[Exception] = []
+
+
+def _raise_any_failure() -> None:
+    if _failures:
+        error = _failures[0]
+        raise RuntimeError(
+            f"the {NAME} back end of torch.distributed could not be set up: {error} "
+            f"({type(error).__name__}); see `horovodrun --check-build`, and if PyTorch is newer "
+            "than horovod-ng, upgrade horovod-ng"
+        ) from error
+
 
 def _joining() -> Any:
+    _raise_any_failure()
     return importlib.import_module("horovod.torch._c10d.joining")
 
 
@@ -36,15 +51,53 @@ def _meet(original: Callable[..., Iterator[Any]], url: str, **options: Any) -> I
     return original(url, **options)
 
 
-@functools.cache
-def install() -> None:
+def _register_backend() -> None:
     import torch.distributed as dist
 
-    if not dist.is_available():
-        return
     dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu", "cuda"])
+
+
+def _wrap_rendezvous() -> None:
     # There is no public way to stand behind a scheme that PyTorch has taken.
     handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
     handlers["env"] = functools.partial(_meet, handlers["env"])
+
+
+def _imitate_torchrun() -> None:
     if "HOROVOD_TORCHRUN_VARIABLES" in os.environ and "HOROVOD_RANK" in os.environ:
         importlib.import_module("horovod.common.torchrun").imitate_if_asked()
+
+
+def _refuse_our_backend(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def checked(*arguments: Any, **options: Any) -> Any:
+        given = (*arguments, options.get("backend"))
+        backends = ",".join(one for one in given if isinstance(one, str) and "://" not in one)
+        if NAME in backends.lower().replace(":", ",").split(","):  # As in "cpu:horovod,cuda:nccl".
+            _raise_any_failure()
+        return original(*arguments, **options)
+
+    return checked
+
+
+def _report_on_first_use() -> None:
+    """PyTorch would otherwise fail before it reaches us, with an error that hides the cause."""
+    import torch.distributed as dist
+
+    for name in ("init_process_group", "new_group"):
+        checked = _refuse_our_backend(getattr(dist, name))
+        for module in (dist, dist.distributed_c10d):
+            setattr(module, name, checked)
+
+
+@functools.cache
+def install() -> None:
+    try:
+        if importlib.import_module("torch.distributed").is_available():
+            _register_backend()
+            _wrap_rendezvous()
+            _imitate_torchrun()
+    except Exception as error:
+        _failures.append(error)
+        with contextlib.suppress(Exception):
+            _report_on_first_use()
