@@ -10,3 +10,4 @@ set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
 
 install(TARGETS _core LIBRARY DESTINATION horovod/common)
 install(DIRECTORY horovod DESTINATION . PATTERN __pycache__ EXCLUDE)
+install(FILES _horovod_ng_guard.py horovod-ng.pth DESTINATION .)
