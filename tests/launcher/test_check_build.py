@@ -114,6 +114,24 @@ def test_frameworks_that_crash_or_raise_and_a_sum_that_fails(host):
     assert not re.search(r"\[[X ]\]", text.removeprefix(LISTS))
 
 
+def test_a_framework_that_works_in_only_one_order_of_import(host):
+    """The stand-in fails as one does whose libstdc++ we have displaced."""
+    on_import = """import sys
+if "horovod" in sys.modules:
+    raise OSError("version GLIBCXX_3.4.99 not found")
+import horovod
+horovod.torch = sys.modules["horovod.torch"] = horovod
+"""
+    host.torch("2.5.1+cpu", None, on_import=on_import)
+    report = host.report("--verbose", HOROVOD_MPI_LIBRARY="/absent")
+    assert report["trials"]["import torch"]["outcome"] == "passed"
+    trial = report["trials"]["import horovod.torch"]
+    assert trial["outcome"] == "failed"
+    assert "GLIBCXX_3.4.99 not found" in trial["detail"]
+    assert trial["remedy"] == "import torch before horovod.torch, which works"
+    assert not report["here"]["PyTorch"]["usable"]
+
+
 def test_a_missing_mpi_library_and_a_missing_gloo(host):
     host.own_copy()  # Away from the MPI of this Python's environment.
     for name in ("libmpi.so.40", "libmpi.so.12", "libmpich.so.12"):

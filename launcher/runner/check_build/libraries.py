@@ -24,10 +24,10 @@ _AFTER_A_CRASH = {
     "cuda": "run `nvidia-smi`; if that fails too, restart the host or install the driver again",
     "nccl": "install NCCL again, or set HOROVOD_NCCL_LIBRARY to another libnccl.so.2",
 }
-# The loader names no command for these.
+# The loader names no command for these, or one that takes no account of what was built.
 _WHEN_MISSING = {
     "gloo": "run `apt install libgloo-dev`, or install the Gloo that horovod-ng was built with",
-    "mpi": "run `pip install {mpi}`, or set HOROVOD_MPI_LIBRARY to the libmpi that you have",
+    "mpi": "run `{install_mpi}`, or set HOROVOD_MPI_LIBRARY to the libmpi that you have",
 }
 _PROBE = """
 import contextlib, ctypes
@@ -52,10 +52,16 @@ def _mpi_package(build: Build) -> str:
     return "openmpi" if build.has("openmpi") else "mpich"
 
 
+def _install_mpi(build: Build) -> str:
+    """A build with no Gloo names the extra, as its refusals of a job do."""
+    by_extra = build.has("openmpi") and not build.has("gloo")
+    return "pip install 'horovod-ng[mpi]'" if by_extra else f"pip install {_mpi_package(build)}"
+
+
 def _remedy(choices: dict[str, str], part: str, build: Build) -> str:
     if part == "gloo" and any(manifest.PACKAGE.parent.glob("horovod*.libs/libgloo*")):
         return "the wheel holds its own Gloo; install it again with `pip install --force-reinstall`"
-    return choices[part].format(mpi=_mpi_package(build))
+    return choices[part].format(mpi=_mpi_package(build), install_mpi=_install_mpi(build))
 
 
 def probe(part: str, build: Build, loaded: Path | None = None) -> Library:
@@ -73,7 +79,7 @@ def probe(part: str, build: Build, loaded: Path | None = None) -> Library:
         variable = f"HOROVOD_{part.upper()}_LIBRARY"
         if part != "gloo" and os.environ.get(variable):
             remedy = f"correct {variable}, which chose that file, or run `unset {variable}`"
-        elif part in _WHEN_MISSING and "`" not in remedy:
+        elif part in _WHEN_MISSING and ("`" not in remedy or variable in remedy):
             remedy = _remedy(_WHEN_MISSING, part, build)
     return Library(problem, remedy, path, " ".join(version.split()), gpus)
 
@@ -99,7 +105,7 @@ def library_statuses(found: dict[str, Library], build: Build) -> dict[str, Statu
     if not mpi.problem and locate_mpirun() is None:
         mpi = mpi._replace(
             problem="it loads, but there is no mpirun, so only srun could start a job with it",
-            remedy=f"put its mpirun on PATH, or run `pip install {_mpi_package(build)}`",
+            remedy=f"put its mpirun on PATH, or run `{_install_mpi(build)}`",
         )
     if not nccl.problem and driver.problem:
         nccl = nccl._replace(problem="it loads, but no GPU can be used")

@@ -33,21 +33,37 @@ def _failed(detail: str, remedy: str = "") -> Trial:
     return Trial(outcome="failed", detail=detail, remedy=remedy)
 
 
-def _import(framework: Framework, with_adapter: bool) -> tuple[Trial, int]:
+def _import(framework: Framework, *modules: str) -> tuple[Trial, int]:
     """Also returns how many GPUs the framework can hand tensors over on."""
-    module = MODULES[framework.name]
-    modules = f"{module}, horovod.{module}" if with_adapter else module
-    counts = with_adapter and framework.name == "PyTorch" and framework.target == "CUDA"
-    source = _IMPORT.format(modules=modules, gpus=_TORCH_GPUS if counts else 0)
+    counts = len(modules) > 1 and framework.name == "PyTorch" and framework.target == "CUDA"
+    names = ", ".join(modules)
+    source = _IMPORT.format(modules=names, gpus=_TORCH_GPUS if counts else 0)
     try:
         answer = children.ask(source, children.SECONDS_TO_TRY)
     except children.ChildError as error:
         return _failed(f"a process that imported it {error}", framework.reinstall()), 0
     if answer["error"]:
-        return _failed(f"`import {modules}` raised {answer['error']}", framework.reinstall()), 0
+        return _failed(f"`import {names}` raised {answer['error']}", framework.reinstall()), 0
     gpus = answer["gpus"]
     detail = f"it sees {gpus} GPU{'s' * (gpus != 1)}" if counts else ""
     return Trial(outcome="passed", detail=detail, remedy=""), gpus
+
+
+def _imports(framework: Framework, with_adapter: bool) -> tuple[dict[str, Trial], int]:
+    """Tries both orders, since whichever comes first chooses the libraries that the two share."""
+    module = MODULES[framework.name]
+    if not with_adapter:
+        return {f"import {module}": _import(framework, module)[0]}, 0
+    adapter = f"horovod.{module}"
+    wait = children.in_background(functools.partial(_import, framework, adapter, module))
+    trials = {}
+    trials[module], gpus = _import(framework, module, adapter)
+    trials[adapter], _ = wait()
+    for first, other in ((module, adapter), (adapter, module)):
+        # The framework is whole, so installing it again would not help.
+        if trials[first]["outcome"] == "failed" and trials[other]["outcome"] == "passed":
+            trials[first]["remedy"] = f"import {other} before {first}, which works"
+    return {f"import {first}": trial for first, trial in trials.items()}, gpus
 
 
 def _sum(name: str, gpus: int = 0) -> Trial:
@@ -70,7 +86,7 @@ def _sum(name: str, gpus: int = 0) -> Trial:
 def run_trials(frameworks: dict[str, Framework], here: dict[str, Status]) -> dict[str, Trial]:
     """Marks a part in `here` as unusable if its trial fails."""
     imports = {
-        name: children.in_background(functools.partial(_import, framework, here[name]["usable"]))
+        name: children.in_background(functools.partial(_imports, framework, here[name]["usable"]))
         for name, framework in frameworks.items()
     }
 
@@ -84,7 +100,7 @@ def run_trials(frameworks: dict[str, Framework], here: dict[str, Status]) -> dic
         for name, (_, _, on_gpu) in _BACK_ENDS.items()
         if here[name]["usable"]
     }
-    results = [(name, f"import {MODULES[name]}", wait()[0]) for name, wait in imports.items()]
+    results = [(name, *trial) for name, wait in imports.items() for trial in wait()[0].items()]
     results += [(name, f"sum on {name}", wait()) for name, wait in sums.items()]
     for name, _, trial in results:
         if trial["outcome"] == "failed" and here[name]["usable"]:
