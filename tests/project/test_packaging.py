@@ -1,5 +1,6 @@
 """Each way of installing, outside the checkout and with no framework present."""
 
+import importlib.metadata
 import json
 import os
 import re
@@ -208,7 +209,36 @@ def test_what_the_wheel_bundles(wheel, tmp_path):
 def test_the_manual_states_the_wheels_glibc_floor(wheel):
     floor = re.search(r"-cp310-abi3-manylinux_(\d+)_(\d+)_", wheel.name).expand(r"\1.\2")
     manual = (ROOT / "docs" / "install.md").read_text()
-    assert set(re.findall(r"glibc (\d+\.\d+)", manual)) == {floor}
+    assert re.findall(r"(?m)^\| native.*glibc (\d+\.\d+)", manual) == [floor]
+    assert set(re.findall(r"glibc (\d+\.\d+)", manual)) == {floor, "2.28"}
+
+
+def test_the_wheel_needs_no_more_than_the_libstdcxx_of_gcc_11(wheel, tmp_path):
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path)
+    needs = succeed("readelf", "--version-info", *tmp_path.glob("**/*.so*"))
+    assert max(map(int, re.findall(r"Name: GLIBCXX_3\.4\.(\d+)", needs))) <= 29
+
+
+def test_the_extras_are_horovods_and_one_for_mpi():
+    extras = {*importlib.metadata.metadata("horovod-ng").get_all("Provides-Extra")}
+    assert extras >= {
+        *("all-frameworks", "dev", "keras", "mxnet", "pytorch", "pytorch-spark", "ray", "spark"),
+        *("tensorflow", "tensorflow-cpu", "tensorflow-gpu", "test", "mpi"),
+    }
+    manual = (ROOT / "docs" / "install.md").read_text().partition("## Extras")[2].split("\n#")[0]
+    assert [extra for extra in extras if f"`{extra}`" not in manual] == []
+
+
+def test_make_says_that_micromamba_is_missing_and_only_the_other_wheels_need_it():
+    make = [shutil.which("make"), "--no-print-directory", "--directory", ROOT]
+    done = subprocess.run(
+        [*make, "micromamba"], env={"PATH": ""}, capture_output=True, timeout=60, check=False
+    )
+    assert done.returncode == 2
+    assert b"micromamba is not on PATH" in done.stderr
+    assert "micromamba" not in succeed(*make, "--dry-run", "--always-make", "lint", "test")
+    assert succeed(*make, "--dry-run", "--always-make", "wheel").count("manylinux_wheel.py") == 2
 
 
 @pytest.mark.slow
