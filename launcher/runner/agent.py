@@ -19,6 +19,8 @@ from horovod.runner.network import Links, identity
 from horovod.runner.tunnel import Tunnel
 
 KEEPER_STREAM = 0
+# An agent's one slot may be MPI's daemon, and both then hold files for every rank of the host.
+_RANKS_OF_A_DAEMON = 256
 
 
 @dataclass
@@ -75,7 +77,7 @@ def serve(reader: int, writer: int, pass_on_descriptors: bool = False) -> None:
         plan = sockets.read_json(reader)
     except (EOFError, ConnectionError):  # The job has ended before it began.
         return
-    descriptors.allow_for(plan["slots"])
+    descriptors.allow_for(max(plan["slots"], _RANKS_OF_A_DAEMON))
     tunnel = Tunnel(reader, writer)
     services = {}
     for variable in plan["services"]:

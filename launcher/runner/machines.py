@@ -29,7 +29,7 @@ _SECONDS_FOR_MORE_FAILURES = 0.5
 # The launcher says which hosts it waits for: soon if a try has failed, later if a login is only
 # slow, and then again at this interval.
 _SECONDS_PER_LOOK = 1.0
-_SECONDS_FOR_SLOW_LOGIN = 15.0
+SECONDS_FOR_SLOW_LOGIN = 15.0
 _SECONDS_BETWEEN_NOTICES = 60.0
 
 
@@ -130,7 +130,7 @@ def _wait_reporter(
     def report(late: list[str]) -> None:
         nonlocal told_at
         now = time.monotonic()
-        names = late if now - start > _SECONDS_FOR_SLOW_LOGIN else list(filter(failure_of, late))
+        names = late if now - start > SECONDS_FOR_SLOW_LOGIN else list(filter(failure_of, late))
         if names and now - told_at > _SECONDS_BETWEEN_NOTICES:
             told_at = now
             tell_of_wait(spec, names, next(filter(None, map(failure_of, names)), silence))

@@ -117,6 +117,7 @@ class Ssh:
         services: dict[str, str],
         patience: float,
         try_again: Callable[[], bool] = bool,
+        seconds_per_try: float | None = None,
     ) -> Facts:
         """Waits for the agent. Raises HostError.
 
@@ -124,14 +125,18 @@ class Ssh:
         """
         pause = _LEAST_PAUSE
         while True:
-            with contextlib.suppress(EOFError, OSError, ValueError):
-                return self._try(slots, services, patience)
-            failure = self.why_closed()
-            if not self._may_mend():
-                raise HostError(failure)
+            try:
+                return self._try(slots, services, patience, seconds_per_try)
+            except TimeoutError:
+                failure = self.why_silent()
+            except (EOFError, OSError, ValueError):
+                failure = self.why_closed()
+                if not self._may_mend():
+                    raise HostError(failure) from None
             self.last_failure = failure
             with contextlib.suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # Its ProxyCommand may be left.
+                os.killpg(self._process.pid, signal.SIGKILL)  # With any ProxyCommand.
+            self._process.wait()
             if not try_again() or self._is_closed.wait(pause):
                 raise HostError(failure)
             pause = min(2 * pause, _MOST_PAUSE)
@@ -155,11 +160,15 @@ class Ssh:
             return False
         return bool(_NOT_UP.search(errors))
 
-    def _try(self, slots: int, services: dict[str, str], patience: float) -> Facts:
+    def _try(
+        self, slots: int, services: dict[str, str], patience: float, seconds: float | None
+    ) -> Facts:
+        self.connection.settimeout(seconds)
         if not self._kubexec:
             script = bootstrap.script(self._mark, "agent", "serve_over_ssh")
             self.connection.sendall(os.fsencode(f"{script}\n"), socket.MSG_NOSIGNAL)
         verdict = self._read_verdict(f"{self._mark} ".encode())
+        self.connection.setblocking(True)
         word, _, whereabouts = verdict.partition(" ")
         if word != "ready":
             raise HostError(bootstrap.explain(verdict))
@@ -206,6 +215,10 @@ class Ssh:
 
     def complaint(self) -> str:
         return " / ".join(self._errors().splitlines()[-_LINES_TO_QUOTE:]).rstrip(".")
+
+    def why_silent(self) -> str:
+        complaint = self.complaint()
+        return f"it did not answer over {self.name}" + (complaint and f" ({complaint})")
 
     def why_closed(self) -> str:
         try:

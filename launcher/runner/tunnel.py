@@ -20,7 +20,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from horovod.runner import descriptors, sockets, stdin
+from horovod.runner import sockets, stdin
 
 _HEADER = struct.Struct("<BII")  # Kind, stream, number.
 _WINDOW = 256 << 10
@@ -220,7 +220,6 @@ class Tunnel:
                 self._post(_Kind.END, stream)
 
     def _accept(self, service: int) -> None:
-        descriptors.allow_for(1)  # Under mpirun, an agent with one slot serves a host's ranks.
         with self._listeners[service].accept()[0] as connection:
             if sockets.is_own_user(connection):
                 stream = next(self._client_streams)

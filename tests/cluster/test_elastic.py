@@ -8,7 +8,7 @@ from cluster.test_across_hosts import routed
 from cluster.test_ssh_job import unplugged
 from elastic.chaos import EVENTS, run_chaos
 from elastic.jobs import Job
-from harness import HOROVODRUN
+from harness import HOROVODRUN, eventually
 
 
 def start(testbed, source, tmp_path, hosts, *flags):
@@ -29,8 +29,10 @@ def test_rank_0s_host_is_unplugged_and_comes_back(testbed, tmp_path):
 
 
 def test_a_link_between_workers_is_cut_while_the_launcher_reaches_both(testbed, tmp_path):
-    with start(testbed, "count(sizes_end_with(3, 2))", tmp_path, "node1:2 node2:1") as job:
+    source = "count(sizes_end_with(3, 2), lambda state: state.step == 2 and say('committed'))"
+    with start(testbed, source, tmp_path, "node1:2 node2:1") as job:
         job.await_size(2, 3)
+        eventually(lambda: job.said(0, "committed"))
         with routed(testbed, 2, f"blackhole {testbed.addresses[1]}"):
             assert job.finish() == 0, job.stderr
     assert sorted(job.results()) == [0, 1]

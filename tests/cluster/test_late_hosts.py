@@ -1,14 +1,18 @@
 """Hosts that are still coming up when a job starts, and those that never will."""
 
 import contextlib
+import os
 import sys
 
+import psutil
 import pytest
 
 from cluster.jobs import finish, home_file, mounted, run, start
 from cluster.testbed import Testbed
 from elastic.jobs import Job
 from harness import HOROVODRUN, lines_of, succeed
+from horovod.runner.hosts import Host
+from horovod.runner.ssh import HostError, Ssh
 
 NODE = "print(os.uname().nodename)"
 
@@ -117,6 +121,24 @@ def test_an_elastic_job_waits_for_its_first_host_and_for_a_newcomer(testbed, tmp
             job.await_message("waiting for node2 to come up")
         assert job.finish() == 0, job.stderr
     assert (sorted(job.results()), "lost" in job.stderr) == ([0, 1], False)
+
+
+def test_an_elastic_job_whose_only_host_never_comes_up(testbed, tmp_path):
+    with elastic_job(testbed, tmp_path, "", "nowhere:1", "--start-timeout", 3, size=1) as job:
+        assert job.finish() == 1
+    assert "Could not resolve hostname nowhere" in job.verdict
+
+
+def test_a_try_that_gets_no_answer_is_ended_and_followed_by_another(tmp_path, monkeypatch):
+    (tmp_path / "ssh").write_text("#!/bin/sh\nexec sleep 300\n")  # A stand-in.
+    (tmp_path / "ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    before = psutil.Process().children()
+    ssh, answers = Ssh(Host("silent", 1), None, None), [False, True]
+    with pytest.raises(HostError, match="it did not answer over ssh"):
+        ssh.meet(1, {}, 1.0, answers.pop, seconds_per_try=0.05)
+    assert (answers, psutil.Process().children()) == ([], before)
+    Ssh.close_all([ssh])
 
 
 @pytest.mark.slow

@@ -110,3 +110,10 @@ def test_an_elastic_job_raises_a_low_limit_on_open_files(testbed):
     job = [HOROVODRUN, "-np", 16, "--min-np", 16, "-H", "node0:16", "echo", "started"]
     done = finish(testbed, testbed.command(0, ["prlimit", "--nofile=32:4096", *job]))
     assert (done.returncode, done.stdout.count(":started\n")) == (0, 16), done.stderr
+
+
+def test_mpis_daemon_gets_enough_open_files_for_its_ranks(testbed, mpi):  # noqa: F811
+    job = [HOROVODRUN, "-np", 24, "-H", "node1:24", "--mpi", "echo", "started"]
+    with home_file(testbed, ".bashrc", "ulimit -Sn 32"):
+        done = finish(testbed, testbed.command(0, job), env=mpi)
+    assert (done.returncode, done.stdout.count(":started\n")) == (0, 24), done.stderr

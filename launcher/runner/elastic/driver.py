@@ -306,7 +306,10 @@ class Driver:
                 self._waiting_since = None
                 self._evict(worker, f"it did not come within {self._timeout:g} s of the others")
             elif worker.rank is None and self._now - worker.hired_at >= self._start_timeout:
-                self._evict(worker, f"it did not call init() within {self._start_timeout:g} s")
+                what = "it did not call init()"
+                if worker.why_not_started:
+                    what = f"it cannot start: {worker.why_not_started}; its host did not come up"
+                self._evict(worker, f"{what} within {self._start_timeout:g} s")
 
     def _release_the_finished(self, members: list[Worker]) -> bool:
         """Some have gone on to the rest of their script, so there will be no next membership."""

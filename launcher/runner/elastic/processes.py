@@ -23,7 +23,7 @@ from horovod.runner.verdict import exit_status
 
 # By default, sshd starts refusing connections when 10 have yet to log in.
 _LOGINS_AT_ONCE = 4
-# A host that is listed but gone may answer nothing at all.
+# A host that is listed but gone may answer nothing at all, so each try has a limit.
 _SECONDS_TO_LOG_IN = 60.0
 # For so long, a host that is coming up may keep other workers from training.
 _SECONDS_TO_COME_UP = 10.0
@@ -86,31 +86,30 @@ class _Processes:
         self._connections.add(ssh)
         start_timeout = spec.number("HOROVOD_START_TIMEOUT")
 
-        def limit_login() -> threading.Timer:
-            seconds = min(_SECONDS_TO_LOG_IN, start_timeout)
-            timer = threading.Timer(seconds, lambda: sockets.hang_up(ssh.connection))
-            timer.daemon = True
-            timer.start()
-            return timer
-
-        timer = limit_login()
+        def note_delay(cause: str) -> None:
+            self._post(functools.partial(self._on_delay, worker, cause))
 
         def try_again() -> bool:
-            nonlocal timer
-            timer.cancel()
-            timer = limit_login()
-            self._post(functools.partial(self._tell_of_wait, worker, ssh.last_failure))
+            note_delay(ssh.last_failure)
             waited = time.monotonic() - hired_at
             if waited > _SECONDS_TO_COME_UP and self.driver.is_held_back_by_late_hosts():
                 return False
             return waited < start_timeout and worker.number in self._machines
 
+        timer = threading.Timer(
+            machines.SECONDS_FOR_SLOW_LOGIN, lambda: note_delay(ssh.last_failure or "no answer yet")
+        )
+        timer.daemon = True
+        timer.start()
+        seconds = min(_SECONDS_TO_LOG_IN, start_timeout)
         try:
-            machine.facts = ssh.meet(1, self._job.services, spec.silence_limit(), try_again)
+            facts = ssh.meet(1, self._job.services, spec.silence_limit(), try_again, seconds)
         finally:
             timer.cancel()
+        machine.facts = facts
 
-    def _tell_of_wait(self, worker: Worker, cause: str) -> None:
+    def _on_delay(self, worker: Worker, cause: str) -> None:
+        worker.why_not_started = cause
         if worker.host not in self._awaited:
             self._awaited.add(worker.host)
             machines.tell_of_wait(self._job.spec, [worker.host_name], cause)
@@ -118,6 +117,7 @@ class _Processes:
     def _launch(self, worker: Worker, machine: Machine, environment: dict[str, str]) -> None:
         job = self._job
         self._awaited.discard(worker.host)
+        worker.why_not_started = ""
         if worker.number not in self._machines or self._supervisor.stop or self.driver.ending:
             self._clear(machine)
             return

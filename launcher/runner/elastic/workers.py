@@ -35,6 +35,7 @@ class Worker:
     hired_at: float = 0.0
     asked_at: float = 0.0
     is_leaving: bool = False
+    why_not_started: str = ""  # While its host is coming up.
 
     @property
     def host_name(self) -> str:
