@@ -181,7 +181,7 @@ test-backends: $(DEV) stand-ins
 
 test-slurm: $(DEV)
 	tools/install-system-packages $(PYTHON) slurm
-	$(VENV)/bin/python -m pytest tests/slurm/test_slurm.py
+	$(VENV)/bin/python -m pytest tests/slurm/test_*.py
 
 test-conda: micromamba $(DEV)
 	$(VENV)/bin/python -m pytest tests/conda/test_environment.py tests/conda/test_wheel.py
