@@ -101,6 +101,7 @@ def test_an_mpijob_whose_launcher_starts_before_its_workers(cluster, hosts, tmp_
     assert accuracy_in(launcher.finish()) > 95
 
 
+@pytest.mark.slow
 def test_an_elastic_mpijob_gains_a_worker_and_loses_the_first(cluster, hosts, tmp_path):
     operator = Operator(cluster, hosts, tmp_path, *manifests("mpijob-elastic.yaml"))
     launcher = operator.start_launcher()
