@@ -1,0 +1,67 @@
+site_name: horovod-ng
+site_description: Distributed training for PyTorch, TensorFlow and Keras, with Horovod's interface
+site_dir: build/site
+
+nav:
+  - Overview: index.md
+  - Start:
+      - Installing: install.md
+      - Porting from Horovod: migration.md
+  - Guides:
+      - Train:
+          - PyTorch: pytorch.md
+          - TensorFlow and Keras: tensorflow.md
+          - DDP and FSDP2: torch-distributed.md
+          - The sharded optimizer: sharding.md
+          - GPUs: gpu.md
+          - C and LibTorch: cpp.md
+      - Run:
+          - Launching: launching.md
+          - Clusters: clusters.md
+          - Kubernetes: kubernetes.md
+          - Ray and Spark: ray-and-spark.md
+          - Elastic training: elastic.md
+      - Diagnose:
+          - Checking an installation: check-build.md
+          - Seeing what a job does: observing.md
+          - Troubleshooting: troubleshooting.md
+          - Benchmarking your cluster: benchmarking.md
+  - Reference:
+      - API: api.md
+      - Settings: settings.md
+      - Hostfiles and config files: hostfiles.md
+      - When something fails: faults.md
+      - Performance: performance.md
+      - Scaling: scaling.md
+  - Internals:
+      - Architecture: architecture.md
+
+theme:
+  name: material
+  font: false  # Otherwise every page loads fonts from another host.
+  features: [navigation.sections, navigation.footer, search.highlight, content.code.copy]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      toggle: {icon: material/weather-night, name: Switch to dark mode}
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      toggle: {icon: material/weather-sunny, name: Switch to light mode}
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  # Split at punctuation too, so that "allreduce" finds `hvd.allreduce(loss)`.
+  - search: {separator: '[\s\-.,:;=/()\[\]"]+'}
+
+hooks: [tools/site_hooks.py]
+
+# With --strict, each of these fails the build.
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
