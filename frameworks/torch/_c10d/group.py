@@ -11,6 +11,7 @@ import torch.distributed as dist
 from horovod.common._core import Handle
 from horovod.common.constants import URGENT, WAIT_FOLLOWS
 from horovod.common.process_sets import ProcessSet
+from horovod.torch._c10d.overloads import either, one_list, only, read_options
 from horovod.torch._c10d.transfers import Call, Tensors
 from horovod.torch._c10d.work import NO_LIMIT, Backlog, Work
 from horovod.torch._internals import TORCH_VERSION
@@ -28,27 +29,6 @@ def _lacking(what: str, remedy: str) -> Callable[..., NoReturn]:
         raise NotImplementedError(f"the horovod back end has no {what}; {remedy}")
 
     return refuse
-
-
-def _only(values: Sequence[Any]) -> Any:
-    if len(values) != 1:
-        raise NotImplementedError(
-            f"the horovod back end takes one tensor from each rank, not {len(values)}"
-        )
-    return values[0]
-
-
-def _op(opts: Any) -> Any:
-    """A script that calls a group's own methods may give options, an op, or nothing."""
-    return dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
-
-
-def _root(opts: Any) -> int:
-    return 0 if opts is None else int(getattr(opts, "rootRank", opts))
-
-
-def _listed(tensors: Tensors | Tensor) -> Tensors:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
 class Group(_Base):  # type: ignore[misc]
@@ -80,8 +60,7 @@ class Group(_Base):  # type: ignore[misc]
             name = f"group {self._name}, call {self._calls + 1}"
             handle = method(Call(name, self._process_set, flags), *arguments)
             self._calls += 1
-        own = getattr(opts, "timeout", NO_LIMIT)
-        timeout = own if own > NO_LIMIT else self._timeout
+        timeout = opts.timeout if opts.timeout > NO_LIMIT else self._timeout
         if timeout > NO_LIMIT:
             handle.limit_time(timeout.total_seconds())
         work = Work(handle, torch.device("cpu") if like is None else like.device, self._backlog)
@@ -89,33 +68,50 @@ class Group(_Base):  # type: ignore[misc]
         self._recent.append(work)
         return work
 
-    # ---- Collectives ----
+    # ---- Collectives. Their parameters have PyTorch's names, those of both forms. ----
 
-    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = None) -> Work:
-        return self.allreduce_coalesced([_only(_listed(tensors))], opts if op is None else op)
+    def allreduce(
+        self, tensors: Any = None, opts: Any = None, timeout: Any = None, *,
+        tensor: Any = None, op: Any = None,
+    ) -> Work:  # fmt: skip
+        opts = read_options(opts, "op", op=op, timeout=timeout)
+        tensor = only(either(tensors, tensor))
+        return self._start(opts, tensor, Call.allreduce, [tensor], opts.reduceOp)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._start(opts, tensors[0], Call.allreduce, tensors, _op(opts))
+        opts = read_options(opts, "op")
+        return self._start(opts, tensors[0], Call.allreduce, tensors, opts.reduceOp)
 
-    def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._start(opts, _only(tensors), Call.reduce, tensors, _op(opts), _root(opts))
+    def reduce(
+        self, tensors: Any = None, opts: Any = None, op: Any = None, timeout: Any = None, *,
+        tensor: Any = None, root: Any = None,
+    ) -> Work:  # fmt: skip
+        stands_for = "op" if isinstance(opts, dist.ReduceOp) else "root"
+        opts = read_options(opts, stands_for, root=root, op=op, timeout=timeout)
+        tensor = only(either(tensors, tensor))
+        return self._start(opts, tensor, Call.reduce, [tensor], opts.reduceOp, opts.rootRank)
 
     def broadcast(
-        self, tensors: Tensors | Tensor, opts: Any = None, root: int | None = None
-    ) -> Work:
-        tensors, opts = _listed(tensors), opts if root is None else root
-        return self._start(opts, _only(tensors), Call.broadcast, tensors, _root(opts))
+        self, tensors: Any = None, opts: Any = None, timeout: Any = None, *,
+        tensor: Any = None, root: Any = None,
+    ) -> Work:  # fmt: skip
+        opts = read_options(opts, "root", root=root, timeout=timeout)
+        tensor = only(either(tensors, tensor))
+        return self._start(opts, tensor, Call.broadcast, [tensor], opts.rootRank)
 
-    def allgather(self, lists: Any, inputs: Tensors | Tensor, opts: Any = None) -> Work:
-        if isinstance(inputs, Tensor):
-            lists, inputs = [lists], [inputs]
-        return self._start(opts, _only(inputs), Call.allgather, lists, inputs)
+    def allgather(
+        self, output_tensors: Any, input_tensors: Any = None, opts: Any = None, *,
+        input_tensor: Any = None, timeout: Any = None,
+    ) -> Work:  # fmt: skip
+        opts = read_options(opts, "timeout", timeout=timeout)
+        input = only(either(input_tensors, input_tensor))
+        return self._start(opts, input, Call.allgather, [one_list(output_tensors)], [input])
 
     def allgather_coalesced(
-        self, by_rank: Sequence[Tensors], inputs: Tensors, opts: Any = None
+        self, output_lists: Sequence[Tensors], input_list: Tensors, opts: Any = None
     ) -> Work:
-        lists = list(zip(*by_rank, strict=True))
-        return self._start(opts, inputs[0], Call.allgather, lists, inputs)
+        opts, lists = read_options(opts, "timeout"), list(zip(*output_lists, strict=True))
+        return self._start(opts, input_list[0], Call.allgather, lists, input_list)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
@@ -123,34 +119,54 @@ class Group(_Base):  # type: ignore[misc]
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
+        opts = read_options(opts, "timeout")
         return self._start(opts, inputs[0], Call.allgather_single, outputs, inputs)
 
-    def reduce_scatter(self, outputs: Tensors, lists: Sequence[Tensors], opts: Any = None) -> Work:
-        output = _only(outputs)
-        return self._start(opts, output, Call.reduce_scatter, output, _only(lists), _op(opts))
+    def reduce_scatter(
+        self, output_tensors: Any = None, input_tensors: Any = None, opts: Any = None,
+        timeout: Any = None, *, output: Any = None, input: Any = None, op: Any = None,
+    ) -> Work:  # fmt: skip
+        opts = read_options(opts, "op", op=op, timeout=timeout)
+        output = only(either(output_tensors, output))
+        inputs = one_list(either(input_tensors, input))
+        return self._start(opts, output, Call.reduce_scatter, output, inputs, opts.reduceOp)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
+    def reduce_scatter_single(
+        self, outputTensor: Tensor, inputTensor: Tensor, opts: Any = None
+    ) -> Work:
+        return self.reduce_scatter_single_coalesced([outputTensor], [inputTensor], opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        return self._start(opts, inputs[0], Call.reduce_scatter_single, outputs, inputs, _op(opts))
+        opts = read_options(opts, "op")
+        return self._start(
+            opts, inputs[0], Call.reduce_scatter_single, outputs, inputs, opts.reduceOp
+        )
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._start(opts, inputs[0], Call.alltoall, outputs, inputs)
+    def alltoall(self, output_tensors: Tensors, input_tensors: Tensors, opts: Any = None) -> Work:
+        opts = read_options(opts, "timeout")
+        return self._start(opts, input_tensors[0], Call.alltoall, output_tensors, input_tensors)
 
     def all_to_all_single(
-        self, output: Tensor, input: Tensor, received: list[int], sent: list[int], opts: Any = None
-    ) -> Work:
-        return self._start(opts, input, Call.alltoall_single, output, input, received, sent)
+        self, output: Tensor, input: Tensor, output_split_sizes: Sequence[int],
+        input_split_sizes: Sequence[int], opts: Any = None, *, timeout: Any = None,
+    ) -> Work:  # fmt: skip
+        opts = read_options(opts, "timeout", timeout=timeout)
+        splits = output_split_sizes, input_split_sizes
+        return self._start(opts, input, Call.alltoall_single, output, input, *splits)
 
-    def gather(self, lists: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        input, outputs = _only(inputs), lists[0] if lists else []
-        return self._start(opts, input, Call.gather, outputs, input, _root(opts))
+    def gather(
+        self, output_tensors: Any, input_tensors: Any = None, opts: Any = None,
+        timeout: Any = None, *, input_tensor: Any = None, root: Any = None,
+    ) -> Work:  # fmt: skip
+        opts = read_options(opts, "root", root=root, timeout=timeout)
+        input = only(either(input_tensors, input_tensor))
+        return self._start(opts, input, Call.gather, one_list(output_tensors), input, opts.rootRank)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        if self.rank() != _root(opts):
+        opts = read_options(opts, "root")
+        if self.rank() != opts.rootRank:
             return self.gather([], [input], opts)
         if output.numel() != self.size() * input.numel() or not output.is_contiguous():
             raise ValueError(
@@ -159,12 +175,17 @@ class Group(_Base):  # type: ignore[misc]
             )
         return self.gather([output.detach().view(self.size(), -1).unbind()], [input], opts)
 
-    def scatter(self, outputs: Tensors, lists: Sequence[Tensors], opts: Any = None) -> Work:
-        output, inputs = _only(outputs), lists[0] if lists else []
-        return self._start(opts, output, Call.scatter, output, inputs, _root(opts))
+    def scatter(
+        self, output_tensors: Any = None, input_tensors: Any = (), opts: Any = None,
+        timeout: Any = None, *, output_tensor: Any = None, root: Any = None,
+    ) -> Work:  # fmt: skip
+        opts = read_options(opts, "root", root=root, timeout=timeout)
+        output, inputs = only(either(output_tensors, output_tensor)), one_list(input_tensors)
+        return self._start(opts, output, Call.scatter, output, inputs, opts.rootRank)
 
-    def barrier(self, opts: Any = None) -> Work:
+    def barrier(self, opts: Any = None, *, timeout: Any = None) -> Work:
         """As on PyTorch's own back ends, it also ends the group's earlier calls."""
+        opts = read_options(opts, "timeout", timeout=timeout)
         earlier = self._backlog.snapshot()
 
         def finish_earlier(_: Handle) -> Tensors:
@@ -174,8 +195,8 @@ class Group(_Base):  # type: ignore[misc]
 
         return self._start(opts, None, Call.barrier, finish_earlier)
 
-    def monitored_barrier(self, timeout: datetime.timedelta, wait_all_ranks: bool = False) -> None:
-        self.barrier().wait(timeout)
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        self.barrier(timeout=timeout).wait()
 
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
