@@ -23,10 +23,21 @@ void raise(hvd_status status) {
   throw nb::python_error();
 }
 
+std::string text_of(nb::handle value) {
+  const nb::object text = nb::steal(PyObject_Str(value.ptr()));
+  if (!text.is_valid()) throw nb::python_error();
+  // A str may hold surrogates, which UTF-8 does not.
+  const nb::object bytes =
+      nb::steal(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace"));
+  if (!bytes.is_valid()) throw nb::python_error();
+  return PyBytes_AsString(bytes.ptr());
+}
+
 void raise_type_error(const char* what, const char* expected, nb::handle value) {
   const std::string message = std::string(what) + " must be " + expected + ", not " +
-                              nb::str(value.type().attr("__name__")).c_str();
-  throw nb::type_error(message.c_str());
+                              text_of(value.type().attr("__name__"));
+  PyErr_SetString(PyExc_TypeError, message.c_str());
+  throw nb::python_error();
 }
 
 void take_gil_back(PyThreadState* thread) {

@@ -16,6 +16,10 @@ inline void check(hvd_status status) {
   if (status != HVD_OK) raise(status);
 }
 
+// str(value). Never write nb::str(x.attr("y")) for that: an accessor becomes any of nanobind's
+// types with no conversion and no check, so c_str() of what is not a str would be null.
+std::string text_of(nb::handle value);
+
 // Raises TypeError("`what` must be `expected`, not <the type of `value`>").
 [[noreturn]] void raise_type_error(const char* what, const char* expected, nb::handle value);
 

@@ -25,8 +25,10 @@ int ask_torchrun_store(const char* name, const char* text, const char** found) {
   const nb::gil_scoped_acquire gil;
   try {
     thread_local std::optional<std::string> value;
-    value = nb::cast<std::optional<std::string>>(
-        nb::handle(torchrun_store)(name, text == nullptr ? nb::none() : nb::cast(text)));
+    const nb::object answer =
+        nb::handle(torchrun_store)(name, text == nullptr ? nb::none() : nb::cast(text));
+    if (!nb::try_cast(answer, value))
+      raise_type_error("the store's answer", "a str or None", answer);
     if (value) *found = value->c_str();
     return 0;
   } catch (nb::python_error& error) {
@@ -125,7 +127,8 @@ void bind_operations(nb::module_& module) {
       .def("received_rows", &Handle::received_rows)
       .def("last_joined", &Handle::last_joined);
   nb::class_<TensorReader>(module, "Bridge")
-      .def(nb::init<nb::object, nb::object, nb::object>(), one, one, any)
+      .def(nb::init<nb::object, nb::object, nb::object, std::optional<nb::dict>>(), one, one, any,
+           "dtypes"_a = nb::none())
       .def("fingerprint", fingerprint)
       .def("submit", submit, one, any, any, any, any, any, any, any, one, any, any);
   using Callable = nb::object;
@@ -151,6 +154,19 @@ void bind_information(nb::module_& module) {
   });
   module.def("has_launched_peers", [] { return hvd_has_launched_peers() != 0; });
   module.def("best_cpu_kernels", hvd_best_cpu_kernels);
+  nb::class_<hvd_dtype_traits>(module, "DType")
+      .def_ro("number", &hvd_dtype_traits::dtype)
+      .def_ro("name", &hvd_dtype_traits::name)
+      .def_ro("bytes", &hvd_dtype_traits::bytes)
+      .def_prop_ro("is_opaque",
+                   [](const hvd_dtype_traits& traits) { return traits.kind == HVD_KIND_OPAQUE; });
+  module.def("dtypes", [] {
+    std::vector<hvd_dtype_traits> table;
+    while (const hvd_dtype_traits* row = hvd_traits_of(static_cast<int32_t>(table.size()))) {
+      table.push_back(*row);
+    }
+    return table;
+  });
   nb::class_<hvd_counters>(module, "Counters")
       .def_ro("operations", &hvd_counters::operations)
       .def_ro("backend_calls", &hvd_counters::backend_calls)

@@ -55,8 +55,8 @@ int32_t read_process_set(nb::handle process_set) {
     raise_type_error("process_set", "a ProcessSet", process_set);
   }
   if (id.is_none()) {
-    const std::string message = std::string(nb::repr(process_set).c_str()) +
-                                " is not registered; pass it to init() or add_process_set() first";
+    const std::string message =
+        text_of(process_set) + " is not registered; pass it to init() or add_process_set() first";
     throw nb::value_error(message.c_str());
   }
   return read_int32(id, "process_set_id", "an int");
@@ -118,12 +118,17 @@ hvd_request read_arguments(int collective, nb::handle name, nb::handle process_s
 Handle submit(const TensorReader& reader, int collective, nb::handle inputs, nb::handle outputs,
               nb::handle name, nb::handle process_set, nb::handle argument, nb::handle prescale,
               nb::handle postscale, uint32_t flags, nb::handle keep, nb::handle finish) {
-  const nb::handle with_root = argument;
-  const bool is_rooted = (flags & HVD_ROOTED) != 0;
-  if (is_rooted) argument = nb::cast<nb::tuple>(with_root)[0];
+  nb::handle root;
+  if ((flags & HVD_ROOTED) != 0) {
+    if (!PyTuple_CheckExact(argument.ptr()) || PyTuple_Size(argument.ptr()) != 2) {
+      raise_type_error("a rooted request's argument", "a pair", argument);
+    }
+    root = PyTuple_GetItem(argument.ptr(), 1);
+    argument = PyTuple_GetItem(argument.ptr(), 0);
+  }
   hvd_request request =
       read_arguments(collective, name, process_set, argument, prescale, postscale, flags);
-  if (is_rooted) request.root_rank = read_int32(with_root[1], "root_rank", "an int");
+  if (root.is_valid()) request.root_rank = read_int32(root, "root_rank", "an int");
   std::vector<int64_t> splits;
   if (collective == HVD_ALLTOALL && !argument.is_none()) {
     splits.reserve(1);  // So that an empty list is not taken for none.
@@ -157,8 +162,9 @@ nb::object QuickStart::begin(bool waits, int collective, nb::handle tensor, nb::
   const bool keeps_shape = collective == HVD_ALLREDUCE || collective == HVD_BROADCAST;
   const bool has_plain_result =
       keeps_shape || (waits && input.device_type == HVD_CPU && input.dtype != HVD_BOOL);
-  if (!is_tensor || !has_plain_result || input.dtype >= HVD_COMPLEX64 ||
-      is_special(tensor).is(Py_True)) {
+  const int32_t kind = hvd_traits_of(input.dtype)->kind;
+  const bool is_real = kind == HVD_KIND_FLOAT || kind == HVD_KIND_INTEGER;
+  if (!is_tensor || !has_plain_result || !is_real || is_special(tensor).is(Py_True)) {
     const nb::object handle = otherwise(collective, tensor, name, process_set, argument, prescale,
                                         postscale, flags, in_place);
     return waits ? handle.attr("wait")() : handle;

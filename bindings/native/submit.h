@@ -24,7 +24,7 @@ struct QuickStart {
   nb::object empty_like;
   nb::object from_capsule;
   nb::object mark_written;  // Takes a tuple of tensors.
-  // For complex and special tensors. It takes the arguments below, with the flags before
+  // For complex, opaque and special tensors. It takes the arguments below, with the flags before
   // `in_place`.
   nb::object otherwise;
 

@@ -10,7 +10,7 @@ namespace {
 
 using enum dlpack::TypeCode;
 
-// By hvd_dtype.
+// By hvd_dtype, for all but the opaque types.
 constexpr auto kTypes = std::to_array<dlpack::DataType>({
     {boolean, 8, 1},
     {signed_integer, 8, 1},
@@ -29,21 +29,31 @@ constexpr auto kTypes = std::to_array<dlpack::DataType>({
     {complex, 128, 1},
 });
 
-hvd_tensor view_of(const dlpack::Tensor& tensor, nb::handle object) {
-  const auto* const type = std::find(kTypes.begin(), kTypes.end(), tensor.dtype);
-  if (type == kTypes.end()) {
-    const std::string message =
-        std::string("the tensor's dtype is ") + nb::str(object.attr("dtype")).c_str() +
-        "; it must be bool, an integer, float16, bfloat16, float32, float64, complex64 or "
-        "complex128";
-    throw nb::value_error(message.c_str());
+std::optional<int32_t> find_dtype(dlpack::DataType exported) {
+  const auto* const found = std::ranges::find(kTypes, exported);
+  if (found == kTypes.end()) return std::nullopt;
+  return static_cast<int32_t>(found - kTypes.begin());
+}
+
+dlpack::DataType type_to_export(int32_t dtype) {
+  const hvd_dtype_traits& traits = *hvd_traits_of(dtype);
+  if (dtype != HVD_BOOL && traits.kind != HVD_KIND_OPAQUE) {
+    return kTypes.at(static_cast<size_t>(dtype));
   }
+  // PyTorch 2.1 has no wider unsigned types.
+  return {traits.bytes == 1 ? unsigned_integer : signed_integer,
+          static_cast<uint8_t>(traits.bytes * 8), 1};
+}
+
+hvd_tensor view_of(const dlpack::Tensor& tensor, int32_t dtype) {
   constexpr int32_t kPinnedHost = 3;
-  return {.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+  // A view of a storage that has been freed may still have its offset.
+  auto* const base = static_cast<std::byte*>(tensor.data);
+  return {.data = base == nullptr ? nullptr : base + tensor.byte_offset,
           .shape = tensor.shape,
           .strides = tensor.strides,
           .ndim = tensor.ndim,
-          .dtype = static_cast<int32_t>(type - kTypes.begin()),
+          .dtype = dtype,
           .device_type = tensor.device_type == kPinnedHost ? HVD_CPU : tensor.device_type,
           .device_index = tensor.device_index,
           .stream = nullptr};
@@ -67,10 +77,11 @@ struct OwnedTensor {
 }  // namespace
 
 TensorReader::TensorReader(nb::object tensor_class, nb::object to_capsule,
-                           nb::object current_stream)
+                           nb::object current_stream, std::optional<nb::dict> dtypes)
     : tensor_class_(std::move(tensor_class)),
       to_capsule_(std::move(to_capsule)),
-      current_stream_(std::move(current_stream)) {
+      current_stream_(std::move(current_stream)),
+      dtypes_(std::move(dtypes)) {
   const nb::object table = nb::getattr(tensor_class_, dlpack::kExchangeAttribute, nb::none());
   if (PyCapsule_IsValid(table.ptr(), dlpack::kExchangeCapsuleName) == 0) return;
   const auto* api = static_cast<const dlpack::ExchangeApi*>(
@@ -80,8 +91,11 @@ TensorReader::TensorReader(nb::object tensor_class, nb::object to_capsule,
 }
 
 void* stream_from(const nb::object& current_stream, int32_t device_index) {
+  const nb::object stream = current_stream(device_index);
+  uintptr_t address = 0;
+  if (!nb::try_cast(stream, address)) raise_type_error("a stream", "an int", stream);
   // NOLINTNEXTLINE(performance-no-int-to-ptr): that is how Python holds a pointer.
-  return reinterpret_cast<void*>(nb::cast<uintptr_t>(current_stream(device_index)));
+  return reinterpret_cast<void*>(address);
 }
 
 hvd_tensor TensorReader::read(nb::handle object, std::vector<nb::object>& owners) const {
@@ -94,7 +108,11 @@ hvd_tensor TensorReader::read_memory(nb::handle object, std::vector<nb::object>&
   PyObject* const pointer = object.ptr();
   if (exchange_ != nullptr && is_tensor(object)) {
     dlpack::Tensor tensor{};
-    if (exchange_->view_of_object(pointer, &tensor) == 0) return view_of(tensor, object);
+    if (exchange_->view_of_object(pointer, &tensor) == 0) {
+      // PyTorch exports its integers of 1 to 7 bits as int8 and uint8.
+      const auto dtype = tensor.dtype.bits > 8 ? find_dtype(tensor.dtype) : std::nullopt;
+      return view_of(tensor, dtype ? *dtype : dtype_of(object, tensor.dtype));
+    }
     PyErr_Clear();
   } else if (PyBytes_Check(pointer)) {
     return view_of_bytes(PyBytes_AsString(pointer), PyBytes_Size(pointer), owners);
@@ -103,19 +121,31 @@ hvd_tensor TensorReader::read_memory(nb::handle object, std::vector<nb::object>&
   }
 
   nb::object capsule = to_capsule_(object);
-  const bool is_bool = nb::isinstance<nb::tuple>(capsule);
-  if (is_bool) capsule = nb::object(capsule[0]);
   const auto* const managed = static_cast<const dlpack::ManagedTensor*>(
       PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName));
   if (managed == nullptr) throw nb::python_error();
   owners.push_back(std::move(capsule));
-  hvd_tensor view = view_of(managed->tensor, object);
-  if (is_bool) view.dtype = HVD_BOOL;
-  return view;
+  return view_of(managed->tensor, dtype_of(object, managed->tensor.dtype));
+}
+
+int32_t TensorReader::dtype_of(nb::handle object, dlpack::DataType exported) const {
+  static PyObject* const kAttribute = PyUnicode_InternFromString("dtype");
+  if (!dtypes_) {
+    if (const auto dtype = find_dtype(exported)) return *dtype;
+  } else if (PyObject* const number =
+                 PyDict_GetItem(dtypes_->ptr(), nb::getattr(object, kAttribute).ptr())) {
+    const hvd_dtype_traits* const traits = hvd_traits_of(nb::cast<int32_t>(nb::handle(number)));
+    if (traits != nullptr && traits->bytes * 8 == exported.bits * exported.lanes) {
+      return traits->dtype;
+    }
+  }
+  const std::string message = "the tensor's dtype is " + text_of(nb::getattr(object, kAttribute)) +
+                              ", which horovod-ng does not know; view it as an integer type";
+  throw nb::value_error(message.c_str());
 }
 
 size_t element_bytes(const hvd_tensor& tensor) {
-  return kTypes.at(static_cast<size_t>(tensor.dtype)).bits / 8;
+  return static_cast<size_t>(hvd_traits_of(tensor.dtype)->bytes);
 }
 
 nb::object capsule_of(const hvd_tensor& output) {
@@ -126,11 +156,9 @@ nb::object capsule_of(const hvd_tensor& output) {
   std::exclusive_scan(
       owned->shape.rbegin(), owned->shape.rend(), owned->strides.rbegin(), int64_t{1},
       [](int64_t stride, int64_t size) { return stride * std::max<int64_t>(size, 1); });
-  const int32_t dtype = output.dtype == HVD_BOOL ? HVD_UINT8 : output.dtype;
   owned->managed = {
       .tensor = {output.data, output.device_type, output.device_index, output.ndim,
-                 kTypes.at(static_cast<size_t>(dtype)), owned->shape.data(), owned->strides.data(),
-                 0},
+                 type_to_export(output.dtype), owned->shape.data(), owned->strides.data(), 0},
       .context = owned.get(),
       .deleter = [](dlpack::ManagedTensor* self) {
         std::unique_ptr<OwnedTensor>(static_cast<OwnedTensor*>(self->context)).reset();

@@ -13,6 +13,7 @@ from horovod.common.constants import ALLTOALL
 from horovod.common.job import place
 from horovod.tensorflow import _gradients, _library, _xla
 from horovod.tensorflow._call import NAMES, Call
+from horovod.tensorflow._dtypes import as_sendable
 from horovod.tensorflow._internals import (
     current_graph,
     exempt_from_order,
@@ -37,7 +38,7 @@ def overlaps_ops() -> bool:
 
 def run(call: Call, tensors: Sequence[Any], splits: Any = None) -> list[Any]:
     """The results; after those of allgather and alltoall, how many rows came from each rank."""
-    tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
+    tensors = [as_sendable(tensor) for tensor in tensors]
     if not tensors:
         return []
     graph = current_graph()

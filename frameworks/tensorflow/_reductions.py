@@ -9,6 +9,7 @@ from horovod.common.arguments import check_compression
 from horovod.common.constants import ALLGATHER, WITHOUT_JOINED, Average, Sum
 from horovod.tensorflow import _ops
 from horovod.tensorflow._call import Call
+from horovod.tensorflow._dtypes import as_reducible
 
 
 def on_device(device: str) -> Any:
@@ -18,7 +19,7 @@ def on_device(device: str) -> Any:
 def reduce_dense(call: Call, tensors: Sequence[Any], compression: Any, device: str) -> list[Any]:
     check_compression(compression)
     with on_device(device):
-        pairs = [compression.compress(tf.convert_to_tensor(tensor)) for tensor in tensors]
+        pairs = [compression.compress(as_reducible(tensor)) for tensor in tensors]
         contexts = [context for _, context in pairs]
         results = _ops.run(call, [compressed for compressed, _ in pairs])
         return list(map(compression.decompress, results, contexts))
@@ -34,7 +35,8 @@ def reduce_sparse(call: Call, slices: Any, device: str) -> Any:
     with on_device(device):
         gather = Call(ALLGATHER, call.process_set, flags=WITHOUT_JOINED, key=call.key)
         indices = tf.convert_to_tensor(slices.indices)
-        values, all_indices, _ = _ops.run(gather, [slices.values, tf.cast(indices, tf.int64)])
+        parts = [as_reducible(slices.values), tf.cast(indices, tf.int64)]
+        values, all_indices, _ = _ops.run(gather, parts)
         scale = call.prescale * call.postscale
         if scale != 1:
             values = tf.cast(tf.cast(values, _wide(values.dtype)) * scale, values.dtype)

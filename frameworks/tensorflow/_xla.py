@@ -13,8 +13,10 @@ from horovod.common import process_sets
 from horovod.common.constants import ALLGATHER, ALLTOALL, REDUCESCATTER
 from horovod.tensorflow import _library
 from horovod.tensorflow._call import NAMES, Call
+from horovod.tensorflow._dtypes import BY_NAME
 from horovod.tensorflow._internals import call_xla_module, current_graph
 
+_FLOAT8_KINDS = "e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz"
 _ELEMENTS = {
     **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"ui{bits}" for bits in (8, 16, 32, 64)},
@@ -23,7 +25,12 @@ _ELEMENTS = {
     "bfloat16": "bf16",
     "complex64": "complex<f32>",
     "complex128": "complex<f64>",
+    **{f"float8_{kind}": f"f8{kind.upper()}" for kind in _FLOAT8_KINDS},
 }
+# What these are cast to for the call, since XLA packs the first two and has no name for the others.
+_CARRIERS = {
+    "int4": tf.int8, "uint4": tf.uint8, "qint8": tf.int8, "quint8": tf.uint8, "qint32": tf.int32,
+}  # fmt: skip
 
 # The name of each graph's last token. The tensor itself would keep its graph alive.
 _tokens: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
@@ -83,7 +90,13 @@ def _shape_from(argument: str, spec: tf.TensorSpec, name: str) -> str:
     return "\n".join(lines)
 
 
-def _module(call: Call, inputs: list[tf.TensorSpec], outputs: list[tf.TensorSpec]) -> str:
+def _quoted(data: bytes) -> str:
+    return '"' + "".join(f"\\{byte:02X}" for byte in data) + '"'
+
+
+def _module(
+    call: Call, dtypes: list[Any], inputs: list[tf.TensorSpec], outputs: list[tf.TensorSpec]
+) -> str:
     """It takes the inputs, and then a blank of each output, from which XLA learns what was not
     known of its shape when the function was traced."""
     arguments = [f"%a{index}" for index in range(len(inputs) + len(outputs))]
@@ -97,12 +110,15 @@ def _module(call: Call, inputs: list[tf.TensorSpec], outputs: list[tf.TensorSpec
         operands += shapes
         kinds += [tf.TensorSpec([len(spec.shape)], tf.int32) for spec in outputs]
     results = ", ".join(_types(outputs))
-    text = "".join(f"\\{byte:02X}" for byte in call.text())
+    config = f"call = {_quoted(call.text())}"
+    traits = [BY_NAME[dtype.name] for dtype in dtypes]
+    if any(one.is_opaque for one in traits):
+        config += f", dtypes = {_quoted(bytes(one.number for one in traits))}"
     return f"""module attributes {{jax.uses_shape_polymorphism = {str(bool(marks)).lower()}}} {{
         func.func public @main({declared}) -> ({results}) {{
           {" ".join(code)}
           %r:{len(outputs)} = stablehlo.custom_call @horovod_ng({", ".join(operands)}) {{ {marks}
-            api_version = 4 : i32, has_side_effect = true, backend_config = {{call = "{text}"}},
+            api_version = 4 : i32, has_side_effect = true, backend_config = {{{config}}},
             operand_layouts = [{_row_major(kinds)}], result_layouts = [{_row_major(outputs)}]
           }} : ({", ".join(_types(kinds))}) -> ({results})
           return {", ".join(f"%r#{index}" for index in range(len(outputs)))} : {results}
@@ -118,8 +134,8 @@ def _check(call: Call, tensors: list[Any], splits: Any) -> None:
     elif splits is not None:
         problem = "with splits, the shape of its result is not known"
     for tensor in tensors:
-        if tensor.dtype.name not in _ELEMENTS:
-            raise TypeError(f"a tensor of {tensor.dtype.name} cannot be sent; cast it first")
+        if tensor.dtype.name not in _ELEMENTS | _CARRIERS:
+            raise TypeError(f"XLA cannot send a tensor of {tensor.dtype.name}; {remedy}")
         if not problem and tensor.shape.rank is None:
             problem = "a tensor's number of dimensions must be known, as by tf.ensure_shape"
     if problem:
@@ -134,6 +150,8 @@ def _rows_of(tensor: Any) -> Any:
 
 def run(call: Call, tensors: list[Any], splits: Any) -> list[Any]:
     _check(call, tensors, splits)
+    dtypes = [tensor.dtype for tensor in tensors]
+    tensors = [tf.cast(one, _CARRIERS.get(one.dtype.name, one.dtype)) for one in tensors]
     members = process_sets.by_id(call.process_set)
     size, position = len(members.ranks), members.rank() or 0
     graph = current_graph()
@@ -153,9 +171,10 @@ def run(call: Call, tensors: list[Any], splits: Any) -> list[Any]:
     inputs, outputs = (
         [tf.TensorSpec(t.shape, t.dtype) for t in (*one, token)] for one in (tensors, blanks)
     )
-    module = _module(call, inputs, outputs)
+    module = _module(call, dtypes, inputs, outputs)
     *results, token = call_xla_module(module, [*tensors, token, *blanks, token], outputs)
     _tokens[graph] = token.name
+    results = list(map(tf.cast, results, dtypes))
     if call.collective in (ALLGATHER, ALLTOALL):
         shares = [own if call.collective == ALLGATHER else own // size for own in rows]
         results.append(tf.cast([[share] * size for share in shares], tf.int64))

@@ -7,6 +7,7 @@ import torch
 from horovod.common._core import Handle
 from horovod.common.constants import ALLGATHER, WITHOUT_JOINED, Average, Sum
 from horovod.common.process_sets import ProcessSet
+from horovod.torch._dtypes import check_reducible
 from horovod.torch._submit import Tensors, start
 from torch import Tensor
 
@@ -24,6 +25,7 @@ def start_sparse_allreduce(
         raise ValueError(f"tensor must be a sparse COO tensor, not {found}")
     if op not in (Average, Sum):
         raise ValueError(f"op is {op!r}; for a sparse tensor it must be Average or Sum")
+    check_reducible(tensor)
     merged = tensor.detach().coalesce()
     shape, dtype = merged.shape, merged.dtype
     # Holds no values. Its shape makes the ranks compare the tensor's shape and the op.

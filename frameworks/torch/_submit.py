@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from horovod.common import _core
+from horovod.common import _core, collectives
 from horovod.common._core import Handle
 from horovod.common.constants import ALLREDUCE, BROADCAST
 from horovod.common.process_sets import ProcessSet
 from horovod.torch import _gpu
+from horovod.torch._dtypes import NUMBERS, OPAQUE, as_integers, reduce_for_pickle, typed
 from horovod.torch._internals import current_stream, from_capsule, mark_written
 from torch import Tensor
 from torch.utils import dlpack
@@ -16,29 +17,36 @@ from torch.utils import dlpack
 Tensors = tuple[Tensor, ...]
 
 
-def check_tensor(tensor: object) -> None:
+def check_tensor(tensor: object, what: str = "the tensor") -> None:
     """Raises the reason that `tensor` cannot be sent, if there is one."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise ValueError(
-            f"the tensor's layout is {'nested' if tensor.is_nested else tensor.layout}; it must be "
+            f"{what}'s layout is {'nested' if tensor.is_nested else tensor.layout}; it must be "
             "dense (a sparse tensor can be reduced with sparse_allreduce_async)"
         )
-    if tensor.is_quantized:
-        raise ValueError(f"the tensor is quantized, as {tensor.dtype}; dequantize it first")
+    if tensor.dtype not in NUMBERS:
+        raise ValueError(
+            f"{what} is quantized, as {tensor.dtype}; dequantize it first"
+            if tensor.is_quantized
+            else f"{what}'s dtype is {tensor.dtype}, which cannot be sent; view it as integers"
+        )
     if tensor.is_meta:
-        raise ValueError("the tensor is on the meta device, so it has no values to send")
+        raise ValueError(f"{what} is on the meta device, so it has no values to send")
 
 
 def _to_capsule(tensor: Tensor) -> object:
     check_tensor(tensor)
-    if tensor.dtype is torch.bool:
-        return dlpack.to_dlpack(tensor.view(torch.uint8)), True
+    # Some version of PyTorch's DLPack refuses each of these.
+    if tensor.dtype is torch.bool or tensor.dtype in OPAQUE:
+        tensor = as_integers(tensor.conj() if tensor.is_conj() else tensor)  # The same memory.
     return dlpack.to_dlpack(tensor)
 
 
-_bridge = _core.Bridge(Tensor, _to_capsule, current_stream)
+collectives.pickle_reducers[Tensor] = reduce_for_pickle
+
+_bridge = _core.Bridge(Tensor, _to_capsule, current_stream, NUMBERS)
 submit = _bridge.submit
 fingerprint = _bridge.fingerprint
 
@@ -65,8 +73,7 @@ def _take_outputs(
             outputs.append(torch.empty(handle.output_shape(index), dtype=dtype, device=gpu))
             handle.move_output(index, outputs[-1].data_ptr())
             continue
-        output = from_capsule(handle.take_capsule(index))
-        outputs.append(output if output.dtype is dtype else output.view(dtype).data)
+        outputs.append(typed(from_capsule(handle.take_capsule(index)), dtype))
     return tuple(outputs)
 
 

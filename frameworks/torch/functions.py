@@ -10,9 +10,10 @@ from horovod.common.collectives import allgather_object, broadcast_object, requi
 from horovod.common.constants import BROADCAST, WAIT_FOLLOWS
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.replicas import Replica, compare_replicas
+from horovod.torch._dtypes import copyable
 from horovod.torch._optim.checksums import checksum
 from horovod.torch._optim.sharding import local_class_of, sharding_of
-from horovod.torch._submit import Tensors, start
+from horovod.torch._submit import Tensors, check_tensor, start
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -72,6 +73,8 @@ def broadcast_parameters(
     # By name, since a script may have built its dict or list in another order on each rank.
     entries = sorted(_read_parameters(params), key=lambda entry: str(entry[0]))
     name = "broadcast_parameters"
+    for key, tensor in entries:
+        check_tensor(tensor, f"{name}: {key!r}")
     require_same([describe_tensor(*entry) for entry in entries], name, name, process_set)
     _broadcast_all(tuple(tensor for _, tensor in entries), root_rank, name, process_set)
 
@@ -93,16 +96,17 @@ def check_replicas(
             for name, value in model.state_dict().items()
             if isinstance(value, Tensor) and name.rpartition(".")[2] not in local
         }
-    tensors = [
-        Replica(str(name), describe_tensor(name, tensor), _hash_values(tensor))
-        for name, tensor in _read_parameters(model)
-    ]
+    tensors = []
+    for name, tensor in _read_parameters(model):
+        if tensor.is_nested or tensor.is_meta:
+            check_tensor(tensor, f"check_replicas: {name!r}")
+        tensors.append(Replica(str(name), describe_tensor(name, tensor), _hash_values(tensor)))
     compare_replicas(tensors, process_set)
 
 
 def _hash_values(tensor: Tensor) -> int:
     """The same whatever its device and strides."""
-    values = tensor.detach().cpu()
+    values = (copyable(tensor) if tensor.layout is torch.strided else tensor).detach().cpu()
     values = values.dequantize() if values.is_quantized else values
     if not values.is_sparse:
         flat = values.to_dense().resolve_conj().resolve_neg().contiguous()

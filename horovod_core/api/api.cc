@@ -216,6 +216,10 @@ hvd_status hvd_get_process_set(int32_t id, int32_t* size, int32_t* position) {
   });
 }
 
+const hvd_dtype_traits* hvd_traits_of(int32_t dtype) {
+  return is_dtype(dtype) ? &traits_of(static_cast<DType>(dtype)) : nullptr;
+}
+
 hvd_status hvd_current_gpu(int32_t* device_index) {
   return guarded(
       [&] { required(device_index, "device_index") = load_cuda().plugin->current_gpu(); });

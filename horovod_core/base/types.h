@@ -1,3 +1,4 @@
+// The CUDA kernels include this, so it must be C++17.
 #pragma once
 
 #include <horovod/horovod.h>
@@ -5,11 +6,14 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <string_view>
 
 namespace hvd {
 
-// The values of these three are the C API's.
+// The values of these three are the C API's, so a new one goes at the end, and their order means
+// nothing: ask the tables below. A DType may also be one of the C API's opaque types, which no code
+// needs to name.
 enum class DType : uint8_t {
   boolean,
   int8,
@@ -44,26 +48,120 @@ static_assert(static_cast<int>(DType::complex128) == HVD_COMPLEX128);
 static_assert(static_cast<int>(ReduceOp::product) == HVD_PRODUCT);
 static_assert(static_cast<int>(Collective::join) == HVD_JOIN);
 
-inline constexpr std::array<std::string_view, 15> kDTypeNames = {
-    "bool",   "int8",    "int16",    "int32",   "int64",   "uint8",     "uint16",    "uint32",
-    "uint64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"};
-inline constexpr std::array<uint8_t, 15> kDTypeSizes = {1, 1, 2, 4, 8, 1, 2, 4,
-                                                        8, 2, 2, 4, 8, 8, 16};
+inline constexpr hvd_dtype_traits kDTypes[] = {
+    {HVD_BOOL, "bool", 1, HVD_KIND_INTEGER},
+    {HVD_INT8, "int8", 1, HVD_KIND_INTEGER},
+    {HVD_INT16, "int16", 2, HVD_KIND_INTEGER},
+    {HVD_INT32, "int32", 4, HVD_KIND_INTEGER},
+    {HVD_INT64, "int64", 8, HVD_KIND_INTEGER},
+    {HVD_UINT8, "uint8", 1, HVD_KIND_INTEGER},
+    {HVD_UINT16, "uint16", 2, HVD_KIND_INTEGER},
+    {HVD_UINT32, "uint32", 4, HVD_KIND_INTEGER},
+    {HVD_UINT64, "uint64", 8, HVD_KIND_INTEGER},
+    {HVD_FLOAT16, "float16", 2, HVD_KIND_FLOAT},
+    {HVD_BFLOAT16, "bfloat16", 2, HVD_KIND_FLOAT},
+    {HVD_FLOAT32, "float32", 4, HVD_KIND_FLOAT},
+    {HVD_FLOAT64, "float64", 8, HVD_KIND_FLOAT},
+    {HVD_COMPLEX64, "complex64", 8, HVD_KIND_COMPLEX},
+    {HVD_COMPLEX128, "complex128", 16, HVD_KIND_COMPLEX},
+    {HVD_COMPLEX32, "complex32", 4, HVD_KIND_OPAQUE},
+    {HVD_BCOMPLEX32, "bcomplex32", 4, HVD_KIND_OPAQUE},
+    {HVD_FLOAT8_E4M3FN, "float8_e4m3fn", 1, HVD_KIND_OPAQUE},
+    {HVD_FLOAT8_E4M3FNUZ, "float8_e4m3fnuz", 1, HVD_KIND_OPAQUE},
+    {HVD_FLOAT8_E4M3B11FNUZ, "float8_e4m3b11fnuz", 1, HVD_KIND_OPAQUE},
+    {HVD_FLOAT8_E5M2, "float8_e5m2", 1, HVD_KIND_OPAQUE},
+    {HVD_FLOAT8_E5M2FNUZ, "float8_e5m2fnuz", 1, HVD_KIND_OPAQUE},
+    {HVD_FLOAT8_E5M3FNU, "float8_e5m3fnu", 1, HVD_KIND_OPAQUE},
+    {HVD_FLOAT8_E8M0FNU, "float8_e8m0fnu", 1, HVD_KIND_OPAQUE},
+    {HVD_FLOAT4_E2M1FN, "float4_e2m1fn", 1, HVD_KIND_OPAQUE},
+    {HVD_FLOAT4_E2M1FN_X2, "float4_e2m1fn_x2", 1, HVD_KIND_OPAQUE},
+    {HVD_INT1, "int1", 1, HVD_KIND_OPAQUE},
+    {HVD_INT2, "int2", 1, HVD_KIND_OPAQUE},
+    {HVD_INT3, "int3", 1, HVD_KIND_OPAQUE},
+    {HVD_INT4, "int4", 1, HVD_KIND_OPAQUE},
+    {HVD_INT5, "int5", 1, HVD_KIND_OPAQUE},
+    {HVD_INT6, "int6", 1, HVD_KIND_OPAQUE},
+    {HVD_INT7, "int7", 1, HVD_KIND_OPAQUE},
+    {HVD_UINT1, "uint1", 1, HVD_KIND_OPAQUE},
+    {HVD_UINT2, "uint2", 1, HVD_KIND_OPAQUE},
+    {HVD_UINT3, "uint3", 1, HVD_KIND_OPAQUE},
+    {HVD_UINT4, "uint4", 1, HVD_KIND_OPAQUE},
+    {HVD_UINT5, "uint5", 1, HVD_KIND_OPAQUE},
+    {HVD_UINT6, "uint6", 1, HVD_KIND_OPAQUE},
+    {HVD_UINT7, "uint7", 1, HVD_KIND_OPAQUE},
+    {HVD_BITS1X8, "bits1x8", 1, HVD_KIND_OPAQUE},
+    {HVD_BITS2X4, "bits2x4", 1, HVD_KIND_OPAQUE},
+    {HVD_BITS4X2, "bits4x2", 1, HVD_KIND_OPAQUE},
+    {HVD_BITS8, "bits8", 1, HVD_KIND_OPAQUE},
+    {HVD_BITS16, "bits16", 2, HVD_KIND_OPAQUE},
+    {HVD_QINT8, "qint8", 1, HVD_KIND_OPAQUE},
+    {HVD_QINT16, "qint16", 2, HVD_KIND_OPAQUE},
+    {HVD_QINT32, "qint32", 4, HVD_KIND_OPAQUE},
+    {HVD_QUINT8, "quint8", 1, HVD_KIND_OPAQUE},
+    {HVD_QUINT16, "quint16", 2, HVD_KIND_OPAQUE},
+};
+static_assert([] {
+  int32_t row = 0;
+  for (const hvd_dtype_traits& traits : kDTypes) {
+    if (traits.dtype != row++) return false;
+  }
+  return true;
+}());
+
 inline constexpr std::array<std::string_view, 6> kReduceOpNames = {"Average", "Sum", "Adasum",
                                                                    "Min",     "Max", "Product"};
-inline constexpr std::array<std::string_view, 9> kCollectiveNames = {
-    "allreduce", "allgather", "broadcast",       "alltoall",          "reducescatter",
-    "barrier",   "join",      "add_process_set", "remove_process_set"};
 
-constexpr size_t size_of(DType dtype) { return kDTypeSizes[static_cast<size_t>(dtype)]; }
-constexpr std::string_view name_of(DType dtype) { return kDTypeNames[static_cast<size_t>(dtype)]; }
-constexpr std::string_view name_of(ReduceOp op) { return kReduceOpNames[static_cast<size_t>(op)]; }
-constexpr std::string_view name_of(Collective collective) {
-  return kCollectiveNames[static_cast<size_t>(collective)];
+struct CollectiveTraits {
+  enum Flag : uint8_t {
+    moves_data = 1,
+    reduces = 2,
+    is_ragged = 4,    // The first dimension may differ between ranks.
+    keeps_shape = 8,  // The result has the input's shape, and so goes into the caller's memory.
+    changes_process_sets = 16,
+  };
+  std::string_view name;
+  int flags;
+};
+
+inline constexpr CollectiveTraits kCollectives[] = {
+    {"allreduce",
+     CollectiveTraits::moves_data | CollectiveTraits::reduces | CollectiveTraits::keeps_shape},
+    {"allgather", CollectiveTraits::moves_data | CollectiveTraits::is_ragged},
+    {"broadcast", CollectiveTraits::moves_data | CollectiveTraits::keeps_shape},
+    {"alltoall", CollectiveTraits::moves_data | CollectiveTraits::is_ragged},
+    {"reducescatter", CollectiveTraits::moves_data | CollectiveTraits::reduces},
+    {"barrier", 0},
+    {"join", 0},
+    {"add_process_set", CollectiveTraits::changes_process_sets},
+    {"remove_process_set", CollectiveTraits::changes_process_sets},
+};
+
+// Whether a number that comes from a caller or from another rank has a row in its table.
+constexpr bool is_dtype(int64_t number) {
+  return static_cast<uint64_t>(number) < std::size(kDTypes);
+}
+constexpr bool is_reduce_op(int64_t number) {
+  return static_cast<uint64_t>(number) < kReduceOpNames.size();
+}
+constexpr bool is_collective(int64_t number) {
+  return static_cast<uint64_t>(number) < std::size(kCollectives);
 }
 
-constexpr bool is_integral(DType dtype) { return dtype < DType::float16; }
-constexpr bool is_complex(DType dtype) { return dtype >= DType::complex64; }
+constexpr const hvd_dtype_traits& traits_of(DType dtype) {
+  return kDTypes[static_cast<size_t>(dtype)];
+}
+constexpr const CollectiveTraits& traits_of(Collective collective) {
+  return kCollectives[static_cast<size_t>(collective)];
+}
+
+constexpr std::string_view name_of(DType dtype) { return traits_of(dtype).name; }
+constexpr std::string_view name_of(ReduceOp op) { return kReduceOpNames[static_cast<size_t>(op)]; }
+constexpr std::string_view name_of(Collective collective) { return traits_of(collective).name; }
+
+constexpr size_t size_of(DType dtype) { return static_cast<size_t>(traits_of(dtype).bytes); }
+constexpr bool is_integral(DType dtype) { return traits_of(dtype).kind == HVD_KIND_INTEGER; }
+constexpr bool is_complex(DType dtype) { return traits_of(dtype).kind == HVD_KIND_COMPLEX; }
+constexpr bool is_opaque(DType dtype) { return traits_of(dtype).kind == HVD_KIND_OPAQUE; }
 
 // The type of a complex number's two parts. Any other type is its own.
 constexpr DType real_part_of(DType dtype) {
@@ -71,19 +169,23 @@ constexpr DType real_part_of(DType dtype) {
   return dtype == DType::complex128 ? DType::float64 : dtype;
 }
 
+constexpr bool has_flag(Collective collective, CollectiveTraits::Flag flag) {
+  return (traits_of(collective).flags & flag) != 0;
+}
+constexpr bool moves_data(Collective collective) {
+  return has_flag(collective, CollectiveTraits::moves_data);
+}
 constexpr bool reduces(Collective collective) {
-  return collective == Collective::allreduce || collective == Collective::reducescatter;
+  return has_flag(collective, CollectiveTraits::reduces);
 }
-constexpr bool moves_data(Collective collective) { return collective < Collective::barrier; }
-
-// Whether the first dimension may differ between ranks.
 constexpr bool is_ragged(Collective collective) {
-  return collective == Collective::allgather || collective == Collective::alltoall;
+  return has_flag(collective, CollectiveTraits::is_ragged);
 }
-
-// Whether the result has the input's shape, and so goes into the caller's memory.
 constexpr bool keeps_shape(Collective collective) {
-  return collective == Collective::allreduce || collective == Collective::broadcast;
+  return has_flag(collective, CollectiveTraits::keeps_shape);
+}
+constexpr bool changes_process_sets(Collective collective) {
+  return has_flag(collective, CollectiveTraits::changes_process_sets);
 }
 
 // Two lines of 64 bytes, which x86 prefetches as a pair; one line on some Arm cores.

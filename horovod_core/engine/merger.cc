@@ -25,10 +25,10 @@ void Merger::add(int sender, std::string_view message) {
     } else if (type != RecordType::announce) {
       prompt_ages_ == 0 ? set_blocked() : pass_behind_all();
     } else if (const Collective collective = record_.announcement().signature.call.collective;
-               collective < Collective::join) {
-      announce();
+               collective == Collective::join) {
+      join();
     } else {
-      collective == Collective::join ? join() : change_process_sets();
+      changes_process_sets(collective) ? change_process_sets() : announce();
     }
   }
 }
@@ -168,7 +168,7 @@ void Merger::settle(std::span<const Decision> decisions) {
   for (const Decision& decision : decisions) {
     const Collective collective = decision.signature.call.collective;
     if (collective == Collective::join) joined_.erase(decision.senders);
-    if (collective > Collective::join) changing_sets_.erase(decision.senders);
+    if (changes_process_sets(collective)) changing_sets_.erase(decision.senders);
     if (collective == Collective::remove_process_set) members_.erase(decision.value);
     if (decision.outcome.status == Status::withdrawn) prompt_ages_ = kPromptAges;
     const auto found = entries_.find(decision.key);

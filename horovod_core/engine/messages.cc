@@ -62,7 +62,11 @@ bool RecordReader::next() {
   key_ = reader_.text();
   if (type_ != RecordType::leave && !is_valid_key(key_)) throw_malformed("a record's key");
   if (type_ == RecordType::announce) {
-    announcement_.signature.call = reader_.value<Call>();
+    const Call& call = announcement_.signature.call = reader_.value<Call>();
+    if (!is_collective(static_cast<int>(call.collective)) ||
+        !is_reduce_op(static_cast<int>(call.op))) {
+      throw_malformed("an unknown collective or op");
+    }
     reader_.values(announcement_.signature.words);
     reader_.values(announcement_.rows);
     announcement_.layout = reader_.value<uint64_t>();

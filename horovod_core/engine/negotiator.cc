@@ -31,7 +31,7 @@ void check_sizes(const Announcement& announcement, const Members& members, int w
   const size_t tensors = announcement.signature.checked_count();
   const Call& call = announcement.signature.call;
   const bool needs_one =
-      call.collective == Collective::alltoall || call.collective > Collective::join;
+      call.collective == Collective::alltoall || changes_process_sets(call.collective);
   if (announcement.rows.size() != row_columns(announcement.signature) ||
       (needs_one && tensors != 1) ||
       (call.collective == Collective::broadcast && !is_member(members, call.root)) ||

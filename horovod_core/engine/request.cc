@@ -8,7 +8,7 @@ namespace hvd {
 namespace {
 
 TensorSpec read_tensor(const hvd_tensor& tensor) {
-  if (tensor.dtype < 0 || tensor.dtype > HVD_COMPLEX128) {
+  if (!is_dtype(tensor.dtype)) {
     throw_invalid("dtype is ", tensor.dtype, ", which is not a hvd_dtype");
   }
   if (tensor.device_type != HVD_CPU && tensor.device_type != HVD_CUDA) {
@@ -54,7 +54,7 @@ Call read_call(const hvd_request& request, const Members& members) {
   }
   if (!reduces(call.collective)) return call;
 
-  if (request.op < 0 || request.op > HVD_PRODUCT) {
+  if (!is_reduce_op(request.op)) {
     throw_invalid("op is ", request.op, "; it must be Average, Sum, Adasum, Min, Max or Product");
   }
   if (request.op == HVD_ADASUM && call.collective != Collective::allreduce) {
@@ -71,6 +71,10 @@ Call read_call(const hvd_request& request, const Members& members) {
 }
 
 void check_arithmetic(const Call& call, DType dtype) {
+  if (is_opaque(dtype)) {
+    throw_invalid("a tensor of ", name_of(dtype), " cannot be reduced, only broadcast, gathered ",
+                  "or exchanged; cast it to a wider type first");
+  }
   if (is_complex(dtype) && (call.op == ReduceOp::min || call.op == ReduceOp::max)) {
     throw_invalid("op is ", name_of(call.op), ", but ", name_of(dtype),
                   " has no order; use Average, Sum or Product");
@@ -162,7 +166,8 @@ void refuse(const hvd_request& request, const Error& reason) {
 }
 
 void receive_request(const hvd_request& request, Operation& operation) {
-  if (request.collective < 0 || request.collective > HVD_JOIN) {
+  if (!is_collective(request.collective) ||
+      changes_process_sets(static_cast<Collective>(request.collective))) {
     throw_invalid("collective is ", request.collective, ", which is not a hvd_collective");
   }
   operation.collective = static_cast<Collective>(request.collective);
@@ -190,7 +195,7 @@ void read_request(const hvd_request& request, const Members& members, Operation&
   for (size_t i = 0; i < operation.tensors.size(); ++i) {
     const hvd_tensor& input = request.inputs[i];
     TensorSpec spec = read_tensor(input);
-    check_arithmetic(call, spec.dtype);
+    if (reduces(call.collective)) check_arithmetic(call, spec.dtype);
     LocalTensor& local = operation.tensors[i];
     local.input = static_cast<std::byte*>(input.data);
     local.input_bytes = spec.bytes();

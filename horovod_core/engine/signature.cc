@@ -65,14 +65,12 @@ std::vector<TensorSpec> Signature::tensors() const {
 }
 
 size_t Signature::checked_count() const {
-  if (call.collective > Collective::remove_process_set || call.op > ReduceOp::product) {
-    throw_malformed("an unknown collective or op");
-  }
   const uint64_t least_ndim = keeps_shape(call.collective) ? 0 : 1;
   size_t count = 0;
   for (size_t at = 0; at < words.size(); ++count) {
     const size_t left = words.size() - at;
-    if (left < 3 || static_cast<uint64_t>(words[at]) >= kDTypeNames.size()) {
+    if (left < 3 || !is_dtype(words[at]) ||
+        (reduces(call.collective) && is_opaque(static_cast<DType>(words[at])))) {
       throw_malformed("a tensor's type");
     }
     const auto ndim = static_cast<uint64_t>(words[at + 2]);

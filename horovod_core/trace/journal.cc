@@ -70,7 +70,7 @@ struct JournalLine {
   }
   [[nodiscard]] std::string describe() const {
     const std::string text = key.get();
-    const bool is_sound = collective <= Collective::remove_process_set && is_valid_key(text);
+    const bool is_sound = is_collective(static_cast<int>(collective)) && is_valid_key(text);
     return is_sound ? hvd::describe(collective, text) : "";
   }
 };

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <horovod/horovod.hpp>
+#include <numeric>
 
 namespace {
 
@@ -75,6 +76,30 @@ TEST_F(WorldOfOne, WritesToAnOfferOnlyIfItFitsAndLiesApart) {
   }
 }
 
+TEST_F(WorldOfOne, MovesEveryTypeAndReducesAllButTheOpaqueOnes) {
+  std::vector<uint8_t> bytes(48);
+  std::iota(bytes.begin(), bytes.end(), uint8_t{0});
+  tensor.data = bytes.data();
+  for (tensor.dtype = 0; const auto* const traits = hvd_traits_of(tensor.dtype); ++tensor.dtype) {
+    SCOPED_TRACE(traits->name);
+    request.collective = HVD_ALLGATHER;
+    const horovod::Handle handle(request);
+    handle.wait();
+    std::vector<uint8_t> gathered(2 * static_cast<size_t>(traits->bytes));
+    ASSERT_EQ(hvd_move_output(handle.get(), 0, gathered.data(), nullptr), HVD_OK);
+    EXPECT_EQ(gathered.back(), 3 * traits->bytes - 1);  // The last byte of the third element.
+    for (const int collective : {HVD_ALLREDUCE, HVD_REDUCESCATTER}) {
+      request.collective = collective;
+      if (traits->kind != HVD_KIND_OPAQUE) continue;
+      EXPECT_THAT(refusal(), HasSubstr(std::string(traits->name) + " cannot be reduced"));
+    }
+    if (traits->kind != HVD_KIND_OPAQUE) horovod::Handle(request).wait();
+  }
+  EXPECT_EQ(tensor.dtype, HVD_QUINT16 + 1);
+  EXPECT_EQ(hvd_traits_of(-1), nullptr);
+  EXPECT_STREQ(hvd_traits_of(HVD_FLOAT8_E5M2)->name, "float8_e5m2");
+}
+
 TEST_F(WorldOfOne, NamesWhatIsWrongWithARequest) {
   tensor.data = nullptr;
   EXPECT_THAT(refusal(), HasSubstr("no memory"));
@@ -86,6 +111,8 @@ TEST_F(WorldOfOne, NamesWhatIsWrongWithARequest) {
   EXPECT_THAT(refusal(), HasSubstr("dtype is 99"));
   request.process_set = 5;
   EXPECT_THAT(refusal(), HasSubstr("no process set 5"));
+  request.collective = HVD_JOIN + 1;  // The engine has a collective of this number.
+  EXPECT_THAT(refusal(), HasSubstr("collective is 7"));
   request.collective = 99;
   EXPECT_THAT(refusal(), HasSubstr("collective is 99"));
   request.struct_size = 0;

@@ -18,7 +18,7 @@ inline std::string announcing(const Key& key, Call call = {.collective = Collect
                               DType dtype = DType::float32) {
   Announcement announcement;
   announcement.signature.call = call;
-  if (moves_data(call.collective) || call.collective > Collective::join) {
+  if (moves_data(call.collective) || changes_process_sets(call.collective)) {
     announcement.signature.add_tensor({dtype, HVD_CPU, shape});
   }
   std::string message;

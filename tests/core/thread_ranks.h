@@ -143,7 +143,7 @@ std::shared_ptr<Operation> start(Engine& engine, hvd_collective collective,
   const hvd_tensor tensor{values.data(), &count, nullptr, 1, HVD_INT32, HVD_CPU, 0, nullptr};
   hvd_request request = hvd_request_defaults(collective);
   request.inputs = &tensor;
-  request.tensor_count = collective < HVD_BARRIER ? 1 : 0;
+  request.tensor_count = moves_data(static_cast<Collective>(collective)) ? 1 : 0;
   request.op = HVD_SUM;
   adjust(request);
   auto operation = std::make_shared<Operation>();

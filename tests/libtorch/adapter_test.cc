@@ -1,5 +1,5 @@
 // Runs on every rank of a job.
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 #include <torch/nn/modules/container/modulelist.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/lbfgs.h>
@@ -8,6 +8,9 @@
 #include <horovod/torch.hpp>
 
 namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
 
 class Adapter : public testing::Test {
  protected:
@@ -32,6 +35,48 @@ TEST_F(Adapter, Collectives) {
   }
 }
 
+std::string error_of(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const horovod::Exception& error) {
+    return error.what();
+  }
+  return "";
+}
+
+TEST_F(Adapter, EveryTypeIsMovedAndIsReducedOrNamed) {
+  for (int number = 0; number < static_cast<int>(at::ScalarType::Undefined); ++number) {
+    const auto dtype = static_cast<at::ScalarType>(number);
+    SCOPED_TRACE(c10::toString(dtype));
+    const auto width = static_cast<int64_t>(c10::elementSize(dtype));
+    // LibTorch can copy and compare only some types, so the test does that with bytes.
+    const at::Tensor all = at::arange(size * size * 2 * width)
+                               .remainder(dtype == at::kBool ? 2 : 61)
+                               .to(at::kByte)
+                               .view({size, size, 2 * width});
+    const at::Tensor mine = all[rank].view(dtype).narrow(1, 1, 1);
+    const at::Tensor expected = all.narrow(2, width, width);
+    if (c10::isQIntType(dtype)) {
+      EXPECT_THAT(error_of([&] { horovod::allgather(mine); }), HasSubstr(c10::toString(dtype)));
+      continue;
+    }
+    EXPECT_EQ(horovod::allgather(mine).scalar_type(), dtype);
+    EXPECT_TRUE(horovod::allgather(mine).view(at::kByte).equal(expected.flatten(0, 1)));
+    EXPECT_TRUE(horovod::broadcast(mine, 1).view(at::kByte).equal(expected[1]));
+    EXPECT_TRUE(horovod::alltoall(mine).view(at::kByte).equal(expected.select(1, rank)));
+    const hvd_dtype_traits& traits = *hvd_traits_of(horovod::detail::dtype_of(mine));
+    const std::string refusal = error_of([&] { horovod::allreduce(mine, HVD_SUM); });
+    if (traits.kind == HVD_KIND_OPAQUE) {
+      EXPECT_THAT(refusal, HasSubstr(std::string(traits.name) + " cannot be reduced"));
+    } else {
+      EXPECT_EQ(refusal, "");
+    }
+  }
+  const at::Tensor odd = at::zeros(1, at::kByte).view(rank == 0 ? at::kFloat8_e5m2 : at::kByte);
+  EXPECT_THAT(error_of([&] { horovod::broadcast(odd, 0); }),
+              AllOf(HasSubstr("sent float8_e5m2[1]"), HasSubstr("sent uint8[1]")));
+}
+
 TEST_F(Adapter, NamedWorkInAnyOrderAndSplits) {
   const std::vector<std::string> names = {"a", "b"};
   horovod::Work first = horovod::allreduce_async(at::ones(1), HVD_SUM, {names[rank % 2]});
@@ -47,6 +92,12 @@ TEST_F(Adapter, NamedWorkInAnyOrderAndSplits) {
 
 TEST_F(Adapter, AMismatchThrowsOnEveryRank) {
   EXPECT_THROW(horovod::allreduce(at::ones(rank + 1)), horovod::Exception);
+  const at::Tensor ones = at::ones({2, 2});
+  for (const at::Tensor& odd : {at::Tensor(), ones.to_sparse(), ones.to(at::kMeta),
+                                at::quantize_per_tensor(ones, 1, 0, at::kQInt8),
+                                at::_nested_tensor_from_tensor_list({ones})}) {
+    EXPECT_THROW(horovod::allgather(odd), horovod::Exception);
+  }
   EXPECT_THROW(horovod::allreduce(at::Tensor()), horovod::Exception);
 }
 

@@ -20,7 +20,7 @@ def build(tmp_path_factory):
 def test_the_adapter(build, size):
     done = horovodrun("-np", size, build / "adapter_test")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("[  PASSED  ] 4 tests") == size
+    assert done.stdout.count("[  PASSED  ] 5 tests") == size
 
 
 def test_the_example_trains(build):

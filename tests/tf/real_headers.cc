@@ -1,4 +1,19 @@
 // Compiles only if our declarations agree with TensorFlow's and XLA's own.
+#include <algorithm>
+
+#include "call.h"
+
+// Whether a table has the first hvd_dtypes, under these numbers. The tests of collectives
+// check the opaque types, which older headers lack.
+constexpr bool agrees(std::span<const hvd::tensorflow::TypeNumber> table,
+                      std::span<const int> numbers) {
+  int ours = 0;
+  return std::ranges::all_of(numbers, [&](int theirs) {
+    const auto row = std::ranges::find(table, theirs, &hvd::tensorflow::TypeNumber::theirs);
+    return row != table.end() && row->ours == ours++;
+  });
+}
+
 #if __has_include("tensorflow/c/kernels.h")
 // clang-format off
 #include "tensorflow/c/kernels.h"
@@ -10,7 +25,7 @@
 constexpr std::array<int, 15> kInTensorFlow{
     TF_BOOL,   TF_INT8, TF_INT16,    TF_INT32, TF_INT64,  TF_UINT8,     TF_UINT16,    TF_UINT32,
     TF_UINT64, TF_HALF, TF_BFLOAT16, TF_FLOAT, TF_DOUBLE, TF_COMPLEX64, TF_COMPLEX128};
-static_assert(hvd::tensorflow::kDataTypes == kInTensorFlow);
+static_assert(agrees(hvd::tensorflow::kDataTypes, kInTensorFlow));
 #elif defined(NEEDS_TENSORFLOW)
 #error "TensorFlow's headers are missing"
 #endif
@@ -47,5 +62,5 @@ constexpr std::array<int, 15> kInXla{
     XLA_FFI_DataType_S64,  XLA_FFI_DataType_U8,  XLA_FFI_DataType_U16,  XLA_FFI_DataType_U32,
     XLA_FFI_DataType_U64,  XLA_FFI_DataType_F16, XLA_FFI_DataType_BF16, XLA_FFI_DataType_F32,
     XLA_FFI_DataType_F64,  XLA_FFI_DataType_C64, XLA_FFI_DataType_C128};
-static_assert(hvd::xla::kDataTypes == kInXla);
+static_assert(agrees(hvd::xla::kDataTypes, kInXla));
 #endif

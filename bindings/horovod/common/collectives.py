@@ -1,5 +1,6 @@
 """The collectives that need no framework: on handles, on nothing, and on Python objects."""
 
+import io
 import pickle
 import struct
 import warnings
@@ -96,10 +97,21 @@ def join(device: int = -1) -> int:
     return last
 
 
+# By exact class: what an adapter does in place of an object's own `__reduce_ex__`. Each may decline
+# an object by returning NotImplemented.
+pickle_reducers: dict[type, Callable[[Any], Any]] = {}
+
+
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    def reducer_override(self, obj: object) -> Any:
+        return pickle_reducers.get(type(obj), super().reducer_override)(obj)
+
+
 def _dumps(obj: object) -> tuple[bytes, Exception | None]:
     # The other ranks are on their way to the collective, so an error is raised only after it.
     try:
-        return cloudpickle.dumps(obj), None
+        _Pickler(file := io.BytesIO()).dump(obj)
+        return file.getvalue(), None
     except Exception as error:
         return b"", error
 

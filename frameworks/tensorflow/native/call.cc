@@ -42,12 +42,12 @@ hvd_request Call::request(std::span<const hvd_tensor> inputs,
   return request;
 }
 
-int32_t find_dtype(std::span<const int> numbers, int number) {
-  const auto found = std::ranges::find(numbers, number);
+int32_t find_dtype(std::span<const TypeNumber> numbers, int number) {
+  const auto found = std::ranges::find(numbers, number, &TypeNumber::theirs);
   if (found == numbers.end()) {
     throw horovod::Exception(HVD_INVALID_ARGUMENT, "a tensor's type cannot be sent; cast it first");
   }
-  return static_cast<int32_t>(found - numbers.begin());
+  return found->ours;
 }
 
 int code_of(const std::exception& error) {

@@ -31,8 +31,13 @@ struct Call {
   std::string key;       // The rest of the text. Empty means unnamed.
 };
 
-// `numbers` gives a library's own number for each hvd_dtype.
-int32_t find_dtype(std::span<const int> numbers, int number);
+// A library's own number for a type, and ours.
+struct TypeNumber {
+  int theirs;
+  hvd_dtype ours;
+};
+
+int32_t find_dtype(std::span<const TypeNumber> numbers, int number);
 
 // TensorFlow's and XLA's error code for an exception.
 int code_of(const std::exception& error);

@@ -55,12 +55,8 @@ void define(const std::string& name, const Specs& inputs, const Specs& outputs,
   TF_OpDefinitionBuilder* const op = TF_NewOpDefinitionBuilder(name.c_str());
   for (const std::string& input : inputs) TF_OpDefinitionBuilderAddInput(op, input.c_str());
   for (const std::string& output : outputs) TF_OpDefinitionBuilderAddOutput(op, output.c_str());
-  if (outputs[0].ends_with(": T")) {
-    TF_OpDefinitionBuilderAddAttr(
-        op,
-        "T: list({bool, int8, int16, int32, int64, uint8, uint16, uint32, "
-        "uint64, half, bfloat16, float, double, complex64, complex128})");
-  }
+  // Any type, since a list of them must have none that this version of TensorFlow lacks.
+  if (outputs[0].ends_with(": T")) TF_OpDefinitionBuilderAddAttr(op, "T: list(type)");
   TF_OpDefinitionBuilderSetIsStateful(op, true);
   TF_OpDefinitionBuilderSetShapeInferenceFunction(op, infer);
   TF_RegisterOpDefinition(op, StatusPtr(TF_NewStatus()).get());

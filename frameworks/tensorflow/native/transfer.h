@@ -10,8 +10,39 @@
 
 namespace hvd::tensorflow {
 
-// The TF_DataType of each hvd_dtype.
-inline constexpr std::array kDataTypes{10, 6, 5, 3, 9, 4, 17, 22, 23, 19, 14, 1, 2, 8, 18};
+// By TF_DataType.
+inline constexpr auto kDataTypes = std::to_array<TypeNumber>({
+    {1, HVD_FLOAT32},
+    {2, HVD_FLOAT64},
+    {3, HVD_INT32},
+    {4, HVD_UINT8},
+    {5, HVD_INT16},
+    {6, HVD_INT8},
+    {8, HVD_COMPLEX64},
+    {9, HVD_INT64},
+    {10, HVD_BOOL},
+    {11, HVD_QINT8},
+    {12, HVD_QUINT8},
+    {13, HVD_QINT32},
+    {14, HVD_BFLOAT16},
+    {15, HVD_QINT16},
+    {16, HVD_QUINT16},
+    {17, HVD_UINT16},
+    {18, HVD_COMPLEX128},
+    {19, HVD_FLOAT16},
+    {22, HVD_UINT32},
+    {23, HVD_UINT64},
+    {24, HVD_FLOAT8_E5M2},
+    {25, HVD_FLOAT8_E4M3FN},
+    {26, HVD_FLOAT8_E4M3FNUZ},
+    {27, HVD_FLOAT8_E4M3B11FNUZ},
+    {28, HVD_FLOAT8_E5M2FNUZ},
+    {29, HVD_INT4},
+    {30, HVD_UINT4},
+    {31, HVD_INT2},
+    {32, HVD_UINT2},
+    {33, HVD_FLOAT4_E2M1FN},
+});
 
 template <auto Destroy>
 struct DestroyBy {

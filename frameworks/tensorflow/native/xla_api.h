@@ -6,10 +6,28 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "call.h"
+
 namespace hvd::xla {
 
-// The XLA_FFI_DataType of each hvd_dtype.
-inline constexpr std::array kDataTypes{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 16, 11, 12, 15, 18};
+// By XLA_FFI_DataType. A call that has an opaque type lists its tensors' types itself.
+inline constexpr auto kDataTypes = std::to_array<tensorflow::TypeNumber>({
+    {1, HVD_BOOL},
+    {2, HVD_INT8},
+    {3, HVD_INT16},
+    {4, HVD_INT32},
+    {5, HVD_INT64},
+    {6, HVD_UINT8},
+    {7, HVD_UINT16},
+    {8, HVD_UINT32},
+    {9, HVD_UINT64},
+    {10, HVD_FLOAT16},
+    {11, HVD_FLOAT32},
+    {12, HVD_FLOAT64},
+    {15, HVD_COMPLEX64},
+    {16, HVD_BFLOAT16},
+    {18, HVD_COMPLEX128},
+});
 
 struct Error;  // Whoever it is returned to must destroy it.
 struct CallFrame;
@@ -65,7 +83,7 @@ struct Buffers {
   Buffer** items;
 };
 
-// Ours has one, a string.
+// Ours are strings, sorted by name: `call`, and perhaps `dtypes`.
 struct Attributes {
   Header header;
   int64_t size;

@@ -11,14 +11,16 @@ namespace {
 
 xla::Version xla_version;  // Noted on registering, since a call for metadata may come with no API.
 
-std::vector<hvd_tensor> views_of(const xla::Buffers& buffers, hvd_tensor view) {
+// `dtypes` is empty, or has a byte for each buffer but the token: the hvd_dtype that it carries.
+std::vector<hvd_tensor> views_of(const xla::Buffers& buffers, xla::Text dtypes, hvd_tensor view) {
   std::vector<hvd_tensor> views;
   for (const xla::Buffer* buffer :
        std::span(buffers.items, static_cast<size_t>(buffers.size - 1))) {
     view.data = buffer->data;
     view.shape = buffer->dims;
     view.ndim = static_cast<int32_t>(buffer->rank);
-    view.dtype = find_dtype(xla::kDataTypes, buffer->dtype);
+    view.dtype = views.size() < dtypes.size ? static_cast<uint8_t>(dtypes.data[views.size()])
+                                            : find_dtype(xla::kDataTypes, buffer->dtype);
     views.push_back(view);
   }
   return views;
@@ -38,8 +40,9 @@ void require_equal_rows(const Call& call, hvd_handle handle, int32_t index) {
 void carry_out(const xla::CallFrame& frame, const hvd_tensor& place) {
   const xla::Text& text = *frame.attributes.items[0];
   const Call call({text.data, text.size});
-  const std::vector<hvd_tensor> inputs = views_of(frame.arguments, place);
-  const std::vector<hvd_tensor> outputs = views_of(frame.results, place);
+  const xla::Text dtypes = frame.attributes.size > 1 ? *frame.attributes.items[1] : xla::Text{};
+  const std::vector<hvd_tensor> inputs = views_of(frame.arguments, dtypes, place);
+  const std::vector<hvd_tensor> outputs = views_of(frame.results, dtypes, place);
   hvd_request request = call.request(inputs, outputs);
   request.flags |= HVD_WAIT_FOLLOWS | HVD_IN_GRAPH;
   const horovod::Handle handle(request);

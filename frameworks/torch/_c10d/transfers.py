@@ -10,6 +10,7 @@ from horovod.common._core import Handle
 from horovod.common.constants import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet
+from horovod.torch._dtypes import check_reducible, copyable, typed
 from horovod.torch._sparse import start_sparse_allreduce
 from horovod.torch._submit import check_tensor, submit
 from horovod.torch.functions import describe_tensor
@@ -36,6 +37,8 @@ def _read_op(op: Any, inputs: Tensors) -> tuple[int, Tensors]:
             f"the horovod back end has no ReduceOp.{kind.name}; it has "
             f"{', '.join(known.name for known in _OPS)}. On bools, MIN is 'and' and MAX is 'or'"
         )
+    for one in inputs:
+        check_reducible(one)
     if kind == ReduceOp.PREMUL_SUM:  # Each rank may have a factor of its own.
         inputs = [(one.detach() * op.__getstate__()[1]).to(one.dtype) for one in inputs]
     return _OPS[kind], inputs
@@ -50,10 +53,22 @@ def _is_plain(tensor: Tensor) -> bool:
 def _copy(target: Tensor, source: Tensor) -> None:
     # As with PyTorch's own back ends, autograd is not told.
     with torch.inference_mode():
-        target.data.copy_(source.view(target.shape))
+        copyable(target.data).copy_(copyable(source).view(target.shape))
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return typed(copyable(tensor.detach()).reshape(-1), tensor.dtype)
+
+
+def _joined(tensors: Tensors) -> Tensor:
+    """All of their elements in one row."""
+    rows = [copyable(one.detach()).reshape(-1) for one in tensors]
+    return typed(torch.cat(rows), tensors[0].dtype)
 
 
 def _check_fit(what: str, tensor: Tensor, like: Tensor, elements: int | None = None) -> None:
+    check_tensor(tensor)
+    check_tensor(like)
     if (tensor.dtype, tensor.device) != (like.dtype, like.device):
         needed = f"be {like.dtype} on {like.device}, like the other tensor"
     elif elements is not None and tensor.numel() != elements:
@@ -195,7 +210,7 @@ class Call:
         for outputs, one in zip(lists, inputs, strict=True):
             self._check_list("the output list", outputs, one, same_size=False)
         is_even = all(len({output.shape for output in outputs}) == 1 for outputs in lists)
-        sent = [one.detach()[None] if is_even else one.detach().reshape(-1) for one in inputs]
+        sent = [one.detach()[None] if is_even else _flat(one) for one in inputs]
         for outputs, one in zip(lists, inputs, strict=True) if is_even else ():
             _check_fit("each of the output list", outputs[0], one, one.numel())
 
@@ -220,7 +235,7 @@ class Call:
         own = self.process_set.rank() or 0
         _check_fit("output", output, inputs[own], inputs[own].numel())
         if len({one.shape for one in inputs}) == 1:
-            return self.reduce_scatter_single([output], [torch.stack(list(inputs))], op)
+            return self.reduce_scatter_single([output], [_joined(inputs)], op)
         ours, inputs = _read_op(op, inputs)
         totals = [one.new_empty(one.shape) for one in inputs]
 
@@ -257,7 +272,7 @@ class Call:
             _take(handle, 0, output)
             return [output]
 
-        return self._submit(ALLTOALL, [input.detach().reshape(-1)], [output], sent, finish)
+        return self._submit(ALLTOALL, [_flat(input)], [output], sent, finish)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors) -> Handle:
         self._check_list("the input list", inputs, inputs[0], same_size=False)
@@ -267,13 +282,14 @@ class Call:
             self._check_rows(handle, 0, [output.numel() for output in outputs], "elements")
             return self._spread(handle, 0, outputs)
 
-        flat = torch.cat([one.detach().reshape(-1) for one in inputs])
+        flat = _joined(inputs)
         return self._submit(ALLTOALL, [flat], None, [one.numel() for one in inputs], finish)
 
     def _only(self, root: int) -> list[int]:
         return [int(position == root) for position in range(self._size)]
 
     def gather(self, outputs: Tensors, input: Tensor, root: int) -> Handle:
+        check_tensor(input)
         is_root = self.process_set.rank() == root
         if is_root:
             self._check_list("gather_list", outputs, input, same_size=True)
@@ -285,10 +301,11 @@ class Call:
         return self._submit(ALLTOALL, [input.detach()[None]], None, self._only(root), finish, root)
 
     def scatter(self, output: Tensor, inputs: Tensors, root: int) -> Handle:
+        check_tensor(output)
         is_root = self.process_set.rank() == root
         if is_root:
             self._check_list("scatter_list", inputs, output, same_size=True)
-            rows = torch.stack([one.detach().reshape(output.shape) for one in inputs])
+            rows = _joined(inputs).view(self._size, *output.shape)
         else:
             rows = output.new_empty((0, *output.shape))
 

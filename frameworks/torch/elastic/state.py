@@ -10,6 +10,7 @@ from horovod.common.basics import rank
 from horovod.common.collectives import broadcast_object
 from horovod.common.elastic import ObjectState
 from horovod.common.job import Job
+from horovod.torch._dtypes import copyable, typed
 from horovod.torch._optim.options import NOT_ELASTIC
 from horovod.torch._optim.sharding import sharding_of
 from horovod.torch.elastic.sampler import ElasticSampler
@@ -22,8 +23,9 @@ def _copy_to_host(value: Any, earlier: Any = None) -> Any:
     if type(value) is Tensor and value.layout is torch.strided and not value.is_quantized:
         fits = type(earlier) is Tensor and not earlier.is_sparse
         if fits and (earlier.shape, earlier.dtype) == (value.shape, value.dtype):
-            return earlier.copy_(value.detach())
-        return value.detach().to("cpu", copy=True)
+            copyable(earlier).copy_(copyable(value.detach()))
+            return earlier
+        return typed(copyable(value.detach()).to("cpu", copy=True), value.dtype)
     if not isinstance(value, dict):
         return copy.deepcopy(value)
     known = earlier if isinstance(earlier, dict) else {}

@@ -164,8 +164,62 @@ typedef enum hvd_dtype {
   HVD_FLOAT32 = 11,
   HVD_FLOAT64 = 12,
   HVD_COMPLEX64 = 13,
-  HVD_COMPLEX128 = 14
+  HVD_COMPLEX128 = 14,
+  /* The opaque types, under PyTorch's and TensorFlow's names. An element that has fewer than 8 bits
+   * takes a whole byte; one with an "x" in its name is several values packed into a byte. */
+  HVD_COMPLEX32 = 15,
+  HVD_BCOMPLEX32 = 16,
+  HVD_FLOAT8_E4M3FN = 17,
+  HVD_FLOAT8_E4M3FNUZ = 18,
+  HVD_FLOAT8_E4M3B11FNUZ = 19,
+  HVD_FLOAT8_E5M2 = 20,
+  HVD_FLOAT8_E5M2FNUZ = 21,
+  HVD_FLOAT8_E5M3FNU = 22,
+  HVD_FLOAT8_E8M0FNU = 23,
+  HVD_FLOAT4_E2M1FN = 24,
+  HVD_FLOAT4_E2M1FN_X2 = 25,
+  HVD_INT1 = 26,
+  HVD_INT2 = 27,
+  HVD_INT3 = 28,
+  HVD_INT4 = 29,
+  HVD_INT5 = 30,
+  HVD_INT6 = 31,
+  HVD_INT7 = 32,
+  HVD_UINT1 = 33,
+  HVD_UINT2 = 34,
+  HVD_UINT3 = 35,
+  HVD_UINT4 = 36,
+  HVD_UINT5 = 37,
+  HVD_UINT6 = 38,
+  HVD_UINT7 = 39,
+  HVD_BITS1X8 = 40,
+  HVD_BITS2X4 = 41,
+  HVD_BITS4X2 = 42,
+  HVD_BITS8 = 43,
+  HVD_BITS16 = 44,
+  HVD_QINT8 = 45,
+  HVD_QINT16 = 46,
+  HVD_QINT32 = 47,
+  HVD_QUINT8 = 48,
+  HVD_QUINT16 = 49
 } hvd_dtype;
+
+typedef enum hvd_dtype_kind {
+  HVD_KIND_INTEGER = 0, /* bool too. */
+  HVD_KIND_FLOAT = 1,
+  HVD_KIND_COMPLEX = 2,
+  HVD_KIND_OPAQUE = 3 /* Broadcast, allgather and alltoall move its bytes; reductions refuse it. */
+} hvd_dtype_kind;
+
+typedef struct hvd_dtype_traits {
+  int32_t dtype;    /* A hvd_dtype. */
+  const char* name; /* As in messages: "float8_e5m2" for HVD_FLOAT8_E5M2. */
+  int32_t bytes;    /* Of one element. */
+  int32_t kind;     /* A hvd_dtype_kind. */
+} hvd_dtype_traits;
+
+/* NULL unless `dtype` is a hvd_dtype. They are numbered from 0 with no gaps. */
+HVD_API const hvd_dtype_traits* hvd_traits_of(int32_t dtype);
 
 /* The values are DLPack's. */
 typedef enum hvd_device_type { HVD_CPU = 1, HVD_CUDA = 2 } hvd_device_type;

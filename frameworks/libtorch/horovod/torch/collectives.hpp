@@ -5,9 +5,11 @@
 #include <ATen/ATen.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <algorithm>
 #include <array>
+#include <cctype>
 #include <horovod/horovod.hpp>
+#include <map>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -24,17 +26,42 @@ struct Options {
 
 namespace detail {
 
-inline hvd_dtype dtype_of(const at::Tensor& tensor) {
-  // By hvd_dtype. By name, since older versions lack the wide unsigned types.
-  static const std::array<std::string, 15> kNames = {
-      "Bool",   "Char", "Short",    "Int",   "Long",   "Byte",         "UInt16",       "UInt32",
-      "UInt64", "Half", "BFloat16", "Float", "Double", "ComplexFloat", "ComplexDouble"};
-  const std::string name = c10::toString(tensor.scalar_type());
-  const auto* const found = std::find(kNames.begin(), kNames.end(), name);
-  if (found == kNames.end()) {
-    throw Exception(HVD_INVALID_ARGUMENT, "a tensor of " + name + " cannot be sent; cast it first");
+// By name, since each version of LibTorch has types that older ones lack.
+inline std::optional<hvd_dtype> find_dtype(at::ScalarType type) {
+  static const std::map<std::string, std::string> kOurNames = {{"byte", "uint8"},
+                                                               {"char", "int8"},
+                                                               {"short", "int16"},
+                                                               {"int", "int32"},
+                                                               {"long", "int64"},
+                                                               {"half", "float16"},
+                                                               {"float", "float32"},
+                                                               {"double", "float64"},
+                                                               {"complexhalf", "complex32"},
+                                                               {"complexfloat", "complex64"},
+                                                               {"complexdouble", "complex128"}};
+  std::string name = c10::toString(type);
+  for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
+  if (const auto ours = kOurNames.find(name); ours != kOurNames.end()) name = ours->second;
+  for (int32_t dtype = 0; const hvd_dtype_traits* const traits = hvd_traits_of(dtype); ++dtype) {
+    if (name == traits->name) return static_cast<hvd_dtype>(dtype);
   }
-  return static_cast<hvd_dtype>(found - kNames.begin());
+  return std::nullopt;
+}
+
+inline hvd_dtype dtype_of(const at::Tensor& tensor) {
+  static const auto kDTypes = [] {
+    std::array<std::optional<hvd_dtype>, static_cast<size_t>(at::ScalarType::Undefined)> found;
+    for (size_t i = 0; i < found.size(); ++i) found[i] = find_dtype(static_cast<at::ScalarType>(i));
+    return found;
+  }();
+  const std::optional<hvd_dtype> dtype = kDTypes.at(static_cast<size_t>(tensor.scalar_type()));
+  // A quantized tensor's scale is not in its memory.
+  if (!dtype || c10::isQIntType(tensor.scalar_type())) {
+    throw Exception(HVD_INVALID_ARGUMENT, std::string("a tensor of ") +
+                                              c10::toString(tensor.scalar_type()) +
+                                              " cannot be sent; cast or dequantize it first");
+  }
+  return *dtype;
 }
 
 // Only the default stream can be named without CUDA's headers, so any other is waited for.
@@ -80,8 +107,9 @@ class Work {
     std::vector<hvd_tensor> input_views;
     std::vector<hvd_tensor> output_views;
     for (const at::Tensor& tensor : tensors) {
-      if (!tensor.defined() || tensor.layout() != at::kStrided) {
-        throw Exception(HVD_INVALID_ARGUMENT, "a tensor is undefined or sparse; it must be dense");
+      if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested()) {
+        throw Exception(HVD_INVALID_ARGUMENT,
+                        "a tensor is undefined, sparse or nested; it must be dense");
       }
       // conj() only sets a flag, so such a tensor's memory does not hold its values.
       const at::Tensor& input = inputs_.emplace_back(tensor.detach().resolve_conj().resolve_neg());
