@@ -51,6 +51,21 @@ def _harm(job, generator, number, harmed):
         _alive(job, harmed[-1]).send_signal(number)
 
 
+def _await_dismissals(job, listing):
+    """Or a worker that is leaving might pass for a holder."""
+
+    def await_growth(name, amount):
+        (path := job.folder / name).touch()
+        goal = path.stat().st_size + amount
+        eventually(lambda: job.launcher.poll() is not None or path.stat().st_size >= goal, 180)
+
+    # The launcher looks twice before it believes in fewer slots, and has acted by its third look.
+    job.set_script(f"printf . >>{job.folder}/looks; printf '%s\\n' {listing}")
+    await_growth("looks", 3)
+    # Its notice ends the next commit in a reset. So one that succeeds after that has none to come.
+    await_growth("commits", 2 * MOST)
+
+
 def run_chaos(folder, hosts, enter=list):
     generator, harmed = random.Random(SEED), []
     slots = dict.fromkeys(hosts, 1) | {hosts[0]: 2}
@@ -75,7 +90,7 @@ def run_chaos(folder, hosts, enter=list):
                 _harm(job, generator, kind, harmed)
             job.list_hosts(listing())
             if kind == "withdraw":
-                time.sleep(2.5)  # Or a worker that is leaving might pass for a holder.
+                _await_dismissals(job, listing())
         (folder / "end").touch()
         assert job.finish(300) == 0, job.stderr
     assert len(re.findall("membership", job.stderr)) >= EVENTS // 3

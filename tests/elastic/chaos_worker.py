@@ -50,6 +50,8 @@ def main(folder):
                 time.sleep(0.01)
                 if state.log.count("\n") % 3 == 0:
                     state.commit()
+                    with open(f"{folder}/commits", "a") as commits:
+                        commits.write(".")
             sampler.set_epoch(sampler.epoch + 1)
 
     train(state)

@@ -61,11 +61,14 @@ def test_the_newest_commit_that_any_survivor_holds_is_the_one():
     source = """
 def before_step(state):
     if state.step == 3 and basics.size() == 3:
+        processes = meet("step 3")
         if WORKER == 2:
             state.step, state.sizes = 40, ["newest"]
             state.commit()
-        time.sleep(1)
-        die() if WORKER == 0 else time.sleep(0.5)
+        if WORKER == 0:
+            events.await_that(events.waits_for("elastic.commit", processes[2]))
+            die()
+        events.await_exit(processes[0])
 count(lambda state: state.step == 42, before_step)
 """
     job = run(source, *ONE_LESS)
@@ -126,6 +129,7 @@ basics.init()
 def work(state):
     say("called")
     checked_sum(0)
+    meet("summed")
     WORKER == 1 and die()
     return WORKER
 say("got", collectives.allgather_object(work(make_state())))
@@ -157,7 +161,13 @@ def test_a_bug_in_the_functions_last_lines_fails_the_job():
 
 
 def test_a_failure_that_no_reset_follows_fails_the_job():
-    job = run("basics.init(); checked_sum(0)\nassert WORKER != 1\ntime.sleep(1)", *ONE_LESS)
+    source = """
+basics.init(); checked_sum(0)
+processes = meet("summed")
+assert WORKER != 1
+events.await_exit(processes[1])
+"""
+    job = run(source, *ONE_LESS)
     assert (job.status, "lost worker 1" in job.stderr) == (1, True), job.stderr
 
 
@@ -186,10 +196,12 @@ def test_below_the_least_it_waits_for_a_replacement():
 
 def test_a_fresh_worker_never_takes_the_place_of_the_last_that_held_the_state():
     source = """
-mark = os.environ["TMPDIR"] + "/../mark"
-if WORKER == 2: basics.init(); open(mark, "w"); time.sleep(0.5)
+events.mark(f"worker {WORKER}")
+if WORKER == 2:
+    basics.init(); events.mark("fresh")
+    events.await_exit(events.await_mark("worker 0"))
 def before_step(state):
-    if WORKER == 1 or (WORKER == 0 and os.path.exists(mark)): die()
+    if WORKER == 1 or (WORKER == 0 and events.path_of("fresh").exists()): die()
 count(lambda state: False, before_step)
 """
     job = run(source, "--min-np", 1, size=2)
@@ -244,10 +256,10 @@ def test_errors_with_progress_between_them_do_not_add_up():
 
 
 def test_starting_has_its_own_timeout():
-    source = "time.sleep(300 if WORKER == 0 else 1.5)\ncount(lambda state: state.step == 2)"
-    job = run(source, *ONE_LESS, "--elastic-timeout", 0.5, "--start-timeout", 5)
+    source = "time.sleep(300 if WORKER == 0 else 1)\ncount(lambda state: state.step == 2)"
+    job = run(source, *ONE_LESS, "--elastic-timeout", 0.5, "--start-timeout", 8)
     assert (job.status, sorted(job.results())) == (0, [1, 2]), job.stderr
-    assert "lost worker 0 on localhost: it did not call init() within 5 s" in job.stderr
+    assert "lost worker 0 on localhost: it did not call init() within 8 s" in job.stderr
 
 
 def test_a_script_that_cannot_start():

@@ -10,7 +10,7 @@ from ray.cluster_utils import Cluster
 from harness import ROOT, eventually, offline_ray
 from horovod.ray import ElasticRayExecutor, RayExecutor, ray_logger
 
-SETTINGS = RayExecutor.create_settings(timeout_s=10, placement_group_timeout_s=60)
+SETTINGS = RayExecutor.create_settings(timeout_s=120, placement_group_timeout_s=120)
 
 
 @pytest.fixture(scope="module")

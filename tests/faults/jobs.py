@@ -59,6 +59,8 @@ class Job:
         self._folder = tempfile.TemporaryDirectory()
         folder = Path(self._folder.name)
         (folder / "tmp").mkdir()
+        self.events = folder / "events"  # For the marks of events.py.
+        self.events.mkdir()
         self._mark = secrets.token_hex(8)
         environment = os.environ | {
             "FAULT_TEST": self._mark,
@@ -66,6 +68,7 @@ class Job:
             "PATH": f"{folder}:{os.environ['PATH']}",
             "PRETENDED_HOSTS": setup.hosts,
             "PYTHONPATH": str(ROOT / "tests"),
+            "TEST_EVENTS": str(folder / "events"),
             "TMPDIR": str(folder / "tmp"),
         }
         if setup.mpirun:
@@ -125,7 +128,7 @@ class Job:
         assert errors, f"rank {rank} did not raise:\n{self.stdout}{self.stderr}"
         return errors[0].partition(" ")[2]
 
-    def await_ranks(self, word="ready", seconds=60):
+    def await_ranks(self, word="ready", seconds=120):
         """Returns their processes, whose ids follow the word."""
         deadline = time.monotonic() + seconds
         while not all(self.said(rank, word) for rank in range(self.size)):

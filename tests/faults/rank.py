@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 
+import events
 from horovod.common import basics, collectives
 from horovod.common.constants import ALLREDUCE, WAIT_FOLLOWS, Sum
 from horovod.common.exceptions import HorovodInternalError
@@ -61,15 +62,20 @@ def join():
         say("ready", os.getpid(), *{line.split()[5] for line in maps if "/dev/shm/" in line})
 
 
-def soon(number, seconds=0.05):
+def meet(name, ranks=range(3)):
+    """A barrier that needs no job. Returns the id of each rank's process."""
+    return events.meet(name, RANK, ranks)
+
+
+def in_a_transfer(number):
     """Signals this process from another thread, and so at any point of a transfer."""
-    threading.Timer(seconds, os.kill, (os.getpid(), number)).start()
+    events.once(events.is_transferring, lambda: os.kill(os.getpid(), number))
 
 
-def hold_the_gil(seconds):
+def hold_the_gil_until_opened(fifo):
     import ctypes
 
-    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+    ctypes.PyDLL(None).open(os.fsencode(fifo), os.O_RDONLY)
 
 
 def outlast_the_launcher():
@@ -78,7 +84,7 @@ def outlast_the_launcher():
 
 
 __all__ = [
-    "RANK", "HorovodInternalError", "basics", "checked_sum", "collectives", "hold_the_gil", "join",
-    "os", "outlast_the_launcher", "say", "signal", "soon", "start_sum", "sys", "threading", "time",
-    "train",
+    "RANK", "HorovodInternalError", "basics", "checked_sum", "collectives", "events",
+    "hold_the_gil_until_opened", "in_a_transfer", "join", "meet", "os", "outlast_the_launcher",
+    "say", "signal", "start_sum", "sys", "threading", "time", "train",
 ]  # fmt: skip

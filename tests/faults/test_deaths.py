@@ -11,7 +11,7 @@ from horovod.runner.world import World
 
 # What the victim does, what the survivors say of it, and what the launcher does.
 ENDINGS = {
-    "killed": ("soon(signal.SIGKILL); train()", "has died", "it was killed by SIGKILL", 137),
+    "killed": ("in_a_transfer(9); train()", "has died", "it was killed by SIGKILL", 137),
     "raises": ("{}['label']", "has failed: it raised KeyError: 'label'", "KeyError: 'label'", 1),
     "exits": ("sys.exit()", "has shut down", "status 0 while other ranks still needed it", 1),
     "vanishes": ("os._exit(0)", "has died", "status 0 while other ranks still needed it", 1),
@@ -68,8 +68,13 @@ def test_a_rank_exits_before_init(setup, victim, status):
 
 @on_setups("shm", "mpich")
 def test_a_rank_never_reaches_init(setup):
-    source = f"if RANK == 1: time.sleep(300)\n{REPORTED_INIT}"
-    job = run(source, "--start-timeout", 6 if setup.mpirun else 3, setup=setup)
+    # The limit starts once all are running, however long the launch has taken.
+    source = """
+meet("started")
+os.environ["HOROVOD_START_TIMEOUT"] = "3"
+if RANK == 1: time.sleep(300)
+"""
+    job = run(source + REPORTED_INIT, setup=setup)
     cause = r"rank 1 on \S+ did not call init\(\) within \d s; .* raise --start-timeout"
     for text in (job.error_of(0), job.error_of(2), job.verdict):
         assert re.search(cause, text)
@@ -91,7 +96,7 @@ def test_a_rank_that_has_given_up_waiting_is_not_among_the_late():
 
 def test_a_rank_that_raises_is_named_though_a_thread_keeps_it_from_exiting():
     source = """
-join()
+outlast_the_launcher(); join()
 if RANK == 1:
     threading.Thread(target=time.sleep, args=(300,)).start()
     raise OSError("the disk is full\\nand more")
@@ -105,23 +110,29 @@ train()
 
 
 def test_a_shutdown_in_finally_passes_the_exception_on():
-    job = run("join()\ntry:\n    1 / (RANK - 1); train()\nfinally:\n    basics.shutdown()")
+    source = "outlast_the_launcher(); join()\n"
+    job = run(source + "try:\n    1 / (RANK - 1); train()\nfinally:\n    basics.shutdown()")
     assert job.error_of(2).endswith("it raised ZeroDivisionError: division by zero")
 
 
 def test_a_rank_that_was_busy_at_the_time_is_told_at_its_next_call():
-    source = (
-        "outlast_the_launcher(); join(); time.sleep(RANK and 0.7)\nif RANK: train()\nos._exit(4)"
-    )
+    source = """
+outlast_the_launcher(); join(); meet("joined")
+if RANK == 0: os._exit(4)
+events.await_that(events.has_job_failed)
+train()
+"""
     assert run(source).error_of(1).startswith(f"allreduce 'gradient': rank 0 on {HOST} (process")
 
 
 def test_the_last_operations_are_shown_even_of_a_rank_that_was_killed():
     source = """
 join()
+processes = meet("joined")
 for step in range(40):
     checked_sum(step, 4, f"step {step}")
     if RANK == 1 and step == 30:
+        events.await_that(events.waits_for("step 31", processes[0], processes[2]))
         os.kill(os.getpid(), signal.SIGKILL)
 """
     lines = run(source).stderr.splitlines()[-4:-1]
@@ -135,8 +146,15 @@ for step in range(40):
 
 @on_setups("shm", "shm+gloo")
 def test_the_launcher_names_the_rank_that_disagrees_and_not_the_first_to_exit(setup):
-    source = "join(); train(300, 8)\ntry: checked_sum(0, 9 if RANK == 1 else 8)\n"
-    job = run(source + "finally: time.sleep(0.3 * (RANK == 1))", setup=setup)
+    source = """
+outlast_the_launcher(); join(); train(300, 8)
+try:
+    checked_sum(0, 9 if RANK == 1 else 8)
+finally:
+    processes = meet("raised")
+    if RANK == 1: events.await_exit(processes[0], processes[2])
+"""
+    job = run(source, setup=setup)
     cause = "allreduce 'gradient': rank 1 sent uint8[9], ranks 0, 2 sent uint8[8]; give it the same"
     for text in (job.error_of(0), job.error_of(1), job.verdict):
         assert cause in text
@@ -157,9 +175,8 @@ train()
 
 @pytest.mark.parametrize("signal_name", ["SIGKILL", "SIGSTOP"])
 def test_under_mpirun_the_job_ends_even_if_mpi4py_would_finalize(signal_name):
-    source = (
-        f"from mpi4py import MPI\nbasics.init(); train(9)\nif RANK == 1: soon(signal.{signal_name})"
-    )
+    source = "from mpi4py import MPI\nbasics.init(); train(9)\n"
+    source += f"if RANK == 1: in_a_transfer(signal.{signal_name})"
     settings = {"HOROVOD_GLOO_TIMEOUT_SECONDS": "2"}
     with Job(source + "\ntrain()", launcher=LAUNCHERS["openmpi5"], env=settings) as job:
         assert job.launcher.wait(90) != 0

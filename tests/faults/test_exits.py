@@ -100,20 +100,23 @@ join(); time.sleep(300)
 @on_setups("shm")
 def test_the_time_for_which_a_starting_job_is_suspended_does_not_count(setup, tmp_path):
     source = f"""
-say("started", os.getpid())
-while RANK == 1 and not os.path.exists("{tmp_path}/go"): time.sleep(0.01)
+meet("started")
+if RANK == 1:
+    say("waiting", os.getpid())
+    events.await_that(lambda: os.path.exists("{tmp_path}/go"))
+else:
+    events.once(events.is_blocked_in("init"), lambda: say("waiting", os.getpid()))
 join()
 """
     with Job(source, "--start-timeout", 6, setup=setup) as job:
-        job.await_ranks("started")
-        time.sleep(0.3)
+        job.await_ranks("waiting")
         processes = job.processes()
         for process in processes:
             process.suspend()
         time.sleep(9)
         for process in processes:
             process.resume()
-        time.sleep(0.5)
+        time.sleep(0.5)  # A turn of the launcher's, in which it would find the time to be up.
         (tmp_path / "go").touch()
         assert job.finish() == 0, job.stderr
 
@@ -125,5 +128,5 @@ def test_the_cause_is_told_though_nobody_reads_the_output(tmp_path):
         open(tmp_path / "stderr", "w") as stderr,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr) as launcher,
     ):
-        eventually(lambda: "it exited with status 3" in (tmp_path / "stderr").read_text(), 30)
-        assert launcher.communicate(timeout=30)[0].count(b"line") == 12000
+        eventually(lambda: "it exited with status 3" in (tmp_path / "stderr").read_text(), 120)
+        assert launcher.communicate(timeout=120)[0].count(b"line") == 12000

@@ -109,15 +109,19 @@ sockets.SECONDS_TO_SAY_HELLO = 0.2
 def serve(connection):
     sockets.admit(connection, "key")
     connection.send(b"!")
-with contextlib.closing(sockets.Server("test", serve)) as server:
-    if os.fork() == 0:
-        strangers = [sockets.connect(server.address) for _ in range(200)]
-        guest = sockets.connect(server.address)
-        guest.sendall(b"key")
-        guest.settimeout(60)
-        say(guest.recv(1))
-        os._exit(0)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
+# The server starts once the guest has spoken, who is therefore never too slow for it.
+listener, address = sockets.listen("test")
+if os.fork() == 0:
+    strangers = [sockets.connect(address) for _ in range(200)]
+    guest = sockets.connect(address)
+    guest.sendall(b"key")
+    events.mark("spoken")
+    guest.settimeout(80)
+    say(guest.recv(1))
+    os._exit(0)
+events.await_mark("spoken")
+resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
+with contextlib.closing(sockets.Server("test", serve, listener)):
     os.wait()
 """
     assert run(source, size=1).stdout == "[0]<stdout>:b'!'\n"

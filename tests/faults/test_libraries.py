@@ -48,16 +48,23 @@ int MPI_Testall(int count, MPI_Request* requests, int* done, MPI_Status* statuse
 UNANSWERED_CONNECT = """
 #define _GNU_SOURCE
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 int connect(int socket, const void* address, unsigned size) {
   if (getenv("HOROVOD_RANK") && gettid() != getpid()) {
     write(1, "connecting\\n", 11);
+    if (chdir(getenv("TEST_EVENTS")) == 0) mkdir("connecting", 0700);
     sleep(1000);
   }
   return syscall(SYS_connect, socket, address, size);
 }
 """
+
+
+@pytest.fixture(autouse=True)
+def folder_for_events(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_EVENTS", str(tmp_path))
 
 
 def build(compiler, source, folder):
@@ -85,7 +92,7 @@ def under(mpirun, source, size=2, **environment):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=os.environ | environment, **options) as job:
         try:
-            output = job.communicate(timeout=40)
+            output = job.communicate(timeout=120)
         finally:
             job.terminate()  # Unlike SIGKILL, this has mpirun end its ranks.
     return subprocess.CompletedProcess(command, job.returncode, *output)
@@ -93,15 +100,18 @@ def under(mpirun, source, size=2, **environment):
 
 def on_gloo(source, **environment):
     environment["HOROVOD_CPU_OPERATIONS"] = "gloo"
-    return run_script(2, PRELUDE + source, env=environment, timeout=40)
+    return run_script(2, PRELUDE + source, env=environment)
 
 
 @pytest.mark.parametrize("mpirun", MPIRUNS)
 def test_a_rank_that_comm_leaves_out_finalizes_mpi(mpirun):
     source = """
 attempt(basics.init, [0, 1])
-if basics.is_initialized():
-    time.sleep(0.5)
+if not basics.is_initialized():  # The library's own handler, which finalizes MPI, follows this one.
+    __import__("atexit").register(events.mark, "exiting")
+else:
+    events.await_mark("exiting")
+    time.sleep(0.5)  # For mpirun to end the job, if that rank were to go without finalizing.
     say(collectives.allgather_object(RANK))
 """
     done = under(mpirun, source, size=3)
@@ -110,16 +120,15 @@ if basics.is_initialized():
 
 
 @pytest.mark.parametrize("mpirun", MPIRUNS)
-def test_init_may_be_tried_again_after_it_has_timed_out(mpirun, tmp_path):
-    source = f"""
+def test_init_may_be_tried_again_after_it_has_timed_out(mpirun):
+    source = """
 basics.init([RANK]), basics.shutdown()
 if RANK == 0:
     os.environ["HOROVOD_START_TIMEOUT"] = "0.2"
     attempt(basics.init)
-    os.mkdir({str(tmp_path / "late")!r})
-while not os.path.exists({str(tmp_path / "late")!r}):
-    time.sleep(0.01)
-os.environ["HOROVOD_START_TIMEOUT"] = "10"
+    events.mark("timed out")
+events.await_mark("timed out")
+os.environ["HOROVOD_START_TIMEOUT"] = "100"
 basics.init()
 say(collectives.allgather_object(RANK))
 """
@@ -212,11 +221,15 @@ attempt(basics.init, MPI.COMM_SELF.Create_intercomm(0, MPI.COMM_WORLD, 1 - RANK)
 def test_suspension_does_not_count_while_some_ranks_make_a_communicator():
     source = """
 basics.init([RANK]), basics.shutdown()
-os.environ["HOROVOD_START_TIMEOUT"] = "1"
+os.environ["HOROVOD_START_TIMEOUT"] = "3"
+first = meet("started", range(2))[0]
 if RANK == 0:
-    os.system(f"(sleep 0.2; kill -STOP {os.getpid()}; sleep 2.5; kill -CONT {os.getpid()}) &")
+    events.once(events.is_blocked_in("init"), lambda: os.kill(first, signal.SIGSTOP))
 else:
-    time.sleep(3)
+    events.await_that(lambda: events.state_of(first) == "T")
+    time.sleep(4)
+    os.kill(first, signal.SIGCONT)
+    time.sleep(0.3)  # A few of its turns, in which it would find the time to be up.
 basics.init([1, 0])
 say(collectives.allgather_object(RANK))
 """
@@ -233,8 +246,8 @@ peer = psutil.Process(collectives.allgather_object(os.getpid())[1])
 if RANK == 1:  # Frozen, it cannot close its end, which would tell Gloo before it writes.
     pending = start_sum(bytearray(8), "gradient")
     pending.poll()
-    soon(signal.SIGSTOP, 0.1)
-    time.sleep(1000)
+    events.await_that(events.waits_for("has lacked rank 0", os.getpid()))
+    os.kill(os.getpid(), signal.SIGSTOP)
 while peer.status() != psutil.STATUS_STOPPED:
     time.sleep(0.01)
 for connection in psutil.Process().net_connections("tcp"):
@@ -242,7 +255,7 @@ for connection in psutil.Process().net_connections("tcp"):
         socket.socket(fileno=os.dup(connection.fd)).shutdown(socket.SHUT_WR)
 checked_sum(0, 8)
 """
-    done = on_gloo(source, HOROVOD_GLOO_TIMEOUT_SECONDS="1")
+    done = on_gloo(source, HOROVOD_GLOO_TIMEOUT_SECONDS="3")
     assert "raised" in done.stdout, done.stderr
 
 
@@ -253,12 +266,8 @@ def test_gloo_connects_for_no_longer_than_the_timeout(unanswered):
 
 def test_a_signal_ends_the_wait_for_gloo_to_connect(unanswered):
     source = """
-def interrupt_once_gloo_runs():
-    while "libgloo" not in open("/proc/self/maps").read():
-        time.sleep(0.01)
-    soon(signal.SIGINT, 0.5)
 signal.signal(signal.SIGINT, signal.default_int_handler)
-threading.Thread(target=interrupt_once_gloo_runs).start()
+events.once(events.path_of("connecting").exists, lambda: os.kill(os.getpid(), signal.SIGINT))
 attempt(basics.init)
 """
     done = on_gloo(source, HOROVOD_GLOO_TIMEOUT_SECONDS="1000", **unanswered)

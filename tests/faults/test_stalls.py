@@ -1,5 +1,6 @@
 """A rank stands still. If it is frozen the job ends, and if it is only slow the job goes on."""
 
+import os
 import re
 import signal
 import time
@@ -7,6 +8,7 @@ import time
 import psutil
 import pytest
 
+from events import await_that, waits_for
 from faults.jobs import HOST, SETUPS, SIZE, Job, on_setups, run
 from harness import eventually, slow
 
@@ -16,7 +18,11 @@ SHUTDOWN = ["--stall-check-shutdown-time-seconds", 2]
 
 
 def check_freeze(setup, victim, flags, limit):
-    source = f"outlast_the_launcher(); join()\nif RANK == {victim}: soon(signal.SIGSTOP)\ntrain()"
+    source = f"""
+outlast_the_launcher(); meet("started"); join(); meet("joined")
+if RANK == {victim}: in_a_transfer(signal.SIGSTOP)
+train()
+"""
     job = run(source, *flags, setup=setup)
     cause = rf"rank {victim} on {setup.host_of(victim)} .*is frozen.* no heartbeat .*2 s, .*{limit}"
     for rank in set(range(SIZE)) - {victim}:
@@ -83,7 +89,7 @@ def test_a_rank_is_frozen_in_init(victim, cards):
 
 def test_the_job_ends_though_the_survivors_catch_the_error_and_exit_0():
     source = """
-join()
+join(); meet("joined")
 try:
     time.sleep(300) if RANK == 1 else train()
 except HorovodInternalError:
@@ -95,30 +101,36 @@ except HorovodInternalError:
 
 
 @on_setups("shm", "shm+gloo")
-def test_a_rank_that_holds_the_gil_is_waited_for(setup):
-    source = "join()\nif RANK == 1: hold_the_gil(4)\ntrain(3)"
-    job = run(source, *LIMIT, *WARNING, setup=setup)
-    assert job.status == 0, job.stderr
-    for rank in (0, 2):
-        late = f"rank 1 on {setup.host_of(1)} to submit allreduce 'gradient'"
-        assert f"rank {rank} has waited 3 s for {late}" in job.stderr
+def test_a_rank_that_holds_the_gil_is_waited_for(setup, tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    source = f"join()\nif RANK == 1: hold_the_gil_until_opened('{fifo}')\ntrain(3)"
+    late = f"rank 1 on {setup.host_of(1)} to submit allreduce 'gradient'"
+    with Job(source, *LIMIT, *WARNING, setup=setup) as job:
+        for rank in (0, 2):
+            await_that(lambda: f"rank {rank} has waited 3 s for {late}" in job.stderr)
+        os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))
+        assert job.finish() == 0, job.stderr
 
 
 def test_a_stall_is_traced_to_the_rank_that_is_not_waiting():
     source = """
 from horovod.common.process_sets import ProcessSet
 basics.init(process_sets=[near := ProcessSet([0, 1]), far := ProcessSet([1, 2])])
-time.sleep([0, 0.7, 300][RANK])
+processes = meet("joined")
+if RANK == 1:  # So that rank 0's time is up first.
+    events.await_that(events.waits_for("for 1 s", processes[0]))
+if RANK == 2: time.sleep(300)
 collectives.barrier(far if RANK else near)
 """
-    verdict = run(source, *SHUTDOWN).verdict
+    verdict = run(source, "--stall-check-shutdown-time-seconds", 3).verdict
     assert f"for rank 1 on {HOST} to submit barrier in process set 1" in verdict
     assert verdict.endswith(f"held up in turn by rank 2 on {HOST}")
 
 
 @on_setups("shm+gloo")
 def test_a_deadlock_is_reported_and_then_raised(setup):
-    source = "join(); checked_sum(0, 4, 'loss' if RANK else 'accuracy')"
+    source = "outlast_the_launcher(); join(); meet('joined')\n"
+    source += "checked_sum(0, 4, 'loss' if RANK else 'accuracy')"
     job = run(source, "--stall-check-shutdown-time-seconds", 5, setup=setup)
     waits = (
         r"deadlocked: rank 0 on \S+ in allreduce 'accuracy', which lacks ranks 1-2; "
@@ -133,7 +145,7 @@ def test_a_deadlock_is_reported_and_then_raised(setup):
 def test_a_job_that_is_suspended_and_resumed_goes_on(setup, whom, tmp_path):
     # One operation is pending throughout, so that the stall-shutdown time is tried too.
     source = f"""
-join()
+join(); meet("joined")
 while RANK == 1 and not os.path.exists("{tmp_path}/resumed"):
     time.sleep(0.01)
 train(5)
@@ -142,6 +154,7 @@ train(5)
         launcher = psutil.Process(job.launcher.pid)
         ranks = job.await_ranks()
         processes = ranks if whom == "the ranks" else [launcher, *launcher.children(recursive=True)]
+        await_that(waits_for("'gradient'", ranks[0].pid, ranks[2].pid))
         for process in processes:
             process.suspend()
         time.sleep(5)

@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import threading
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[2] / "build" / "core" / "tests" / "gpu" / "stand_in"
@@ -116,9 +115,3 @@ def check_at_rest():
     assert call("take_violations") == b""
     for what in ("live communicators", "live streams", "live pinned"):
         assert call("count", -1, what.encode()) == 0, what
-
-
-def later(seconds, action):
-    timer = threading.Timer(seconds, action)
-    timer.start()
-    return timer

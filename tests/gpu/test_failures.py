@@ -13,18 +13,29 @@ from harness import ROOT, lines_of, run_script, succeed
 
 START = """
 import os, signal, time
+import events
 from gpu import pretence
 from gpu.bare import Sum
 from gpu.pretence import call
 from horovod.common import basics
 rank = int(os.environ["HOROVOD_RANK"])
+def meet(name):
+    events.meet(name, rank, range(2))
+def once_blocked_in(function, action):
+    # After a while, in which a call that wrongly did not wait for the action would return.
+    events.once(events.is_blocked_in(function), lambda: (time.sleep(0.2), action()))
 """
 SUMS = "basics.init()\nprint(Sum('a').wait(), Sum('b').wait(), pretence.count('ncclAllReduce'))"
 
 
+@pytest.fixture(autouse=True)
+def folder_for_events(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_EVENTS", str(tmp_path))
+
+
 def job(source, **variables):
     environment = pretence.ENVIRONMENT | {"PYTHONPATH": str(ROOT / "tests")} | variables
-    return run_script(2, START + source, env=environment, timeout=60)
+    return run_script(2, START + source, env=environment)
 
 
 def on_rank_1(**variables):
@@ -111,11 +122,12 @@ stream = call("make_stream", rank, 0)
 if rank == 1:
     call("hold", stream)
 stuck = Sum("stuck", stream, prescale=2).wait_on(stream)
+meet("queued")
 """
 
 
 def test_a_frozen_peer_is_named():
-    freeze = "if rank == 1: time.sleep(0.2); os.kill(os.getpid(), signal.SIGSTOP)\n"
+    freeze = "if rank == 1: os.kill(os.getpid(), signal.SIGSTOP)\n"
     ending = "call('synchronize', stream)\nSum('next').wait()"
     done = job(STUCK + freeze + ending, HOROVOD_GLOO_TIMEOUT_SECONDS="2")
     assert re.search("allreduce 'stuck' is aborted.*: rank 1 on .* is frozen", done.stderr)
@@ -128,7 +140,7 @@ def test_a_dead_peer_is_noticed_while_the_script_waits_only_for_its_gpu(streams)
     done = job(
         "signal.signal(signal.SIGTERM, signal.SIG_IGN)"
         + STUCK
-        + "if rank == 1: time.sleep(0.2); os.kill(os.getpid(), signal.SIGKILL)\n"
+        + "if rank == 1: os.kill(os.getpid(), signal.SIGKILL)\n"
         "call('synchronize', stream)\n"
         "print(call('take_violations'), flush=True)\n"
         "try: stuck.wait()\n"
@@ -144,18 +156,23 @@ def test_a_dead_peer_is_noticed_while_the_script_waits_only_for_its_gpu(streams)
     assert re.search("RuntimeError: .*rank 1 .*has died", errors)
 
 
-@pytest.mark.parametrize("operations", ["nccl", "cpu"])
-def test_an_error_is_raised_only_once_the_gpu_has_let_go_of_the_tensors(operations):
+@pytest.mark.parametrize(
+    ("operations", "is_queued"),
+    [("nccl", "pretence.count('ncclAllReduce') == 2"), ("cpu", "events.is_transferring()")],
+    ids=["nccl", "cpu"],
+)
+def test_an_error_is_raised_only_once_the_gpu_has_let_go_of_the_tensors(operations, is_queued):
     done = job(
         "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
         "basics.init(); Sum('first').wait()\n"
         "call('hold_made_streams', rank, 1)\n"
         "stream, freed = call('make_stream', rank, 0), []\n"
         "stuck = Sum('stuck', prescale=2)\n"
-        "time.sleep(0.1)\n"
+        f"events.await_that(lambda: {is_queued})\n"
+        "meet('queued')\n"
         "if rank == 1: os.kill(os.getpid(), signal.SIGKILL)\n"
-        "time.sleep(0.4)\n"
-        "pretence.later(0.2, lambda: (freed.append(1), call('hold_made_streams', 0, 0)))\n"
+        "events.await_that(events.has_job_failed)\n"
+        "once_blocked_in('wait_on', lambda: (freed.append(1), call('hold_made_streams', 0, 0)))\n"
         "try: stuck.wait_on(stream); stuck.wait()\n"
         "except RuntimeError: print(freed)",
         HOROVOD_GPU_OPERATIONS=operations,
@@ -179,10 +196,10 @@ def test_an_asynchronous_error_of_nccl_ends_every_rank():
 
 def test_a_stuck_gpu_is_reported_and_then_ends_the_job():
     done = job(
-        STUCK + "time.sleep(60) if rank == 1 else stuck.wait()",
+        STUCK + "time.sleep(300) if rank == 1 else stuck.wait()",
         HOROVOD_STALL_CHECK_TIME_SECONDS="0.3",
-        HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="1",
-        HOROVOD_GLOO_TIMEOUT_SECONDS="1",
+        HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="3",
+        HOROVOD_GLOO_TIMEOUT_SECONDS="3",
     )
     assert done.returncode == 1
     assert re.search("rank 0 on .* waited . s for its GPU to finish allreduce 'stuck'", done.stderr)
@@ -206,7 +223,7 @@ def test_a_framework_that_hides_its_streams_can_wait_for_its_whole_gpu():
         "find(b'cuDevicePrimaryCtxRetain')(byref(context), 5); find(b'cuCtxPushCurrent')(context)\n"
         "check(core.hvd_current_gpu(byref(index)))\n"
         "hold, freed = call('hold', call('make_stream', 5, 0)), []\n"
-        "pretence.later(0.1, lambda: (freed.append(1), call('release', hold)))\n"
+        "once_blocked_in('<module>', lambda: (freed.append(1), call('release', hold)))\n"
         "check(core.hvd_synchronize_gpu(index))\n"
         "print(index.value, freed)"
     )

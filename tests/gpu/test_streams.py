@@ -9,7 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import horovod.torch as hvd
-from gpu import pretence
+from events import is_blocked_in, once
 from gpu.pretence import call, count, on_stream, own_gpu, placed
 from harness import eventually
 
@@ -229,15 +229,21 @@ def test_the_host_runs_only_so_far_ahead():
     assert [hvd.synchronize(handle).item() for handle in handles] == list(range(1, 201))
 
 
-@pytest.mark.ranks(2, HOROVOD_GLOO_TIMEOUT_SECONDS=1)
+@pytest.mark.ranks(2, HOROVOD_GLOO_TIMEOUT_SECONDS=2)
 def test_shutdown_lets_the_gpu_finish():
     """For longer than NCCL is then given to flush, which it is also seen to have done."""
     tensor = torch.zeros(3)
     with on_stream() as stream:
         hold = call("hold", stream)
         hvd.allreduce_(tensor, op=hvd.Sum)
-    timer = pretence.later(1.3, lambda: (tensor.fill_(1), call("release", hold)))
     ended_calls = count("ncclCommCount")
+
+    def release_after_the_limit():
+        time.sleep(2.3)
+        tensor.fill_(1)
+        call("release", hold)
+
+    timer = once(is_blocked_in("leave"), release_after_the_limit)
     hvd.shutdown()
     assert tensor.tolist() == [2] * 3
     assert count("ncclCommCount") == ended_calls + 1

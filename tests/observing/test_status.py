@@ -21,7 +21,7 @@ def await_status(process, *patterns):
         return len(seen) == len(patterns) + 1 and all(map(re.search, patterns, seen[1:]))
 
     try:
-        eventually(matches)
+        eventually(matches, 120)
     except AssertionError:
         pytest.fail("\n".join(seen))
     return seen[0]
@@ -58,7 +58,7 @@ if RANK == 3: sys.exit()
 if RANK == 4: basics.shutdown(); time.sleep(300)
 data = bytearray(1 << 28)
 collectives.barrier()
-if RANK == 2: soon(signal.SIGSTOP, 0.3)
+if RANK == 2: in_a_transfer(signal.SIGSTOP)
 start_sum(data, "gradient").wait()
 """
     with Job(source, size=5, env={"HOROVOD_SHM_CHUNK_BYTES": "16"}) as job:
@@ -69,7 +69,7 @@ start_sum(data, "gradient").wait()
 
 def test_under_another_launcher():
     with Job(WAITING, launcher=LAUNCHERS["openmpi5"]) as job:
-        eventually(lambda: "ready" in job.stdout)
+        eventually(lambda: "ready" in job.stdout, 120)
         process = re.search(r"ready (\d+)", job.stdout)[1]
         assert await_status(process, *lines_for(r"\S+")) == "a job of 3 ranks, with 3 on this host"
 

@@ -166,8 +166,11 @@ def test_the_summary_finds_the_late_rank(tmp_path):
     source = """
 basics.init()
 for step in range(10):
-    time.sleep(0.1 * (RANK == 1))
+    if RANK == 1:
+        meet(f"submitted {step}")
+        time.sleep(0.1)  # By how much it is late.
     handles = [start_sum(bytearray(1024), f"w{index}") for index in range(1 + 7 * (step == 9))]
+    events.mark(f"submitted {step} {RANK}")
     [handle.wait() for handle in handles]
 """
     run(source, "--timeline-filename", tmp_path / "t.json")
@@ -176,8 +179,8 @@ for step in range(10):
     heading, *rows = (re.split(" {2,}", line.strip()) for line in lines[2:6])
     late = [dict(zip(heading, row[1:], strict=True)) for row in rows][1]
     assert (late["operations"], late["bytes"]) == ("17", "17.0 KiB")
-    assert int(late["times late"]) >= 15
-    assert re.fullmatch(r"allreduce.w0 .* rank 1, (9|10) times", lines[8])
+    assert late["times late"] == "17"
+    assert re.fullmatch(r"allreduce.w0 .* rank 1, 10 times", lines[8])
 
 
 def test_the_summarys_arithmetic(tmp_path):

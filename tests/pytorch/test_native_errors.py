@@ -13,7 +13,7 @@ from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uin
 import pytest
 
 from events import await_that, once, waits_for
-from harness import run_script
+from harness import ROOT, run_script
 from horovod.common import _core, basics, collectives
 from horovod.common.constants import (
     ALLGATHER,
@@ -290,7 +290,7 @@ collectives.barrier()
 atexit._clear()
 events.sys.last = Last()
 """
-    ended = run_script(2, source, env={"PYTHONPATH": os.path.dirname(os.path.dirname(__file__))})
+    ended = run_script(2, source, cwd=ROOT / "tests")
     assert (ended.returncode, ended.stdout.count("survived")) == (0, 2), ended.stderr
 
 

@@ -4,8 +4,6 @@ import os
 import re
 import signal
 import sys
-import threading
-import time
 from unittest import mock
 
 import pytest
@@ -13,6 +11,7 @@ import tensorflow as tf
 from tf_support import HAS_XLA
 
 import horovod.tensorflow as hvd
+from events import once, waits_for
 from faults.jobs import Job
 from harness import HOROVODRUN, ROOT, eventually, lines_of, run_script, succeed
 from horovod.tensorflow import _library
@@ -63,14 +62,13 @@ def test_pytorch_and_tensorflow_share_one_job():
 @pytest.mark.only_on("tensorflow")
 def test_an_eager_wait_can_be_interrupted_and_its_tensors_outlive_it():
     if hvd.rank() == 0:
-        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
         previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+        once(waits_for("'late'", os.getpid()), lambda: os.kill(os.getpid(), signal.SIGUSR1))
         with pytest.raises(KeyboardInterrupt):
             hvd.allreduce(tf.ones(1 << 22), op=hvd.Sum, name="late")
         signal.signal(signal.SIGUSR1, previous)
     hvd.allgather_object(None)
     if hvd.rank() == 1:
-        time.sleep(0.05)
         assert tf.reduce_min(hvd.allreduce(tf.ones(1 << 22), op=hvd.Sum, name="late")) == 2
 
 

@@ -104,7 +104,9 @@ pickle_reducers: dict[type, Callable[[Any], Any]] = {}
 
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def reducer_override(self, obj: object) -> Any:
-        return pickle_reducers.get(type(obj), super().reducer_override)(obj)
+        if reducer := pickle_reducers.get(type(obj)):
+            return reducer(obj)
+        return super().reducer_override(obj)
 
 
 def _dumps(obj: object) -> tuple[bytes, Exception | None]:
