@@ -20,7 +20,7 @@ std::unique_ptr<Transport> connect_gloo(const Settings& settings, Controller& co
     controller.check_ranks();
     if (host.has_failed()) {
       const Outcome cause = host.failure();
-      throw Error(cause.status, "init: " + cause.message, cause.culprit);
+      throw Error(Outcome{cause.status, "init: " + cause.message, cause.culprit, cause.is_death});
     }
     if (std::exchange(awaited, peer) != peer) {
       patience = {Clock::now() + settings.network_timeout + kVerdictDelay,

@@ -30,21 +30,24 @@ struct Outcome {
   Status status = Status::ok;
   std::string message;
   int culprit = kNobody;  // The rank whose death or departure caused this.
+  bool is_death = false;  // The culprit was lost without having shut down.
 };
 
 class Error : public std::runtime_error {
  public:
   Error(Status status, const std::string& message, int culprit = kNobody)
       : std::runtime_error(message), status_(status), culprit_(culprit) {}
-  explicit Error(const Outcome& outcome)
-      : Error(outcome.status, outcome.message, outcome.culprit) {}
+  explicit Error(const Outcome& outcome) : Error(outcome.status, outcome.message, outcome.culprit) {
+    is_death_ = outcome.is_death;
+  }
 
   [[nodiscard]] Status status() const { return status_; }
-  [[nodiscard]] Outcome outcome() const { return {status_, what(), culprit_}; }
+  [[nodiscard]] Outcome outcome() const { return {status_, what(), culprit_, is_death_}; }
 
  private:
   Status status_;
   int culprit_;
+  bool is_death_ = false;
 };
 
 template <typename... Parts>

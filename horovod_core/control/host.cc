@@ -72,7 +72,7 @@ void Host::accuse(int local_rank, uint64_t process, Status status, const std::st
   const int culprit = topology_.neighbours()[static_cast<size_t>(local_rank)];
   fail({status,
         concat(topology_.describe(culprit), " (process ", process & UINT32_MAX, ") ", charge),
-        culprit});
+        culprit, status == Status::peer_lost});
 }
 
 void Host::beat() {
@@ -121,6 +121,7 @@ void Host::fail(const Outcome& cause) {
     Presence& own = ranks_[rank_];
     own.status = cause.status;
     own.culprit = cause.culprit;
+    own.is_death = cause.is_death;
     cause.message.copy(own.message, sizeof(own.message) - 1);
     int none = 0;
     // Acquire too: whichever cause is the first may be read next.
@@ -136,7 +137,7 @@ void Host::fail_here(const std::exception& error) {
 
 Outcome Host::failure() const {
   const Presence& first = ranks_[board_->first_cause.load(std::memory_order_acquire) - 1];
-  return {first.status, first.message, first.culprit};
+  return {first.status, first.message, first.culprit, first.is_death};
 }
 
 }  // namespace hvd

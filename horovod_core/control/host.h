@@ -97,6 +97,7 @@ class Host {
     // Each has its own place for a cause, so that one which dies while writing holds nobody up.
     Status status;
     int culprit;
+    bool is_death;
     char message[2048];
   };
   struct Heard {

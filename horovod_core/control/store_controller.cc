@@ -84,9 +84,10 @@ void StoreController::check_ranks() {
 
 void StoreController::blame(const Outcome& cause) {
   std::call_once(blamed_, [&] {
-    const char* const kind = cause.status == Status::peer_lost  ? "gone"
-                             : cause.status == Status::mismatch ? "mismatch"
-                                                                : "stuck";
+    const char* const kind = cause.is_death                      ? "died"
+                             : cause.status == Status::peer_lost ? "gone"
+                             : cause.status == Status::mismatch  ? "mismatch"
+                                                                 : "stuck";
     const int culprit =
         cause.culprit == kNobody ? kNobody : world_.at(static_cast<size_t>(cause.culprit));
     tell({"blame", kind, concat(culprit), cause.message.substr(0, kLongestCause)});

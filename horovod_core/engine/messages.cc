@@ -20,12 +20,14 @@ std::string write_failure(const Outcome& cause) {
   writer.value(cause.status);
   writer.text(cause.message);
   writer.value<int32_t>(cause.culprit);
+  writer.value<uint8_t>(cause.is_death ? 1 : 0);
   return message;
 }
 
 Outcome read_failure(std::string_view message, int world_size) {
   WireReader reader(message);
-  Outcome cause{reader.value<Status>(), std::string(reader.text()), reader.value<int32_t>()};
+  Outcome cause{reader.value<Status>(), std::string(reader.text()), reader.value<int32_t>(),
+                reader.value<uint8_t>() != 0};
   if (cause.status == Status::ok || cause.status > Status::system_error ||
       cause.culprit < kNobody || cause.culprit >= world_size) {
     throw_malformed("a failure's status or culprit");

@@ -238,7 +238,7 @@ void Relay::drop(int peer, const Error& cause) {
   host_.fail({Status::peer_lost,
               concat(topology_.describe(peer), " has died or cannot be reached: ", cause.what(),
                      " at ", topology_.describe(topology_.rank())),
-              peer});
+              peer, true});
 }
 
 // ---- The threads that do it ----

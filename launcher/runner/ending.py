@@ -6,14 +6,14 @@ from horovod.runner.journals import describe_failure
 from horovod.runner.spec import Ending, tell_user
 from horovod.runner.supervisor import SECONDS_TO_NOTICE, Supervisor
 from horovod.runner.verdict import SECONDS_FOR_CULPRIT, Fates, first_cause
-from horovod.runner.world import World
+from horovod.runner.world import BlameKind, World
 
 
 def _accuser(fates: Fates, world: World) -> int | None:
     """A rank that has exited, if all that remain are stuck by its account or another's."""
     accusers = {}
     for rank in fates.statuses:
-        if (blame := world.blame_by(rank)) and blame.kind == "stuck":
+        if (blame := world.blame_by(rank)) and blame.kind is BlameKind.STUCK:
             accusers[blame.culprit] = rank
     remaining = fates.hosts.keys() - fates.statuses.keys()
     return accusers[min(remaining)] if remaining and remaining <= accusers.keys() else None
@@ -38,7 +38,7 @@ def _await_failure(supervisor: Supervisor, world: World) -> int | None:
 def _warn_of_a_death(fates: Fates, world: World) -> None:
     """A script that catches the error, or a pipeline around it, hides it from the statuses."""
     blames = filter(None, map(world.blame_by, fates.statuses))
-    if death := next((blame for blame in blames if "has died" in blame.message), None):
+    if death := next((blame for blame in blames if blame.kind is BlameKind.DIED), None):
         tell_user(f"warning: every rank has exited with status 0, but {death.message}")
 
 

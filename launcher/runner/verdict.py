@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from horovod.runner.spec import Ending
-from horovod.runner.world import Blame, World
+from horovod.runner.world import Blame, BlameKind, World
 
 # A rank that raises may still be tearing Python down when the ranks that waited for it have exited.
 SECONDS_FOR_CULPRIT = 5.0
@@ -58,13 +58,14 @@ def first_cause(rank: int, fates: Fates, world: World, wait: Wait) -> Ending:
         status = exit_status(fates.statuses[rank]) or 1
         # After a mismatch the job can go on, so the rank may have failed for another reason.
         if blame is None or (
-            blame.kind == "mismatch" and (status != 1 or _raised_another(rank, blame, fates))
+            blame.kind is BlameKind.MISMATCH
+            and (status != 1 or _raised_another(rank, blame, fates))
         ):
             return _own_failure(rank, fates, world)
         culprit = blame.culprit
         if culprit in fates.given_up:
             return fates.given_up[culprit]()
-        if blame.kind != "gone" or culprit is None or culprit in chain:
+        if not blame.kind.is_loss or culprit is None or culprit in chain:
             message = _best_account(rank, blame, world, wait).message
             return Ending(status, f"the job failed: {message}", rank)
         wait(SECONDS_FOR_CULPRIT, functools.partial(fates.statuses.__contains__, culprit))
@@ -104,8 +105,10 @@ def _own_failure(rank: int, fates: Fates, world: World) -> Ending:
 
 def _best_account(rank: int, blame: Blame, world: World, wait: Wait) -> Blame:
     """Across a cut link each side blames the other, and rank 0's side is the rest of the job."""
-    if blame.kind == "mismatch" or blame.culprit != 0 or rank == 0:
+    if blame.kind is BlameKind.MISMATCH or blame.culprit != 0 or rank == 0:
         return blame
     wait(_SECONDS_FOR_OTHER_END, lambda: world.blame_by(0))
     theirs = world.blame_by(0)
-    return theirs if theirs is not None and theirs.kind == blame.kind else blame
+    if theirs is None or theirs.kind is BlameKind.MISMATCH:
+        return blame
+    return theirs if theirs.kind.is_loss == blame.kind.is_loss else blame

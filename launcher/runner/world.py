@@ -1,5 +1,6 @@
 """One set of ranks, as the store knows them: their gatherings, and whom they blame."""
 
+import enum
 import select
 import socket
 import threading
@@ -27,11 +28,24 @@ def list_ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(parts)}"
 
 
+class BlameKind(enum.Enum):
+    """What a failing rank says of the culprit. The values are the core's words on the wire."""
+
+    DIED = "died"  # It was lost without having shut down.
+    GONE = "gone"  # It has shut down, or has exited without joining the job.
+    STUCK = "stuck"  # It is frozen, cut off or late, or no one rank is at fault.
+    MISMATCH = "mismatch"  # It asked for another operation than the other ranks did.
+
+    @property
+    def is_loss(self) -> bool:
+        return self in (BlameKind.DIED, BlameKind.GONE)
+
+
 @dataclass(frozen=True)
 class Blame:
-    # "gone": the culprit has died or left. "stuck": it is frozen, cut off or late, or nobody is at
-    # fault alone. "mismatch": it has asked for something else than the others.
-    kind: str
+    """A rank's report that it is failing because of another, the culprit."""
+
+    kind: BlameKind
     culprit: int | None
     message: str
 
@@ -122,7 +136,7 @@ class World:
         if kind == b"blame":
             charge, number, message = (text.decode(errors="replace") for text in arguments)
             culprit = int(number) if int(number) in range(self._size) else None
-            self._blames.setdefault(rank, Blame(charge, culprit, message))
+            self._blames.setdefault(rank, Blame(BlameKind(charge), culprit, message))
         elif kind == b"confess":
             (reason,) = arguments
             self._confessions[rank] = reason.decode(errors="replace")
@@ -151,7 +165,7 @@ class World:
         if lost := [member for member in self._exited if member in members]:
             name = f"rank {lost[0]} on {self.hosts.get(lost[0])}"
             blame = Blame(
-                "gone", lost[0], f"{name} did not join the job: it {self._exited[lost[0]]}"
+                BlameKind.GONE, lost[0], f"{name} did not join the job: it {self._exited[lost[0]]}"
             )
             blame = self._blames.get(lost[0], blame)  # It may have given up first, on another.
         elif late:
@@ -159,7 +173,7 @@ class World:
                 f"{self._name(late)} did not call init() within {seconds:g} s; if "
                 "starting takes longer, raise --start-timeout"
             )
-            blame = Blame("stuck", late[0], text)
+            blame = Blame(BlameKind.STUCK, late[0], text)
         else:
             return None
         self._blames |= dict.fromkeys(waiting, blame)

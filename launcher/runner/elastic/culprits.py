@@ -4,7 +4,7 @@ import signal
 from typing import NamedTuple
 
 from horovod.runner.elastic.workers import Worker
-from horovod.runner.world import World
+from horovod.runner.world import BlameKind, World
 
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 
@@ -26,7 +26,7 @@ def explain_exit(world: World, rank: int | None, status: int, how: str) -> Exit:
     if rank is not None:
         blame = world.last_words(rank) if 0 < status < 128 else None
         reason = world.confession_of(rank)
-        if blame and blame.kind == "mismatch":
+        if blame and blame.kind is BlameKind.MISMATCH:
             reason, is_mismatch = blame.message, True
     if reason:
         return Exit(
@@ -49,6 +49,6 @@ def find_culprits(world: World, members: list[Worker], is_overdue: bool) -> Culp
             return Culprits(neighbours, blame.message, is_grave=True)
         # The engine of a rank that has only stalled agrees with the others.
         is_disputed = retort is not None and retort.culprit != blame.culprit
-        if blame.kind == "stuck" and not culprit.request and is_overdue and not is_disputed:
+        if blame.kind is BlameKind.STUCK and not culprit.request and is_overdue and not is_disputed:
             return Culprits([culprit], blame.message, is_grave=False)
     return None
