@@ -5,6 +5,7 @@ Then it times ever more tensors.
 """
 
 import argparse
+import csv
 import itertools
 import json
 import math
@@ -13,6 +14,7 @@ import statistics
 import sys
 from pathlib import Path
 
+from ratio_plot import LABELS, PEERS, plot_ratios
 from run import GLOO, MPI, OURS, Team, on_open_mpi, on_ranks, print_rows, progress_bar, started
 from workloads import MANY
 
@@ -95,6 +97,16 @@ def print_table(results: Results, sizes: list[int]) -> None:
     print_rows(["ranks", "collective", "dtype", *map(name_of, sizes), "growth"], rows)
 
 
+def write_ratios(results: Results, sizes: list[int], path: Path) -> None:
+    with path.open("w") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow([*LABELS, *map(name_of, sizes)])
+        for key, times in results.items():
+            for label, peer in zip(PEERS, (MPI, GLOO), strict=True):
+                ratios = {size: f"{one[OURS] / one[peer]:.2f}" for size, one in times.items()}
+                writer.writerow([*key, steepest(times), label, *map(ratios.get, sizes)])
+
+
 def time_many(ranks: int) -> list[str]:
     with started({OURS: on_ranks("Horovod", size=ranks)}, size=ranks) as teams:
         times = [teams[OURS].measure(name, 7) for name in MANY]
@@ -120,6 +132,7 @@ def main() -> None:
     add("--sizes", type=int, nargs="+", default=SIZES, metavar="BYTES")
     add("--json", type=Path, help="Also write every time there, in seconds.")
     add("--plot", type=Path, help="Draw the first row's times there, as SVG.")
+    add("--ratios", type=Path, help="Write the ratios there as CSV, and plot them beside it.")
     arguments = parser.parse_args()
     results = sweep(arguments)
     print_table(results, arguments.sizes)
@@ -129,6 +142,9 @@ def main() -> None:
         arguments.json.write_text(json.dumps([[*key, times] for key, times in results.items()]))
     if arguments.plot:
         arguments.plot.write_text(draw(results))
+    if arguments.ratios:
+        write_ratios(results, arguments.sizes, arguments.ratios)
+        plot_ratios(arguments.ratios)
 
 
 if __name__ == "__main__":
