@@ -2,11 +2,14 @@ site_name: horovod-ng
 site_description: Distributed training for PyTorch, TensorFlow and Keras, with Horovod's interface
 site_dir: build/site
 
+# Pages under repository/ are files from outside docs/; tools/site_hooks.py adds them.
 nav:
   - Overview: index.md
   - Start:
       - Installing: install.md
+      - Your first job: first-job.md
       - Porting from Horovod: migration.md
+      - Porting from DDP: porting-ddp.md
   - Guides:
       - Train:
           - PyTorch: pytorch.md
@@ -33,6 +36,8 @@ nav:
       - When something fails: faults.md
       - Performance: performance.md
       - Scaling: scaling.md
+      - Changelog: repository/CHANGELOG.md
+      - Security: repository/SECURITY.md
   - Internals:
       - Architecture: architecture.md
 

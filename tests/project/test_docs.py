@@ -5,16 +5,18 @@ import re
 import sys
 
 import pytest
+import torch
 
 from gpu import pretence
 from harness import HOROVODRUN, LAUNCHERS, ROOT, lines_of, offline_ray, slow, succeed
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = {
     f"{page.stem}-{number}": sample
     for page in PAGES
     for number, sample in enumerate(re.findall(r"```py\w*\n(.*?)```", page.read_text(), re.DOTALL))
 }
+BEFORE_AND_AFTER = [SAMPLES.pop("porting-ddp-0"), SAMPLES.pop("porting-ddp-1")]
 # Ray and Spark take several seconds to start.
 CASES = [slow(name) if name.startswith("ray-and-spark") else name for name in SAMPLES]
 ON_STAND_INS = """\
@@ -36,13 +38,15 @@ def launcher_of(sample):
         return []
     if sample.startswith("# mpirun -np 4"):
         return [*LAUNCHERS["openmpi5"], "-np", 4]
+    if sample.startswith("# torchrun"):
+        torchrun = [sys.executable, "-m", "torch.distributed.run"]
+        return [*torchrun, "--standalone", "--nproc-per-node", 2, "--no-python"]
     is_elastic = "elastic.run" in sample
     return [HOROVODRUN, "-np", 2, *["--min-np", 2, "-H", "localhost:2"] * is_elastic]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_sample(name, tmp_path):
-    sample, environment = SAMPLES[name], os.environ | ON_THIS_MACHINE
+def run_sample(sample, tmp_path):
+    environment = os.environ | ON_THIS_MACHINE
     command = [*launcher_of(sample), sys.executable, "sample.py"]
     if "torch.cuda" in sample:
         sample = ON_STAND_INS + sample
@@ -50,8 +54,23 @@ def test_sample(name, tmp_path):
     if "ray.init" in sample:
         environment |= offline_ray(tmp_path)
     (tmp_path / "sample.py").write_text(sample)
-    output = succeed(*command, timeout=120, cwd=tmp_path, env=environment)
-    assert not name.startswith("README") or lines_of(output, 1) == ["loss 0.0000"]
+    return succeed(*command, timeout=120, cwd=tmp_path, env=environment)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_sample(name, tmp_path):
+    output = run_sample(SAMPLES[name], tmp_path)
+    if name.startswith(("README", "first-job")):
+        assert lines_of(output, 1) == ["loss 0.0000"]
+
+
+def test_the_script_ported_from_ddp_trains_the_same_weights(tmp_path):
+    weights = []
+    for sample in BEFORE_AND_AFTER:
+        run_sample(sample, tmp_path)
+        weights.append(torch.load(tmp_path / "model.pt"))
+        (tmp_path / "model.pt").unlink()
+    torch.testing.assert_close(*weights)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -113,10 +132,12 @@ def test_the_benchmark_against_ddp_runs():
 @pytest.mark.slow
 def test_the_sweep_runs_and_checks_every_collective(tmp_path):
     options = ["--ranks", 3, "--sizes", 4, 70000, "--plot", tmp_path / "plot.svg"]
+    options += ["--ratios", tmp_path / "ratios.csv"]
     table = succeed(sys.executable, ROOT / "benchmarks" / "sweep.py", *options)
     assert len(re.findall(r"(?m)^\| 3 \| \w+ \| b?float\d+ \| [\d.]+ / ", table)) == 10
     assert re.search(r"(?m)^\| 3( \| \S+ ms){5} \| \d+ \|$", table)
     assert "Open MPI" in (tmp_path / "plot.svg").read_text()
+    assert "reducescatter: our time" in (tmp_path / "ratios.svg").read_text()
 
 
 @pytest.mark.slow
