@@ -76,16 +76,19 @@ def await_exit(*processes):
     await_that(lambda: all(state_of(process) in "ZX" for process in processes))
 
 
-def is_blocked_in(function):
-    """A condition for `once`: the calling thread sleeps in native code that this function calls."""
+def is_blocked_in(function, states="S"):
+    """A condition for `once`: the calling thread waits in native code that this function calls.
+
+    For a wait that spins, as MPI's do, `states` is "RS".
+    """
     thread, task, place = threading.get_ident(), threading.get_native_id(), None
 
     def condition():
         nonlocal place
         frame, earlier = sys._current_frames()[thread], place
-        sleeps = frame.f_code.co_name == function and state_of(task) == "S"
-        place = (frame.f_code, frame.f_lasti) if sleeps else None
-        return sleeps and place == earlier  # Twice, since a thread that wants the GIL sleeps too.
+        waits = frame.f_code.co_name == function and state_of(task) in states
+        place = (frame.f_code, frame.f_lasti) if waits else None
+        return waits and place == earlier  # Twice, since a thread that wants the GIL sleeps too.
 
     return condition
 

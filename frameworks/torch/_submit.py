@@ -23,14 +23,14 @@ def check_tensor(tensor: object, what: str = "the tensor") -> None:
         raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise ValueError(
-            f"{what}'s layout is {'nested' if tensor.is_nested else tensor.layout}; it must be "
+            f"{what} has the layout {'nested' if tensor.is_nested else tensor.layout}; it must be "
             "dense (a sparse tensor can be reduced with sparse_allreduce_async)"
         )
     if tensor.dtype not in NUMBERS:
         raise ValueError(
             f"{what} is quantized, as {tensor.dtype}; dequantize it first"
             if tensor.is_quantized
-            else f"{what}'s dtype is {tensor.dtype}, which cannot be sent; view it as integers"
+            else f"{what} has the dtype {tensor.dtype}, which cannot be sent; view it as integers"
         )
     if tensor.is_meta:
         raise ValueError(f"{what} is on the meta device, so it has no values to send")

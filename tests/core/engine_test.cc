@@ -90,7 +90,7 @@ TEST_P(TwoRanks, ShuttingDownFailsWhatIsPendingOnBothSides) {
 
 TEST_P(TwoRanks, TheStallShutdownTimeEndsADeadlock) {
   Settings settings = tiny_chunks();
-  settings.stall_shutdown = std::chrono::milliseconds(200);
+  settings.stall_shutdown = std::chrono::seconds(1);  // Both ranks must have submitted by then.
   const auto body = [](Engine& engine, int rank) {
     std::vector<int32_t> values = {1};
     EXPECT_EQ(sum(engine, concat(rank), values).status, Status::timed_out);

@@ -224,7 +224,7 @@ basics.init([RANK]), basics.shutdown()
 os.environ["HOROVOD_START_TIMEOUT"] = "3"
 first = meet("started", range(2))[0]
 if RANK == 0:
-    events.once(events.is_blocked_in("init"), lambda: os.kill(first, signal.SIGSTOP))
+    events.once(events.is_blocked_in("init", "RS"), lambda: os.kill(first, signal.SIGSTOP))
 else:
     events.await_that(lambda: events.state_of(first) == "T")
     time.sleep(4)

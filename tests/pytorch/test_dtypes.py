@@ -274,18 +274,18 @@ def odd_tensors():
     ones = torch.ones(2, 2)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That they are prototypes, or deprecated.
-        yield ones.to_sparse(), "layout is torch.sparse_coo"
-        yield ones.to_sparse_csr(), "layout is torch.sparse_csr"
-        yield ones.to_sparse_bsc((1, 1)), "layout is torch.sparse_bsc"
-        yield torch.nested.nested_tensor([ones, ones[:1]]), "layout is nested"
+        yield ones.to_sparse(), "layout torch.sparse_coo"
+        yield ones.to_sparse_csr(), "layout torch.sparse_csr"
+        yield ones.to_sparse_bsc((1, 1)), "layout torch.sparse_bsc"
+        yield torch.nested.nested_tensor([ones, ones[:1]]), "layout nested"
         if hasattr(torch, "jagged"):
             jagged = torch.nested.nested_tensor([ones, ones[:1]], layout=torch.jagged)
-            yield jagged, "layout is nested"
+            yield jagged, "layout nested"
         if torch.backends.mkldnn.is_available():
-            yield ones.to_mkldnn(), "layout is torch._mkldnn"
+            yield ones.to_mkldnn(), "layout torch._mkldnn"
         for dtype in QUANTIZED:
             yield torch.quantize_per_tensor(ones, 0.5, 0, dtype), f"quantized, as {dtype}"
-        yield ones.view(torch.qint32), "dtype is torch.qint32"
+        yield ones.view(torch.qint32), "dtype torch.qint32"
         yield ones.to("meta"), "meta device"
         yield ones.to("meta", torch.float8_e5m2), "meta device"
         yield Wrapper._make_wrapper_subclass(Wrapper, (2, 2)), "no memory"

@@ -1,7 +1,7 @@
 // Compiles only if our declarations agree with TensorFlow's and XLA's own.
 #include <algorithm>
 
-#include "call.h"
+#include "../../frameworks/tensorflow/native/call.h"
 
 // Whether a table has the first hvd_dtypes, under these numbers. The tests of collectives
 // check the opaque types, which older headers lack.
