@@ -44,7 +44,12 @@ nav:
 theme:
   name: material
   font: false  # Otherwise every page loads fonts from another host.
-  features: [navigation.sections, navigation.footer, search.highlight, content.code.copy]
+  features:
+    - content.code.copy
+    - navigation.expand
+    - navigation.footer
+    - navigation.sections
+    - search.highlight
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
@@ -52,6 +57,9 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
       toggle: {icon: material/weather-sunny, name: Switch to light mode}
+
+extra_css: [site.css]
+extra_javascript: [site.js]
 
 markdown_extensions:
   - pymdownx.highlight

@@ -5,15 +5,17 @@ from horovod.common import _core
 INTRODUCTION = """\
 # Settings
 
-A flag of `horovodrun` wins over a key in its `--config-file`, and that over the variable. A size is
-in bytes in a variable, and in MiB in a flag or key. A list has commas between its items. A bad
-value is an error that says what is allowed, and a name that is nearly right gets a warning. So does
-a variable with a value that Horovod runs with and that has no meaning here, such as a number out of
-range or an unknown log level; the default takes its place.
+A flag of `horovodrun` overrides a key in its `--config-file`, which overrides the variable. Sizes
+are in bytes in a variable, and in MiB in a flag or key. Lists are separated by commas.
 
-The sizes, the back ends, the hierarchy and autotuning are the same on every rank. A rank that lacks
-such a variable takes the others' value, and two different values are an error. For the back ends,
-which images keep from Horovod's build, they get a warning and mean auto.
+A bad value is an error that says what is allowed, and a misspelt name causes a warning. If Horovod
+accepts a variable's value but it has no meaning here, such as a number out of range or an unknown
+log level, horovod-ng warns and uses the default.
+
+The sizes, the back ends, the hierarchy and autotuning must be the same on every rank. A rank that
+lacks such a variable takes the others' value, and two different values are an error. The back ends
+are an exception, since images often keep those variables from building Horovod: different values
+cause a warning, and mean auto.
 
 Other pages have the variables that are [read by the build](install.md), `HOROVOD_NCCL_HOME` for
 [GPUs](gpu.md), and those by which [ranks meet](clusters.md#how-ranks-meet) with no launcher:

@@ -72,6 +72,16 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     return files
 
 
+def stack_cells(match: re.Match[str]) -> str:
+    cells = dict.fromkeys(cell.strip() for cell in match.groups())  # Three "---" become one.
+    return f"| {'<br>'.join(filter(None, cells))} |"
+
+
 def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Files) -> str:
-    # The API page nests its lists by two spaces, and Python-Markdown needs four.
-    return re.sub(r"(?m)^  - ", "    - ", markdown) if page.file.name == "api" else markdown
+    """Adapts the two generated pages to the site."""
+    if page.file.name == "api":  # A heading for each name makes it a search result of its own.
+        markdown = re.sub(r"(?m)^- (?=\*\*(`\w+`)\*\*)(.*)", r"\n### \1\n\n\2\n", markdown)
+        return re.sub(r"(?m)^  - ", "- ", markdown)
+    if page.file.name == "settings":  # A setting's three long names do not fit side by side.
+        return re.sub(r"(?m)^\|([^|]*)\|([^|]*)\|([^|]*)\|", stack_cells, markdown)
+    return markdown
