@@ -3,6 +3,7 @@
 import argparse
 import csv
 from pathlib import Path
+from typing import Any, Literal
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -13,9 +14,9 @@ PEERS = ["Open MPI", "torch Gloo"]
 # The background is transparent, so these colours suit both light and dark pages.
 INK = "#7a828c"
 COLOURS = ["#2f81f7", "#dd6b10", "#1f9d63", "#b45fd6", "#e04a5f", "#a08a1c"]
-DASHES = {"float32": "-", "bfloat16": "--"}
+DASHES: dict[str, Literal["-", "--"]] = {"float32": "-", "bfloat16": "--"}
 UNITS = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
-STYLE = {
+STYLE: dict[Any, Any] = {
     **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], INK),
     **dict.fromkeys(["axes.edgecolor", "grid.color"], INK),
     "axes.grid": True,
