@@ -50,7 +50,7 @@ TEST_F(Adapter, EveryTypeIsMovedAndIsReducedOrNamed) {
     SCOPED_TRACE(c10::toString(dtype));
     const auto width = static_cast<int64_t>(c10::elementSize(dtype));
     // LibTorch can copy and compare only some types, so the test does that with bytes.
-    const at::Tensor all = at::arange(size * size * 2 * width)
+    const at::Tensor all = at::arange(width * 2 * size * size)
                                .remainder(dtype == at::kBool ? 2 : 61)
                                .to(at::kByte)
                                .view({size, size, 2 * width});
