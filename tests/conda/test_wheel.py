@@ -89,6 +89,19 @@ def test_horovod_first_displaces_nothing(environment, package, backend):
     assert job(environment(package), source, HOROVOD_CPU_OPERATIONS=backend) == ["3 []"]
 
 
+@pytest.mark.parametrize("package", ["torch", "mpi4py"])
+def test_nor_does_a_source_build_with_the_systems_compiler_and_gloo(environment, package, tmp_path):
+    """Before it is repaired, the wheel is what `pip install .` makes."""
+    prefix = environment(package)
+    built = only_wheel("unrepaired/*.whl")
+    pip(prefix / "bin/python", "install", "--no-deps", "--target", tmp_path, built)
+    source = (
+        f"{SUMS[package]}{REPORT}print(any('/usr/' in one and 'gloo' in one for one in mapped))"
+    )
+    said = job(prefix, source, HOROVOD_CPU_OPERATIONS="gloo", PYTHONPATH=tmp_path)
+    assert said == ["3 []", "True"]
+
+
 @pytest.mark.parametrize("whose_mpirun", ["the environment's", "the system's"])
 def test_the_environments_mpi_is_the_one_that_mpi4py_gets(environment, whose_mpirun):
     prefix = environment("mpi4py")

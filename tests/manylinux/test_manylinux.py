@@ -155,7 +155,7 @@ except Exception as error:
 def test_the_demo_crosses_hosts_once_the_extra_is_installed(old_host, testbed):
     for flags in ([], ["--gloo"], ["--min-np", 2]):
         refused = across_hosts(testbed, old_host, GATHER, *flags)
-        assert refused.returncode == 2
+        assert refused.returncode == (1 if "--min-np" in flags else 2)  # There, the workers refuse.
         assert EXTRA in refused.stderr, flags
     report = output_of(old_host / "bin/horovodrun", "--check-build", "--json", PATH="")
     assert EXTRA in json.loads(report)["here"]["MPI"]["remedy"]
