@@ -128,6 +128,8 @@ class OpenMpi(Dialect):
 
     def mpirun_variables(self, layout: Layout) -> dict[str, str]:
         variables = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        # PMIx's store in shared memory picks an impossible address with glibc 2.28 on a new kernel.
+        variables["PMIX_MCA_gds"] = os.environ.get("PMIX_MCA_gds", "hash")  # noqa: SIM112
         for prefix, run_time, plm in (("OMPI", "orte", "rsh"), ("PRTE", "prte", "ssh")):
             parameters = {
                 "plm": plm,
