@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(horovod VERSION 1.0.0 LANGUAGES CXX)
+project(horovod VERSION 1.1.0 LANGUAGES CXX)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "horovod-ng runs on Linux only; this is ${CMAKE_SYSTEM_NAME}.")

@@ -6,12 +6,11 @@ add_library(horovod_objects OBJECT
   api/probe.cc
   api/session.cc
   backends/adasum.cc
-  backends/choice.cc
-  backends/cuda/libraries.cc
+  backends/gpu/comm_stream.cc
   backends/gpu/gpu_backend.cc
-  backends/gpu/lane.cc
+  backends/gpu/libraries.cc
   backends/gpu/nccl_communicator.cc
-  backends/gpu/recipe.cc
+  backends/gpu/nccl_plan.cc
   backends/gpu/route.cc
   backends/gpu/staged_communicator.cc
   backends/hierarchy/hierarchy.cc
@@ -24,54 +23,56 @@ add_library(horovod_objects OBJECT
   backends/shm/shm_backend.cc
   base/buffers.cc
   base/cores.cc
+  base/deadline.cc
   base/hmac.cc
+  base/json.cc
+  base/log.cc
   base/process.cc
   base/recycler.cc
   base/resources.cc
   base/settings.cc
   base/text.cc
   base/waiting.cc
-  control/addresses.cc
-  control/card.cc
-  control/channel.cc
-  control/controller.cc
-  control/host.cc
-  control/interfaces.cc
-  control/introduction.cc
-  control/launch.cc
-  control/local_socket.cc
-  control/mpi_controller.cc
-  control/noticeboard.cc
-  control/peer_controller.cc
-  control/place.cc
-  control/socket.cc
-  control/store_controller.cc
-  control/tcp.cc
-  control/topology.cc
+  bootstrap/bootstrap.cc
+  bootstrap/controller.cc
+  bootstrap/interfaces.cc
+  bootstrap/launch.cc
+  bootstrap/mpi_controller.cc
+  bootstrap/peer_controller.cc
+  bootstrap/place.cc
+  bootstrap/rank_info.cc
+  bootstrap/rendezvous_store.cc
+  bootstrap/store_controller.cc
+  engine/backend_choice.cc
   engine/engine.cc
   engine/executor.cc
-  engine/fusion.cc
   engine/gpu_use.cc
-  engine/ledger.cc
-  engine/merger.cc
-  engine/messages.cc
-  engine/mismatch.cc
   engine/monitor.cc
-  engine/negotiator.cc
-  engine/recorder.cc
-  engine/relay.cc
   engine/request.cc
-  engine/signature.cc
+  engine/request_table.cc
   engine/staging.cc
   engine/stall.cc
-  engine/uplink.cc
+  engine/tracer.cc
+  host/channel.cc
+  host/host.cc
   kernels/reduce.cc
   kernels/reduce_portable.cc
   kernels/stream_copy.cc
   kernels/strided.cc
-  trace/journal.cc
-  trace/json.cc
-  trace/log.cc
+  net/addresses.cc
+  net/local_socket.cc
+  net/socket.cc
+  net/tcp.cc
+  protocol/fusion.cc
+  protocol/merger.cc
+  protocol/messages.cc
+  protocol/mismatch.cc
+  protocol/negotiator.cc
+  protocol/signature.cc
+  protocol/topology.cc
+  relay/relay.cc
+  relay/uplink.cc
+  trace/flight_recorder.cc
   trace/timeline.cc
   trace/timeline_events.cc
   trace/timeline_file.cc)
@@ -81,12 +82,13 @@ target_compile_definitions(horovod_objects PRIVATE HOROVOD_VERSION="${PROJECT_VE
 # A fused multiply-add rounds differently, and every instruction set must give the same bits.
 target_compile_options(horovod_objects PRIVATE -ffp-contract=off)
 
-# Most of a file's time goes on the standard headers, so each folder is compiled as one unit. A file
-# with flags of its own stays apart.
+# Most of a file's time goes on the standard headers, so each folder is compiled as one unit, and
+# three small ones together. A file with flags of its own stays apart.
 get_target_property(sources horovod_objects SOURCES)
 foreach(source IN LISTS sources)
   cmake_path(GET source PARENT_PATH folder)
-  string(REGEX REPLACE "^backends/(gpu|cuda)$" gpu folder ${folder})
+  string(REGEX REPLACE "^backends/gpu$" gpu folder ${folder})
+  string(REGEX REPLACE "^(net|host|relay)$" transport folder ${folder})
   string(REGEX REPLACE "/.*" "" folder ${folder})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
 endforeach()

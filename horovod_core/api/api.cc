@@ -5,12 +5,12 @@
 
 #include "api/probe.h"
 #include "api/session.h"
-#include "backends/cuda/libraries.h"
+#include "backends/gpu/libraries.h"
 #include "backends/plugins.h"
-#include "control/launch.h"
+#include "bootstrap/launch.h"
 #include "engine/request.h"
 
-// The caller's share in an operation is `self`, so a handle costs no allocation of its own.
+// A handle is the operation itself, kept alive by `self`, so it needs no allocation of its own.
 struct hvd_operation : hvd::Operation {  // NOLINT(readability-identifier-naming): a C name.
   std::shared_ptr<hvd::Operation> self;
 };
@@ -58,7 +58,7 @@ Operation& succeeded(hvd_handle handle) {
   return operation;
 }
 
-// CUDA and NCCL each install a hook that ends them, when they are first used.
+// CUDA and NCCL each register an exit handler that tears them down, when they are first used.
 enum class GpuStage : uint8_t { submitted, queued };
 
 template <GpuStage Stage>
@@ -182,7 +182,7 @@ hvd_status hvd_add_process_set(hvd_rank_list ranks, int32_t* id) {
   return guarded([&] {
     int32_t& result = required(id, "id");
     const Members members = read_members(ranks, session::place().size);
-    result = session::engine()->change_membership(Collective::add_process_set, members);
+    result = session::engine()->change_process_sets(Collective::add_process_set, members);
   });
 }
 
@@ -195,14 +195,14 @@ hvd_status hvd_add_private_process_set(hvd_rank_list ranks, int32_t* id) {
       throw_invalid("rank ", place.rank, " cannot add a private process set of ",
                     describe_ranks(members), "; call it only on the members");
     }
-    result = session::engine()->change_membership(Collective::add_process_set, members, kPrivate);
+    result = session::engine()->change_process_sets(Collective::add_process_set, members, kPrivate);
   });
 }
 
 hvd_status hvd_remove_process_set(int32_t id) {
   return guarded([&] {
     if (id == HVD_GLOBAL_PROCESS_SET) throw_invalid("the global process set cannot be removed");
-    session::engine()->change_membership(Collective::remove_process_set, {&id, 1});
+    session::engine()->change_process_sets(Collective::remove_process_set, {&id, 1});
   });
 }
 
@@ -262,7 +262,7 @@ int hvd_poll(hvd_handle handle) {
 
 int hvd_is_done(hvd_handle handle) {
   if (handle == nullptr) return 1;
-  return handle->is_done() && (!handle->gpu || handle->gpu->has_landed()) ? 1 : 0;
+  return handle->is_done() && (!handle->gpu || handle->gpu->is_complete()) ? 1 : 0;
 }
 
 void hvd_notify(hvd_handle handle, void (*function)(void*), void* argument) {
@@ -284,7 +284,8 @@ hvd_status hvd_limit_time(hvd_handle handle, double seconds) {
 
 void hvd_release(hvd_handle handle) {
   if (handle == nullptr) return;
-  if (handle->is_done()) handle->results.clear();  // The engine may keep the rest for its name.
+  if (handle->is_done())
+    handle->results.clear();  // The engine may keep the operation, to reserve its name.
   std::exchange(handle->self, nullptr).reset();
 }
 
@@ -355,7 +356,7 @@ hvd_status hvd_read_journal(const void* copy, size_t size, int64_t nanoseconds, 
   return guarded([&] {
     const std::string_view bytes(&required(static_cast<const char*>(copy), "copy"), size);
     const auto reading =
-        Journal::read(bytes, Clock::time_point(std::chrono::nanoseconds(nanoseconds)));
+        FlightRecorder::read(bytes, Clock::time_point(std::chrono::nanoseconds(nanoseconds)));
     thread_local std::string text;
     text = reading ? reading->json() : "null";
     required(json, "json") = text.c_str();

@@ -1,14 +1,14 @@
 // Whether a plugin and its library can be loaded, found out as a job would.
 #include "api/probe.h"
 
-#include "backends/choice.h"
-#include "backends/cuda/libraries.h"
+#include "backends/gpu/libraries.h"
 #include "backends/mpi/library.h"
+#include "engine/backend_choice.h"
 
 namespace hvd {
 namespace {
 
-// Leaves in `found` what is known by the time it throws.
+// Fills in `found` as it goes, so that an exception keeps what was already known.
 void load(std::string_view part, Probe& found) {
   if (part == "gloo") {
     found.path = load_gloo().library();

@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <numeric>
 
-#include "backends/choice.h"
 #include "backends/plugins.h"
-#include "control/interfaces.h"
-#include "control/launch.h"
+#include "base/log.h"
+#include "bootstrap/interfaces.h"
+#include "bootstrap/launch.h"
+#include "engine/backend_choice.h"
 #include "engine/request.h"
-#include "trace/log.h"
 
 namespace hvd::session {
 namespace {
@@ -60,7 +60,8 @@ std::vector<Members> read_process_sets(const hvd_init_options& options, int size
   std::vector<Members> sets = {Members(static_cast<size_t>(size))};
   std::iota(sets[0].begin(), sets[0].end(), 0);
   for (int i = 0; options.process_sets != nullptr && i < options.process_set_count; ++i) {
-    // So that ids outlast a change of size, a set may then be empty, or have become the world.
+    // In an elastic job a set may be empty, or equal the world, so that ids survive a change of
+    // size.
     const bool is_elastic = Launch::membership().has_value();
     const hvd_rank_list ranks = options.process_sets[i];
     Members members = is_elastic && ranks.count == 0 ? Members() : read_members(ranks, size);
@@ -73,16 +74,17 @@ std::vector<Members> read_process_sets(const hvd_init_options& options, int size
   return sets;
 }
 
-// A rank that has no value for a setting takes the other ranks'. An image's variables reach only
-// the ranks that an mpirun starts on its own host, and it forwards no others unless it is told to.
-Terms terms_of(const Settings& settings, const std::vector<Members>& process_sets) {
+// A rank that leaves a setting unset takes the other ranks' value. This is common under mpirun:
+// only the ranks on its own host inherit an image's variables.
+SharedSettings shared_settings_of(const Settings& settings,
+                                  const std::vector<Members>& process_sets) {
   std::string sets;
   for (size_t id = 1; id < process_sets.size(); ++id) {
     sets += concat(id > 1 ? ", " : "", describe_list(process_sets[id]));
   }
-  Terms terms = {{"process_sets", "[" + sets + "]"}};
+  SharedSettings shared = {{"process_sets", "[" + sets + "]"}};
   for (const char* name : {"HOROVOD_CPU_OPERATIONS", "HOROVOD_GPU_OPERATIONS"}) {
-    terms.emplace_back(name, choice_of(name) == "auto" ? "" : choice_of(name));
+    shared.emplace_back(name, choice_of(name) == "auto" ? "" : choice_of(name));
   }
   for (const char* name :
        {"HOROVOD_NUM_NCCL_STREAMS", "HOROVOD_HIERARCHICAL_ALLGATHER", "HOROVOD_NETWORK_CHUNK_BYTES",
@@ -90,14 +92,14 @@ Terms terms_of(const Settings& settings, const std::vector<Members>& process_set
         "HOROVOD_AUTOTUNE", "HOROVOD_AUTOTUNE_WARMUP_SAMPLES",
         "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE"}) {
     const auto value = static_cast<size_t>(parse_setting(name));
-    terms.emplace_back(name, has_own_value(name) ? concat(value) : "");
+    shared.emplace_back(name, has_own_value(name) ? concat(value) : "");
   }
   const char* const hierarchy =
       "HOROVOD_HIERARCHICAL_ALLREDUCE";  // HOROVOD_TORUS_ALLREDUCE counts.
-  terms.emplace_back(hierarchy, !has_own_value(hierarchy)         ? ""
-                                : settings.hierarchical_allreduce ? "1"
-                                                                  : "0");
-  return terms;
+  shared.emplace_back(hierarchy, !has_own_value(hierarchy)         ? ""
+                                 : settings.hierarchical_allreduce ? "1"
+                                                                   : "0");
+  return shared;
 }
 
 // Horovod's build reads HOROVOD_CPU_OPERATIONS too, so images keep it whatever the job. A back end
@@ -155,19 +157,19 @@ void start(const hvd_init_options& options) {
     mpi_use = {1, group->threads() == MpiThreads::any ? 1 : 0};
   }
   const std::vector<Members> process_sets = read_process_sets(options, controller->size());
-  Introduction introduction =
-      introduce(*controller, terms_of(settings, process_sets), settings, interrupted, launch);
-  steer_nccl(settings.interfaces, introduction.topology, introduction.address_toward);
-  drop_unusable_backend(*controller, introduction.agreed);
-  adopt_settings(introduction.agreed);
+  Bootstrap bootstrap = run_bootstrap(*controller, shared_settings_of(settings, process_sets),
+                                      settings, interrupted, launch);
+  steer_nccl(settings.interfaces, bootstrap.topology, bootstrap.address_toward);
+  drop_unusable_backend(*controller, bootstrap.agreed);
+  adopt_settings(bootstrap.agreed);
 
   settings = Settings::from_environment();
   if (is_alone_for_now) settings.timeline.clear();
   // An init() that follows another adds to its timeline, even if another process was rank 0 then.
   settings.continues_timeline =
       std::exchange(state().has_started, true) || Launch::membership() > 1;
-  const hvd_place place = introduction.place;
-  auto engine = std::make_shared<Engine>(settings, std::move(controller), std::move(introduction),
+  const hvd_place place = bootstrap.place;
+  auto engine = std::make_shared<Engine>(settings, std::move(controller), std::move(bootstrap),
                                          process_sets, interrupted);
   const std::lock_guard access(state().access);
   state().engine = std::move(engine);

@@ -12,7 +12,7 @@ namespace hvd::session {
 void start(const hvd_init_options& options);
 void stop(std::string_view reason = "");
 
-// Has exit() call stop() before it runs the hooks that libraries have installed so far.
+// Makes exit() call stop() before the exit handlers that libraries have registered so far.
 void stop_first_at_exit();
 
 [[nodiscard]] bool is_started();

@@ -31,7 +31,7 @@ double weight(double ab, double norm_squared) {
 }
 
 // Combines vectors[r] and vectors[r + distance] into vectors[r], for each pair of one level.
-// `bounds` has where each tensor's slice starts, and then the end.
+// `bounds` holds the start of each tensor's slice, and then the end of the last.
 void combine_level(Communicator& communicator, size_t ranks,
                    std::vector<std::vector<double>>& vectors, size_t distance,
                    std::span<const size_t> bounds) {

@@ -25,7 +25,8 @@ class Communicator {
   virtual void allreduce(Pieces input, Pieces output, const Reduction& reduction,
                          std::span<const int> contributors) = 0;
 
-  // For a back end with two ways of doing that: by the one that the settings have not chosen.
+  // Allreduce by the algorithm that the settings did not choose: flat in place of hierarchical, or
+  // the reverse. The autotuner uses it.
   virtual void allreduce_the_other_way(Pieces input, Pieces output, const Reduction& reduction,
                                        std::span<const int> contributors) {
     allreduce(input, output, reduction, contributors);

@@ -51,7 +51,7 @@ const void* open_plugin(std::string_view plugin, bool prefers_own_symbols) {
   if (const auto reason = why_not_built(plugin)) {
     throw_invalid("init: this job needs the ", plugin, " plugin, but ", *reason);
   }
-  // Never closed: what it has started may outlive any use of it.
+  // Never closed: threads and handlers that a plugin has started may outlive its use.
   void* const library =
       dlopen(path_of(plugin).c_str(), RTLD_NOW | (prefers_own_symbols ? RTLD_DEEPBIND : 0));
   void* const entry = library == nullptr ? nullptr : dlsym(library, "hvd_plugin");

@@ -32,7 +32,7 @@ class Transport {
   // Waits for a batch. Throws if a transfer fails, or soon after its GiveUp has become true.
   virtual void finish(size_t batch) = 0;
 
-  // Called when all the batches of a collective have finished. The next call may be long in coming.
+  // Called when a collective's last batch has finished. The next call may be much later.
   virtual void rest() {}
 };
 

@@ -14,9 +14,9 @@ using Buffer = std::unique_ptr<std::byte, FreeBuffer>;
 // Uninitialised, aligned for any vector, and never null.
 Buffer allocate_buffer(size_t bytes);
 
-// While one lives, the last few large buffers that were freed are kept for the next requests,
-// because the kernel takes about as long to clear new pages as a collective takes to fill them.
-// The kernel may take their pages back if memory runs short. Any thread may use it.
+// While an instance exists, the last few large buffers that were freed are kept for reuse: the
+// kernel takes about as long to zero new pages as a collective takes to fill them. It may reclaim
+// their pages if memory runs short. Any thread may use it.
 class SpareBuffers {
  public:
   static constexpr int kTicksKept = 10;

@@ -34,7 +34,7 @@ int Cores::find_own_core() {
   if (cores == 1) return core;  // This thread is bound, which says nothing of the fair share.
   const auto ranks = static_cast<int>(marks_.size());
   if (are_shared_) fair_share_ = (ranks + cores - 1) / cores;
-  // Not towards other work: a peer hands a core back at once, and that would not.
+  // Do not move if other programs are running: a peer yields its core at once, and they would not.
   if (marks_on(core) < fair_share_ || count_runnable_() > std::max(cores, ranks)) return core;
 
   cpu_set_t with_room = allowed;

@@ -5,7 +5,8 @@
 
 namespace hvd {
 
-// HMAC-SHA-256 (RFC 2104, FIPS 180-4), in hexadecimal. The core may need no library for it.
+// HMAC-SHA-256 (RFC 2104, FIPS 180-4), in hexadecimal. Written here so that the core has no
+// dependency.
 std::string hmac(std::string_view key, std::string_view message);
 
 // Takes the same time wherever two secrets of one length differ.

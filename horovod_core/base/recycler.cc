@@ -24,8 +24,8 @@ Block* pop(Block*& list) { return std::exchange(list, list->next); }
 // It has no destructor, so that it is still there for what is freed late in a thread's exit.
 struct Shelf {
   std::array<Block*, kSizes + 1> blocks;  // By size, in units.
-  // Likewise, how many this thread has taken and not had back. It keeps no more than that, or the
-  // engine's thread would hoard what callers allocate, and look like a leak until it was full.
+  // By size, how many blocks this thread has allocated and not freed. It caches no more than that;
+  // otherwise the engine's thread would hoard callers' blocks, and look like a leak.
   std::array<size_t, kSizes + 1> lent;
   size_t room;
   bool is_open;

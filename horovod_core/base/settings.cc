@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "base/error.h"
-#include "trace/log.h"
+#include "base/log.h"
 
 namespace hvd {
 namespace {
@@ -173,8 +173,8 @@ double parse_value(const hvd_setting& row, const std::string& text) {
   return static_cast<double>(parse_choice(row, "0 1 false true no yes off on", text) % 2);
 }
 
-// Whether Horovod runs with this value, which has no meaning here. It checks no number's range, and
-// reads an unknown log level as the default; and images keep the variables of its build.
+// Whether this value is invalid here, but would not have stopped Horovod, which checks no number's
+// range, reads an unknown log level as the default, and leaves its build variables in images.
 bool is_tolerated(const hvd_setting& row, const std::string& text) {
   const std::string_view variable = row.variable;
   const bool is_number = row.type != std::string_view("choice") &&

@@ -30,7 +30,7 @@ bool has_own_value(std::string_view variable);
 // call.
 void adopt_settings(std::map<std::string, std::string> values);
 
-// Of names that are nearly those of settings, and of values that are ignored.
+// Warns of misspelt names, and of values that are ignored.
 void warn_of_odd_variables();
 
 // The value that `text` gives `variable`; without text, the one that is in force.
@@ -71,6 +71,16 @@ struct Settings {
   std::string timeline;     // Empty if there is none from the start.
   bool marks_cycles;
   bool continues_timeline = false;
+
+  // Whether tensors go through Gloo or MPI even within a host.
+  [[nodiscard]] bool forces_network() const {
+    return cpu_operations == CpuOperations::gloo || cpu_operations == CpuOperations::mpi;
+  }
+
+  // Whether GPU tensors go through host memory even where NCCL works.
+  [[nodiscard]] bool forces_staging() const {
+    return gpu_operations == GpuOperations::cpu || gpu_operations == GpuOperations::mpi;
+  }
 
   // After which a rank that gives no heartbeat counts as lost.
   [[nodiscard]] Duration silence_limit() const {

@@ -14,17 +14,17 @@ Duration from_seconds(double seconds) {
   return std::chrono::ceil<Duration>(std::chrono::duration<double>(std::min(seconds, kYear)));
 }
 
-void Bell::wake_all() {
+void FutexEvent::wake_all() {
   // Release: whoever reads the new ticket also sees the condition.
-  rings_.fetch_add(1, std::memory_order_release);
-  syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  generation_.fetch_add(1, std::memory_order_release);
+  syscall(SYS_futex, &generation_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-void Bell::sleep(uint32_t ticket, Duration timeout) {
+void FutexEvent::sleep(uint32_t ticket, Duration timeout) {
   const auto seconds = std::chrono::floor<std::chrono::seconds>(timeout);
   const timespec limit{seconds.count(), std::chrono::nanoseconds(timeout - seconds).count()};
-  syscall(SYS_futex, &rings_, FUTEX_WAIT, ticket, timeout == kForever ? nullptr : &limit, nullptr,
-          0);
+  syscall(SYS_futex, &generation_, FUTEX_WAIT, ticket, timeout == kForever ? nullptr : &limit,
+          nullptr, 0);
 }
 
 }  // namespace hvd

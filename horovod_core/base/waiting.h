@@ -16,14 +16,15 @@ inline constexpr Duration kForever = Duration::max();
 
 // How often a waiting thread looks for dead peers and for signals: too short for a person to
 // notice, and long enough to cost no measurable CPU time.
-inline constexpr Duration kPatrolInterval = std::chrono::milliseconds(100);
+inline constexpr Duration kPollInterval = std::chrono::milliseconds(100);
 
-// The least silence for which a rank is taken to be frozen. A busy machine can delay any thread for
-// a good part of this.
+// The shortest time without a heartbeat that can mean a frozen rank. A busy machine can delay any
+// thread for a good part of this.
 inline constexpr Duration kShortestSilence = std::chrono::seconds(1);
 
-// A stall ends the job this much after its time, so that a heartbeat's verdict comes first.
-inline constexpr Duration kVerdictDelay = 3 * kPatrolInterval;
+// A stall ends the job this much late, so that a missed heartbeat, which names the cause, is
+// reported first.
+inline constexpr Duration kReportDelay = 3 * kPollInterval;
 
 inline int64_t whole_seconds(Duration duration) {
   return std::chrono::round<std::chrono::seconds>(duration).count();
@@ -66,12 +67,12 @@ bool spin_until(const Ready& ready, Duration budget, bool cores_are_shared) {
   return false;
 }
 
-// Lets threads sleep until a condition holds, across processes. Zeroed memory is a valid Bell.
-// Ringing makes no system call unless someone sleeps.
-class Bell {
+// Lets threads sleep until a condition holds, across processes. Zeroed memory is a valid
+// FutexEvent. Notifying makes no system call unless someone sleeps.
+class FutexEvent {
  public:
   // Call after making the condition true.
-  void ring() {
+  void notify() {
     // Pairs with the fence below: either we see the sleeper, or it sees the condition.
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (sleepers_.load(std::memory_order_relaxed) != 0) wake_all();
@@ -80,8 +81,8 @@ class Bell {
   // May return early for no reason.
   template <typename Ready>
   void sleep_unless(const Ready& ready, Duration timeout) {
-    // Acquire keeps this read before the increment, so a ring that sees us changes the ticket.
-    const uint32_t ticket = rings_.load(std::memory_order_acquire);
+    // Acquire keeps this read before the increment, so a notify() that sees us changes the ticket.
+    const uint32_t ticket = generation_.load(std::memory_order_acquire);
     sleepers_.fetch_add(1, std::memory_order_relaxed);
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (!ready()) sleep(ticket, timeout);
@@ -92,7 +93,7 @@ class Bell {
   void wake_all();
   void sleep(uint32_t ticket, Duration timeout);
 
-  std::atomic<uint32_t> rings_{0};
+  std::atomic<uint32_t> generation_{0};
   std::atomic<uint32_t> sleepers_{0};
 };
 

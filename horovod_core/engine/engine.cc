@@ -2,11 +2,11 @@
 
 #include <pthread.h>
 
-#include "backends/choice.h"
+#include "base/log.h"
 #include "base/signals.h"
+#include "engine/backend_choice.h"
 #include "engine/request.h"
 #include "engine/stall.h"
-#include "trace/log.h"
 
 namespace hvd {
 namespace {
@@ -30,7 +30,7 @@ constexpr Duration kLongestHold = 10ms;
 
 constexpr int kPollsThatMakeAWait = 5;
 
-// Of the reason for which a rank fails, the others are told the first line, up to this length.
+// The other ranks get the first line of a failing rank's reason, cut to this length.
 constexpr size_t kLongestReason = 400;
 
 // Whether this thread has submitted a yielding request, and so is one that trains.
@@ -58,36 +58,35 @@ Host::Tolerance tolerance_of(const Settings& settings) {
 }  // namespace
 
 Engine::Engine(const Settings& settings, std::unique_ptr<Controller> controller,
-               Introduction introduction, const std::vector<Members>& process_sets,
+               Bootstrap bootstrap, const std::vector<Members>& process_sets,
                InterruptCheck interrupted)
     : settings_(settings),
       interrupted_(std::move(interrupted)),
       controller_(std::move(controller)),
       rank_(controller_->rank()),
-      address_toward_(std::move(introduction.address_toward)),
-      shared_host_(std::make_shared<Host>(std::move(introduction.host_memory),
-                                          std::move(introduction.topology),
-                                          introduction.cores_are_shared, tolerance_of(settings))),
+      address_toward_(std::move(bootstrap.address_toward)),
+      shared_host_(std::make_shared<Host>(std::move(bootstrap.host_memory),
+                                          std::move(bootstrap.topology), bootstrap.cores_are_shared,
+                                          tolerance_of(settings))),
       host_(*shared_host_),
       channel_(host_),
-      recorder_(host_.topology(), std::move(introduction.timeline_links), introduction.world),
-      monitor_(host_, channel_, recorder_.journal(), settings_),
+      tracer_(host_.topology(), std::move(bootstrap.timeline_links), bootstrap.world),
+      monitor_(host_, channel_, tracer_.flight_recorder(), settings_),
       negotiator_(process_sets, &host_.topology()),
       gpu_(host_, settings),
       executor_(rank_, process_sets,
                 make_backend(settings, *controller_, host_, address_toward_, interrupted_), gpu_,
-                recorder_, settings),
-      // Between hosts, values would keep the ranks' announcements from being merged.
-      ledger_(rank_, process_sets,
-              host_.topology().host_count() == 1 && settings.cpu_operations < CpuOperations::gloo) {
-  const auto core = choose_core(settings, introduction.place);
+                tracer_, settings),
+      // Announcements carry values only on one host: between hosts, they could then not be merged.
+      requests_(rank_, process_sets,
+                host_.topology().host_count() == 1 && !settings.forces_network()) {
+  const auto core = choose_core(settings, bootstrap.place);
   if (rank_ == 0 && !settings.timeline.empty()) {
-    recorder_.timeline().start(settings.timeline, settings.marks_cycles,
-                               settings.continues_timeline);
+    tracer_.timeline().start(settings.timeline, settings.marks_cycles, settings.continues_timeline);
   }
   // After this, every rank holds its lock, so a death cannot go unseen.
   controller_->allgather("");
-  uplink_ = make_uplink(shared_host_, std::move(introduction.links), process_sets);
+  uplink_ = make_uplink(shared_host_, std::move(bootstrap.links), process_sets);
   const SignalsBlocked blocked;
   thread_ = std::thread([this] { run_thread(); });
   if (core && pthread_setaffinity_np(thread_.native_handle(), sizeof(*core), &*core) != 0) {
@@ -105,62 +104,62 @@ Engine::~Engine() {
 
 void Engine::check_open(const std::function<std::string()>& name) {
   if (!refusal_) return;
-  blame(*refusal_);
+  report_peer_failure(*refusal_);
   throw Error(refusal_->status, concat(name(), ": ", refusal_->message), refusal_->culprit);
 }
 
-// For a cause from which this rank cannot recover. Its own shutdown is none.
-void Engine::blame(const Outcome& cause) {
+// Reports a cause that this rank cannot recover from. Its own shutdown is not one.
+void Engine::report_peer_failure(const Outcome& cause) {
   if (cause.status != Status::peer_lost && !host_.has_failed()) return;
   if (!loss_) loss_ = cause;
-  controller_->blame(cause);
-  recorder_.show_failure();
+  controller_->report_peer_failure(cause);
+  tracer_.show_failure();
 }
 
 void Engine::check_job() {
   const Lock lock(mutex_);
-  if (host_.has_failed()) blame(host_.failure());
+  if (host_.has_failed()) report_peer_failure(host_.failure());
   if (loss_) throw Error(*loss_);
 }
 
-void Engine::summon() {
-  summoned_.store(true, std::memory_order_relaxed);
-  channel_.engine_bell().ring();
+void Engine::wake_thread() {
+  wake_requested_.store(true, std::memory_order_relaxed);
+  channel_.engine_event().notify();
 }
 
-// Has the outbox sent by whoever drives now or next.
+// Asks the thread that drives now, or next, to send the outbox.
 void Engine::send_soon() {
-  if (!ledger_.has_outbox()) return;
+  if (!requests_.has_outbox()) return;
   must_send_.store(true, std::memory_order_relaxed);
-  if (driving_.load(std::memory_order_relaxed)) channel_.caller_bell().ring();
+  if (driving_.load(std::memory_order_relaxed)) channel_.caller_event().notify();
 }
 
 void Engine::submit(const hvd_request& request, const std::shared_ptr<Operation>& operation) {
   receive_request(request, *operation);
   const Lock lock(mutex_);
   check_open([&] { return describe(request); });
-  ledger_.submit(request, operation);
-  recorder_.submitted(*operation);
+  requests_.submit(request, operation);
+  tracer_.submitted(*operation);
   operation->is_in_graph = (request.flags & HVD_IN_GRAPH) != 0;
-  if (polled_) ledger_.declare_blocked(*std::exchange(polled_, nullptr), false);
+  if (polled_) requests_.declare_blocked(*std::exchange(polled_, nullptr), false);
   if ((request.flags & HVD_YIELDING) != 0) this_thread_yields = operation->yields = true;
   if ((request.flags & HVD_WAIT_FOLLOWS) != 0) return;
   if ((request.flags & HVD_URGENT) != 0) {
     send_soon();
-    return summon();
+    return wake_thread();
   }
   fresh_requests_ = true;
-  if (!std::exchange(lingering_, true)) summon();
+  if (!std::exchange(lingering_, true)) wake_thread();
 }
 
-int Engine::change_membership(Collective collective, std::span<const int> argument,
-                              uint16_t flags) {
+int Engine::change_process_sets(Collective collective, std::span<const int> argument,
+                                uint16_t flags) {
   const auto operation = std::make_shared<Operation>();
   {
     const Lock lock(mutex_);
     check_open([&] { return std::string(name_of(collective)); });
-    ledger_.submit_membership(collective, argument, flags, operation);
-    recorder_.submitted(*operation);
+    requests_.submit_set_change(collective, argument, flags, operation);
+    tracer_.submitted(*operation);
   }
   wait(*operation);
   if (operation->outcome.status != Status::ok) throw Error(operation->outcome);
@@ -182,10 +181,10 @@ void Engine::wait_briefly(Lock& lock, const Done& done, Duration spin, Duration 
   channel_.set_caller_present(false);
   lock.lock();
   release_drive();
-  // Whatever rang while we drove has not woken the engine's thread.
+  // Events signalled while this thread drove did not wake the engine's thread.
   if (must_send_.load(std::memory_order_relaxed) || channel_.is_backed_up() ||
-      (ledger_.pending_count() > 0 && has_work())) {
-    summon();
+      (requests_.pending_count() > 0 && has_work())) {
+    wake_thread();
   }
 }
 
@@ -202,56 +201,56 @@ void Engine::wait(Operation& operation) {
   if (!done()) wait_briefly(lock, done, spins_long ? kYieldingSpinBudget : spin, {});
   if (!done()) {
     const auto start = Clock::now();
-    auto next_check = start + kPatrolInterval;
+    auto next_check = start + kPollInterval;
     const bool trains = this_thread_yields || std::this_thread::get_id() == initial_thread_;
     while (!done()) {
       const auto now = Clock::now();
-      if (trains || now - start >= kSideWaitGrace) ledger_.declare_blocked(operation, true);
+      if (trains || now - start >= kSideWaitGrace) requests_.declare_blocked(operation, true);
       if (now < next_check) {
         wait_briefly(lock, done, {}, next_check - now);
         continue;
       }
-      next_check = now + kPatrolInterval;
+      next_check = now + kPollInterval;
       lock.unlock();
       const bool stop = interrupted_ && interrupted_();
       lock.lock();
       if (!stop) continue;
-      ledger_.declare_blocked(operation, false);
+      requests_.declare_blocked(operation, false);
       send_soon();
-      summon();
+      wake_thread();
       throw Error(Status::interrupted,
                   describe(operation.collective, operation.key) + ": the wait was interrupted");
     }
   }
-  ledger_.free_names();
+  requests_.free_names();
 }
 
 void Engine::wait_for_gpu(const Operation& operation, const Engine* engine) {
-  auto next_check = Clock::now() + kPatrolInterval;
+  auto next_check = Clock::now() + kPollInterval;
   const auto watch = [&] {
     if (engine == nullptr || !engine->interrupted_ || Clock::now() < next_check) return;
-    next_check = Clock::now() + kPatrolInterval;
+    next_check = Clock::now() + kPollInterval;
     if (!engine->interrupted_()) return;
     throw Error(Status::interrupted,
                 describe(operation.collective, operation.key) + ": the wait was interrupted");
   };
-  poll_until([&] { return operation.gpu->has_landed(); }, watch);
+  poll_until([&] { return operation.gpu->is_complete(); }, watch);
 }
 
 bool Engine::poll(const std::shared_ptr<Operation>& operation) {
   const Lock lock(mutex_);
-  ledger_.free_names();
+  requests_.free_names();
   if (operation->is_done()) return true;
   if (!polled_ || polled_->is_done()) {
     polled_ = operation;
     polled_since_ = Clock::now();
     polls_ = 0;
   } else if (++polls_ >= kPollsThatMakeAWait && Clock::now() - polled_since_ >= kSideWaitGrace) {
-    ledger_.declare_blocked(*polled_, true);
+    requests_.declare_blocked(*polled_, true);
   }
-  if (ledger_.has_outbox()) {
+  if (requests_.has_outbox()) {
     send_soon();
-    summon();
+    wake_thread();
   }
   return false;
 }
@@ -275,15 +274,15 @@ std::string Engine::address_for(int rank) const {
 
 Members Engine::members_of(int process_set) {
   const Lock lock(mutex_);
-  return ledger_.members_of(process_set);
+  return requests_.members_of(process_set);
 }
 
 void Engine::start_timeline(const std::string& path, bool marks_cycles) {
-  if (rank_ == 0) recorder_.timeline().start(path, marks_cycles, false);
+  if (rank_ == 0) tracer_.timeline().start(path, marks_cycles, false);
 }
 
 void Engine::stop_timeline() {
-  if (rank_ == 0) recorder_.timeline().stop();
+  if (rank_ == 0) tracer_.timeline().stop();
 }
 
 void Engine::shut_down(std::string_view reason) {
@@ -292,21 +291,21 @@ void Engine::shut_down(std::string_view reason) {
   // A script may have caught a mismatch, and then failed for another reason.
   if (const auto mismatch = std::exchange(mismatch_, std::nullopt);
       mismatch && (reason.empty() || reason.find(mismatch->message) != std::string_view::npos)) {
-    controller_->blame(*mismatch);
+    controller_->report_peer_failure(*mismatch);
   }
   if (!reason.empty()) {
-    controller_->confess(brief);
-    recorder_.show_failure();
+    controller_->report_own_failure(brief);
+    tracer_.show_failure();
   }
   if (!refusal_) {
     refusal_ = {Status::system_error, "this rank has shut down"};
-    ledger_.declare_leaving(brief);
+    requests_.declare_leaving(brief);
   }
-  // Operations that were decided before our leaving have peers in them, so they are carried out.
+  // Operations decided before our leave record still run, since peers are already in them.
   const auto closed = [&] { return closed_.load(std::memory_order_relaxed); };
-  while (!closed()) wait_briefly(lock, closed, {}, kPatrolInterval);
+  while (!closed()) wait_briefly(lock, closed, {}, kPollInterval);
   lock.unlock();
-  recorder_.timeline().finish();
+  tracer_.timeline().finish();
   if (uplink_) uplink_->finish();
 }
 
@@ -329,7 +328,7 @@ void Engine::drive_until(const Done& done, Duration spin, Duration timeout) {
   if (timeout == Duration::zero()) {
     // Messages that do not concern us must not keep us spinning for ever.
     const auto ready_with_help = [this] {
-      uplink_->lend_a_hand();
+      uplink_->try_progress();
       return has_work();
     };
     for (int round = 0; round < 2 * host_.local_size(); ++round) {
@@ -341,8 +340,8 @@ void Engine::drive_until(const Done& done, Duration spin, Duration timeout) {
   }
   const auto deadline = Clock::now() + timeout;
   for (auto now = Clock::now(); now < deadline; now = Clock::now()) {
-    channel_.caller_bell().sleep_unless(ready, channel_.is_backed_up() ? kLinger : deadline - now);
-    patrol();
+    channel_.caller_event().sleep_unless(ready, channel_.is_backed_up() ? kLinger : deadline - now);
+    check_liveness();
     if (work()) return;
   }
 }
@@ -351,7 +350,8 @@ void Engine::drive_until(const Done& done, Duration spin, Duration timeout) {
 bool Engine::step() {
   if (closed_.load(std::memory_order_relaxed)) return false;
   try {
-    // Read first: a peer may announce something, or do its part of it, and only then die.
+    // Read the failure flag first: a peer may announce an operation, or do its part, and only then
+    // die.
     const bool failed = host_.has_failed();
     if (exchange()) return true;
     if (!failed) return false;
@@ -373,7 +373,7 @@ bool Engine::exchange() {
     {
       const Lock lock(mutex_);
       must_send_.store(false, std::memory_order_relaxed);
-      ledger_.take_outbox(sending_);
+      requests_.take_outbox(sending_);
     }
     uplink_ ? uplink_->send(sending_) : channel_.send(sending_);
   }
@@ -382,16 +382,17 @@ bool Engine::exchange() {
   const auto message = channel_.receive();
   if (!message) {
     if (!channel_.awaits_echo() || host_.has_failed()) return false;
-    // A peer is still writing the record before ours. We stay, as ours may have ranks to wake.
+    // A peer is still writing the record before ours. Wait for it, since ours may have to wake
+    // other ranks.
     const auto written = [this] { return channel_.has_message(); };
     if (!host_.cores().spin_until(written, kSpinBudget)) {
-      channel_.caller_bell().sleep_unless(written, kLinger);
-      host_.patrol();
+      channel_.caller_event().sleep_unless(written, kLinger);
+      host_.check_liveness();
     }
     return true;
   }
   decisions_.clear();
-  // On one host a rank's seat in the channel is its rank. A relay's message names its senders.
+  // On one host, a sender's local rank is its rank. A relay's message names its senders.
   const int sender = uplink_ ? kNobody : message->sender;
   negotiator_.apply(sender, message->bytes, decisions_);
   if (!decisions_.empty()) carry_out(sender);
@@ -427,67 +428,70 @@ void Engine::carry_out(int sender) {
   operations_.clear();
   Lock lock(mutex_);
   for (const Decision& decision : decisions_) {
-    operations_.push_back(decision.senders.contains(rank_) ? &ledger_.find(decision.key) : nullptr);
+    operations_.push_back(decision.senders.contains(rank_) ? &requests_.find(decision.key)
+                                                           : nullptr);
   }
   lock.unlock();
-  recorder_.decided();
+  tracer_.decided();
   executor_.run(decisions_, operations_);
-  recorder_.carried_out(decisions_, operations_);
+  tracer_.carried_out(decisions_, operations_);
   lock.lock();
   mismatch_.reset();
   for (size_t i = 0; i < decisions_.size(); ++i) {
     const Outcome& outcome = decisions_[i].outcome;
     if (operations_[i] == nullptr) continue;
-    if (outcome.status == Status::peer_lost) blame(outcome);
+    if (outcome.status == Status::peer_lost) report_peer_failure(outcome);
     if (outcome.status == Status::mismatch && !mismatch_) mismatch_ = outcome;
-    ledger_.settle(decisions_[i], operations_[i]);
+    requests_.settle(decisions_[i], operations_[i]);
   }
-  recorder_.set_idle(ledger_.pending_count() == 0);
+  tracer_.set_idle(requests_.pending_count() == 0);
   changed_.notify_all();
-  if (gpu_.is_busy() && !std::exchange(watches_gpu_, true)) summon();
+  if (gpu_.is_busy() && !std::exchange(watches_gpu_, true)) wake_thread();
 }
 
-void Engine::patrol() {
+void Engine::check_liveness() {
   const auto now = Clock::now();
-  if (now < next_patrol_ || closed_.load(std::memory_order_relaxed)) return;
-  next_patrol_ = now + kPatrolInterval / 2;
-  host_.patrol();
+  if (now < next_check_ || closed_.load(std::memory_order_relaxed)) return;
+  next_check_ = now + kPollInterval / 2;
+  host_.check_liveness();
   try {
-    gpu_.patrol();
+    gpu_.check_liveness();
   } catch (const std::exception& error) {
     fail_job(error);
   }
   const Lock lock(mutex_);
-  // The rest reads each pending operation under the lock, which must not crowd out the work on
-  // them. A job that is being stopped, though, must know which were there before.
-  const Duration pause = 10us * static_cast<int64_t>(ledger_.pending_count());
+  // The stall check reads every pending operation under the lock, so it is paced by their number. A
+  // job that is being stopped checks at once.
+  const Duration pause = 10us * static_cast<int64_t>(requests_.pending_count());
   if (now - stalls_checked_ < std::min<Duration>(pause, 500ms) && !host_.hurried_since()) return;
   stalls_checked_ = now;
-  const bool had_outbox = ledger_.has_outbox();
-  if (const auto verdict = check_stalls(ledger_, negotiator_, host_, settings_))
-    host_.fail(*verdict);
+  const bool had_outbox = requests_.has_outbox();
+  if (const auto failure = check_stalls(requests_, negotiator_, host_, settings_))
+    host_.fail(*failure);
   if (!had_outbox) send_soon();
-  recorder_.journal().set_waits(describe_waits(ledger_, negotiator_, host_));
+  tracer_.flight_recorder().set_waits(describe_waits(requests_, negotiator_, host_));
 }
 
 void Engine::close(const Outcome& cause) {
-  gpu_.close();  // While this rank's death would still be seen: the others' kernels need its own.
+  gpu_.close();  // Before leaving the host: peers' kernels still need this rank's.
   channel_.leave();
   uplink_ ? uplink_->close() : host_.leave();
-  for (int seat = 0; host_.has_failed() && seat < host_.local_size(); ++seat) channel_.wake(seat);
+  for (int local_rank = 0; host_.has_failed() && local_rank < host_.local_size(); ++local_rank)
+    channel_.wake(local_rank);
   const Lock lock(mutex_);
-  recorder_.journal().set_waits(describe_waits(ledger_, negotiator_, host_));
-  recorder_.journal().set_state(host_.has_failed() ? Journal::State::failed : Journal::State::left);
-  if (host_.has_failed() || ledger_.pending_count() > 0) blame(cause);
+  tracer_.flight_recorder().set_waits(describe_waits(requests_, negotiator_, host_));
+  tracer_.flight_recorder().set_state(host_.has_failed() ? FlightRecorder::State::failed
+                                                         : FlightRecorder::State::left);
+  if (host_.has_failed() || requests_.pending_count() > 0) report_peer_failure(cause);
   if (host_.has_failed() && cause.culprit != kNobody) controller_->note_loss();
   if (!refusal_) refusal_ = cause;
-  ledger_.for_each_pending([&](Operation& operation) { recorder_.abandoned(operation, cause); });
-  recorder_.timeline().set_idle(true);
-  ledger_.fail_all(cause);
+  requests_.for_each_pending([&](Operation& operation) { tracer_.abandoned(operation, cause); });
+  tracer_.timeline().set_idle(true);
+  requests_.fail_all(cause);
   must_send_.store(false, std::memory_order_relaxed);
   closed_.store(true, std::memory_order_relaxed);
   changed_.notify_all();
-  summon();
+  wake_thread();
 }
 
 void Engine::run_thread() {
@@ -496,34 +500,34 @@ void Engine::run_thread() {
   bool was_holding = false;
   Lock lock(mutex_);
   while (!closed_.load(std::memory_order_relaxed)) {
-    summoned_.store(false, std::memory_order_relaxed);
+    wake_requested_.store(false, std::memory_order_relaxed);
     const auto now = Clock::now();
     const bool fresh = std::exchange(fresh_requests_, false);
     if (!was_holding) held_since = now;
     if (!fresh || now - held_since >= kLongestHold) send_soon();
 
     if (!driving_.load(std::memory_order_relaxed) &&
-        (has_work() || channel_.is_backed_up() || now >= next_patrol_)) {
+        (has_work() || channel_.is_backed_up() || now >= next_check_)) {
       driving_.store(true, std::memory_order_relaxed);
       lock.unlock();
-      patrol();
+      check_liveness();
       while (step()) {
       }
       lock.lock();
       release_drive();
     }
 
-    was_holding = ledger_.has_outbox();
+    was_holding = requests_.has_outbox();
     lingering_ = fresh || fresh_requests_ || was_holding;
     watches_gpu_ = gpu_.is_busy();
-    const bool patrols = ledger_.pending_count() > 0 || watches_gpu_;
+    const bool checks = requests_.pending_count() > 0 || watches_gpu_;
     const Duration timeout = lingering_ || channel_.is_backed_up() ? kLinger
-                             : patrols                             ? kPatrolInterval
+                             : checks                              ? kPollInterval
                                                                    : kForever;
     lock.unlock();
-    channel_.engine_bell().sleep_unless(
+    channel_.engine_event().sleep_unless(
         [this] {
-          return summoned_.load(std::memory_order_relaxed) ||
+          return wake_requested_.load(std::memory_order_relaxed) ||
                  (!driving_.load(std::memory_order_relaxed) && has_work());
         },
         timeout);

@@ -5,12 +5,12 @@
 #include <thread>
 
 #include "base/settings.h"
-#include "control/channel.h"
-#include "control/introduction.h"
+#include "bootstrap/bootstrap.h"
 #include "engine/executor.h"
-#include "engine/ledger.h"
 #include "engine/monitor.h"
-#include "engine/uplink.h"
+#include "engine/request_table.h"
+#include "host/channel.h"
+#include "relay/uplink.h"
 
 namespace hvd {
 
@@ -22,9 +22,8 @@ namespace hvd {
 class Engine {
  public:
   // `process_sets` starts with the world.
-  Engine(const Settings& settings, std::unique_ptr<Controller> controller,
-         Introduction introduction, const std::vector<Members>& process_sets,
-         InterruptCheck interrupted);
+  Engine(const Settings& settings, std::unique_ptr<Controller> controller, Bootstrap bootstrap,
+         const std::vector<Members>& process_sets, InterruptCheck interrupted);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
@@ -34,7 +33,8 @@ class Engine {
   // Returns when the operation is done, however it ended. Throws only if interrupted.
   void wait(Operation& operation);
 
-  // After that, until the GPU is done with its tensors. Another thread looks after the GPU.
+  // After wait(): waits until the GPU has finished with the tensors. Another thread watches the GPU
+  // for errors.
   static void wait_for_gpu(const Operation& operation, const Engine* engine);
 
   bool poll(const std::shared_ptr<Operation>& operation);
@@ -49,7 +49,7 @@ class Engine {
   Members members_of(int process_set);
 
   // Adds or removes a process set, and returns its id.
-  int change_membership(Collective collective, std::span<const int> argument, uint16_t flags = 0);
+  int change_process_sets(Collective collective, std::span<const int> argument, uint16_t flags = 0);
 
   // Throws if the job has failed, or an operation has lacked a rank that had left.
   void check_job();
@@ -57,7 +57,7 @@ class Engine {
   // `reason` is why this rank fails, if it does.
   void shut_down(std::string_view reason = "");
 
-  // These do nothing but on rank 0.
+  // These act only on rank 0.
   void start_timeline(const std::string& path, bool marks_cycles);
   void stop_timeline();
 
@@ -69,7 +69,7 @@ class Engine {
   // These need the mutex.
   void check_open(const std::function<std::string()>& name);
   void send_soon();
-  void summon();
+  void wake_thread();
   template <typename Done>
   void wait_briefly(Lock& lock, const Done& done, Duration spin, Duration timeout);
   void release_drive();
@@ -80,13 +80,13 @@ class Engine {
   bool step();
   bool exchange();
   void carry_out(int sender);
-  void patrol();
+  void check_liveness();
   Outcome fail_job(const std::exception& error);
   Outcome why_left();
   void close(const Outcome& cause);
 
   void run_thread();
-  void blame(const Outcome& cause);
+  void report_peer_failure(const Outcome& cause);
   [[nodiscard]] bool has_work() const;
 
   const Settings settings_;
@@ -99,7 +99,7 @@ class Engine {
   Host& host_;
   Channel channel_;
   std::shared_ptr<Uplink> uplink_;  // Null on one host.
-  Recorder recorder_;
+  Tracer tracer_;
   Monitor monitor_;
 
   // The driving thread's.
@@ -109,25 +109,25 @@ class Engine {
   std::string sending_;
   std::vector<Decision> decisions_;
   std::vector<Operation*> operations_;
-  Clock::time_point next_patrol_;
+  Clock::time_point next_check_;
   Clock::time_point stalls_checked_;
 
-  // Written under the mutex, and read without it as hints by threads that are about to sleep. A
-  // bell is rung after each change that matters to them.
+  // Written under the mutex, and read without it as hints by threads that are about to sleep. Each
+  // change that matters to them is followed by a futex event.
   std::atomic<bool> driving_{false};
-  std::atomic<bool> must_send_{false};  // The outbox is not to be held back any longer.
-  std::atomic<bool> summoned_{false};   // The engine's thread is to look around again.
+  std::atomic<bool> must_send_{false};       // The outbox is not to be held back any longer.
+  std::atomic<bool> wake_requested_{false};  // The engine's thread is to look around again.
   std::atomic<bool> closed_{false};
 
   std::mutex mutex_;
   std::condition_variable changed_;  // An operation is done, or the drive is free.
-  Ledger ledger_;
+  RequestTable requests_;
   std::optional<Outcome> refusal_;   // Why no more requests are taken.
-  std::optional<Outcome> loss_;      // The first cause that was blamed.
+  std::optional<Outcome> loss_;      // The first peer failure that was reported.
   std::optional<Outcome> mismatch_;  // Of the last operation, if it ended in one.
   bool lingering_ = false;           // The engine's thread will wake soon by itself.
-  bool watches_gpu_ = false;         // It will wake in time to see a failure there.
-  bool fresh_requests_ = false;      // Since it last woke.
+  bool watches_gpu_ = false;         // It will wake in time to see a GPU failure.
+  bool fresh_requests_ = false;      // Requests have come since it last woke.
   std::shared_ptr<Operation> polled_;
   Clock::time_point polled_since_;
   int polls_ = 0;

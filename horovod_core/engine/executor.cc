@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "backends/adasum.h"
-#include "engine/messages.h"
-#include "trace/log.h"
+#include "base/log.h"
+#include "protocol/messages.h"
 
 namespace hvd {
 namespace {
@@ -14,9 +14,9 @@ int position_in(const Members& members, int rank) {
   return static_cast<int>(std::find(members.begin(), members.end(), rank) - members.begin());
 }
 
-Reduction reduction_of(const Call& call, DType dtype, size_t ranks) {
-  const int divisor = call.op == ReduceOp::average ? static_cast<int>(ranks) : 1;
-  return {dtype, call.op, divisor, call.prescale, call.postscale};
+Reduction reduction_of(const OpParams& params, DType dtype, size_t ranks) {
+  const int divisor = params.op == ReduceOp::average ? static_cast<int>(ranks) : 1;
+  return {dtype, params.op, divisor, params.prescale, params.postscale};
 }
 
 void add(std::atomic<uint64_t>& counter, size_t amount) {
@@ -32,7 +32,8 @@ Piece extent_of(std::byte* data, const Layout& layout, const LocalTensor& tensor
   return {data + lowest * element, static_cast<size_t>((highest - lowest + 1) * element)};
 }
 
-// Whether a result of `bytes` fits the tensor's offer, and can go there while the input is read.
+// Whether a result of `bytes` fits the output buffer that the caller offered, and can be written
+// there while the input is still being read.
 bool takes_offer(const LocalTensor& tensor, const TensorSpec& spec, size_t bytes,
                  std::optional<size_t> own_offset) {
   const Piece offer = tensor.offer;
@@ -65,20 +66,24 @@ class PerRank {
   std::vector<std::vector<Piece>> lists_;
 };
 
-// The rows that each rank of an alltoall has for this one. Unless all share theirs out equally,
-// they tell one another.
+// How many rows each rank sends to this one. The ranks exchange their splits unless all are equal.
 std::vector<int64_t> rows_to_receive(const Decision& decision, std::vector<int64_t> splits,
                                      Communicator& on_host) {
   const std::vector<int64_t> largest = decision.rows_in(kLargestSplit);
   std::vector<int64_t> rows = decision.rows_in(kAllRows);
   for (int64_t& count : rows) count /= std::ssize(rows);
   if (rows == largest) return rows;
-  const std::vector<int64_t> one_each(rows.size(), 1);
-  PerRank sent(rows.size());
-  PerRank received(rows.size());
-  sent.add(reinterpret_cast<std::byte*>(splits.data()), one_each, sizeof(int64_t));
-  received.add(reinterpret_cast<std::byte*>(rows.data()), one_each, sizeof(int64_t));
-  on_host.alltoall(sent.lists(), received.lists(), sizeof(int64_t));
+  std::vector<Piece> pieces;
+  for (std::vector<int64_t>* counts : {&splits, &rows}) {
+    for (int64_t& count : *counts) {
+      pieces.push_back({reinterpret_cast<std::byte*>(&count), sizeof(count)});
+    }
+  }
+  std::vector<Pieces> lists;
+  lists.reserve(pieces.size());
+  for (const Piece& piece : pieces) lists.emplace_back(&piece, 1);
+  on_host.alltoall(std::span(lists).first(splits.size()), std::span(lists).last(rows.size()),
+                   sizeof(int64_t));
   const auto fits = [](int64_t count, int64_t most) { return count >= 0 && count <= most; };
   if (!std::ranges::equal(rows, largest, fits)) throw_malformed("an alltoall's splits");
   return rows;
@@ -87,12 +92,12 @@ std::vector<int64_t> rows_to_receive(const Decision& decision, std::vector<int64
 }  // namespace
 
 Executor::Executor(int rank, const std::vector<Members>& process_sets,
-                   std::unique_ptr<Backend> backend, GpuBackend& gpu, Recorder& recorder,
+                   std::unique_ptr<Backend> backend, GpuBackend& gpu, Tracer& tracer,
                    const Settings& settings)
     : rank_(rank),
       backend_(std::move(backend)),
       gpu_(gpu),
-      recorder_(recorder),
+      tracer_(tracer),
       fusion_threshold_(settings.fusion_threshold),
       kernels_(settings.cpu_kernels) {
   for (size_t id = 0; id < process_sets.size(); ++id) {
@@ -104,7 +109,7 @@ void Executor::connect(int process_set, Members members) {
   if (!std::binary_search(members.begin(), members.end(), rank_)) return;
   auto communicator = backend_->connect(process_set, members);
   const int position = position_in(members, rank_);
-  groups_.emplace(process_set, Group{std::move(members), position, std::move(communicator)});
+  sets_.emplace(process_set, ProcessSet{std::move(members), position, std::move(communicator)});
 }
 
 hvd_counters Executor::counters() const {
@@ -122,60 +127,60 @@ void Executor::run(std::span<const Decision> decisions, std::span<Operation* con
     const Decision& decision = decisions[i];
     if (operations[i] == nullptr || decision.outcome.status != Status::ok) continue;
     add(operation_count_, 1);
-    if (decision.signature.call.collective == Collective::add_process_set) {
+    if (decision.signature.params.collective == Collective::add_process_set) {
       const auto ranks = decision.signature.tensors()[0].shape;
       connect(decision.value, Members(ranks.begin(), ranks.end()));
-    } else if (decision.signature.call.collective == Collective::remove_process_set) {
+    } else if (decision.signature.params.collective == Collective::remove_process_set) {
       gpu_.disconnect(decision.value);
-      groups_.erase(decision.value);
+      sets_.erase(decision.value);
     }
   }
 }
 
 void Executor::run_batch(const Batch& batch) {
   const Decision& first = decision_of(batch.items[0]);
-  const Collective collective = first.signature.call.collective;
+  const Collective collective = first.signature.params.collective;
   if (log_enabled(LogLevel::trace)) {
     log(LogLevel::trace, describe(collective, first.key), ": ", batch.items.size(), " tensors, ",
         batch.bytes, " bytes");
   }
-  const Group& group = groups_.at(process_set_of(first.key));
-  recorder_.begin_transfer(first);
+  const ProcessSet& set = sets_.at(process_set_of(first.key));
+  tracer_.begin_transfer(first);
   if (batch.items[0].spec.device_type != HVD_CPU) {
-    run_on_gpu(batch, group);
-  } else if (!reduce_carried_values(batch, group)) {
-    transfer(batch, group, host_memory_, *group.communicator);
+    run_on_gpu(batch, set);
+  } else if (!reduce_carried_values(batch, set)) {
+    transfer(batch, set, host_memory_, *set.communicator);
   }
-  recorder_.end_transfer(batch, first.signature.call.collective, operations_);
+  tracer_.end_transfer(batch, first.signature.params.collective, operations_);
   add(call_count_, 1);
   add(byte_count_, batch.bytes);
 }
 
 // Does nothing unless negotiation has brought every rank's tensor along.
-bool Executor::reduce_carried_values(const Batch& batch, const Group& group) {
+bool Executor::reduce_carried_values(const Batch& batch, const ProcessSet& set) {
   const Batch::Item& item = batch.items[0];
   const Decision& decision = decision_of(item);
-  const size_t ranks = group.members.size();
+  const size_t ranks = set.members.size();
   if (decision.values.empty() || batch.items.size() > 1 ||
       decision.values.size() != batch.bytes * ranks)
     return false;
   sources_.resize(ranks);
   for (size_t i = 0; i < ranks; ++i) sources_[i] = &decision.values[i * batch.bytes];
-  kernels_.reduce(reduction_of(decision.signature.call, item.spec.dtype, ranks),
+  kernels_.reduce(reduction_of(decision.signature.params, item.spec.dtype, ranks),
                   {sources_.data(), ranks, tensor_of(item)->output, nullptr,
                    batch.bytes / size_of(item.spec.dtype)});
   return true;
 }
 
-void Executor::run_on_gpu(const Batch& batch, const Group& group) {
+void Executor::run_on_gpu(const Batch& batch, const ProcessSet& set) {
   const Decision& first = decision_of(batch.items[0]);
-  GpuBackend::Batch queued{process_set_of(first.key),
-                           group.members,
-                           *group.communicator,
-                           describe(first.signature.call.collective, first.key),
-                           kHost,
-                           {},
-                           {}};
+  GpuBackend::Transfer queued{process_set_of(first.key),
+                              set.members,
+                              *set.communicator,
+                              describe(first.signature.params.collective, first.key),
+                              kHost,
+                              {},
+                              {}};
   std::vector<GpuUse*> uses;
   for (const Batch::Item& item : batch.items) {
     const LocalTensor* const tensor = tensor_of(item);
@@ -188,26 +193,27 @@ void Executor::run_on_gpu(const Batch& batch, const Group& group) {
     queued.extents.push_back(extent_of(tensor->output, tensor->output_layout, *tensor, item.spec));
   }
   if (uses.size() > 1) queued.name += concat(" and ", uses.size() - 1, " more");
-  const auto flight =
-      gpu_.run(std::move(queued), [&](const auto& lane, Communicator& communicator) {
-        lane_ = lane;
-        transfer(batch, group, lane ? static_cast<Memory&>(*lane) : host_memory_, communicator);
-        lane_.reset();
+  const auto gpu_work =
+      gpu_.run(std::move(queued), [&](const auto& comm_stream, Communicator& communicator) {
+        comm_stream_ = comm_stream;
+        transfer(batch, set, comm_stream ? static_cast<Memory&>(*comm_stream) : host_memory_,
+                 communicator);
+        comm_stream_.reset();
       });
-  for (GpuUse* use : uses) use->add(flight);
+  for (GpuUse* use : uses) use->add(gpu_work);
 }
 
-void Executor::transfer(const Batch& batch, const Group& group, Memory& memory,
+void Executor::transfer(const Batch& batch, const ProcessSet& set, Memory& memory,
                         Communicator& communicator) {
-  const Collective collective = decision_of(batch.items[0]).signature.call.collective;
+  const Collective collective = decision_of(batch.items[0]).signature.params.collective;
   inputs_.clear();
   outputs_.clear();
   staging_.begin(memory);
-  if (collective == Collective::allreduce) allreduce(batch, group, communicator);
-  if (collective == Collective::broadcast) broadcast(batch, group, communicator);
-  if (collective == Collective::allgather) allgather(batch, group, communicator);
-  if (collective == Collective::reducescatter) reducescatter(batch, group, communicator);
-  if (collective == Collective::alltoall) alltoall(batch.items[0], group, communicator);
+  if (collective == Collective::allreduce) allreduce(batch, set, communicator);
+  if (collective == Collective::broadcast) broadcast(batch, set, communicator);
+  if (collective == Collective::allgather) allgather(batch, set, communicator);
+  if (collective == Collective::reducescatter) reducescatter(batch, set, communicator);
+  if (collective == Collective::alltoall) alltoall(batch.items[0], set, communicator);
   staging_.finish();
 }
 
@@ -231,8 +237,8 @@ std::byte* Executor::allocate_result(const Batch::Item& item, std::vector<int64_
   Result& result = operation->results[item.tensor];
   const int64_t rows = std::accumulate(rows_by_rank.begin(), rows_by_rank.end(), int64_t{0});
   const size_t bytes = static_cast<size_t>(rows) * item.spec.row_bytes();
-  if (lane_) {
-    result.on_gpu = std::make_unique<GpuBuffer>(lane_, bytes);
+  if (comm_stream_) {
+    result.on_gpu = std::make_unique<GpuBuffer>(comm_stream_, bytes);
   } else if (const LocalTensor& tensor = *tensor_of(item);
              takes_offer(tensor, item.spec, bytes, own_offset)) {
     result.in_offer = tensor.offer.data;
@@ -243,11 +249,11 @@ std::byte* Executor::allocate_result(const Batch::Item& item, std::vector<int64_
   result.shape.assign(item.spec.shape.begin(), item.spec.shape.end());
   result.shape[0] = rows;
   result.rows_by_rank = std::move(rows_by_rank);
-  if (lane_) return result.on_gpu->data();
+  if (comm_stream_) return result.on_gpu->data();
   return result.data ? result.data.get() : result.in_offer;
 }
 
-void Executor::allreduce(const Batch& batch, const Group& group, Communicator& communicator) {
+void Executor::allreduce(const Batch& batch, const ProcessSet& set, Communicator& communicator) {
   for (const Batch::Item& item : batch.items) {
     const Piece input = inputs_.emplace_back(input_of(item));
     const LocalTensor* const tensor = tensor_of(item);
@@ -258,24 +264,25 @@ void Executor::allreduce(const Batch& batch, const Group& group, Communicator& c
   }
   staging_.separate(inputs_, outputs_);
   const Decision& first = decision_of(batch.items[0]);
-  const size_t ranks = group.members.size();
-  const Reduction reduction = reduction_of(first.signature.call, batch.items[0].spec.dtype, ranks);
+  const size_t ranks = set.members.size();
+  const Reduction reduction =
+      reduction_of(first.signature.params, batch.items[0].spec.dtype, ranks);
   if (reduction.op == ReduceOp::adasum && batch.items[0].spec.device_type == HVD_CPU) {
-    const std::vector<size_t> each_alone(group.members.begin(), group.members.end());
-    return adasum(communicator, group.position, each_alone, inputs_, outputs_, reduction);
+    const std::vector<size_t> each_alone(set.members.begin(), set.members.end());
+    return adasum(communicator, set.position, each_alone, inputs_, outputs_, reduction);
   }
   contributors_.clear();
   for (size_t i = 0; i < ranks; ++i) {
-    if (!first.joined.contains(group.members[i])) contributors_.push_back(static_cast<int>(i));
+    if (!first.joined.contains(set.members[i])) contributors_.push_back(static_cast<int>(i));
   }
-  if ((first.signature.call.flags & HVD_OTHER_HIERARCHY) != 0) {
+  if ((first.signature.params.flags & HVD_OTHER_HIERARCHY) != 0) {
     return communicator.allreduce_the_other_way(inputs_, outputs_, reduction, contributors_);
   }
   communicator.allreduce(inputs_, outputs_, reduction, contributors_);
 }
 
-void Executor::broadcast(const Batch& batch, const Group& group, Communicator& communicator) {
-  const int root = decision_of(batch.items[0]).signature.call.root;
+void Executor::broadcast(const Batch& batch, const ProcessSet& set, Communicator& communicator) {
+  const int root = decision_of(batch.items[0]).signature.params.root;
   for (const Batch::Item& item : batch.items) {
     const LocalTensor& tensor = *tensor_of(item);
     const Piece input = root == rank_ ? inputs_.emplace_back(input_of(item)) : Piece{};
@@ -284,48 +291,50 @@ void Executor::broadcast(const Batch& batch, const Group& group, Communicator& c
         staging_.output(tensor, item.spec.dtype, decision_of(item).same_layout, input.data));
     if (root == rank_ && output.data != input.data) staging_.copy(input, output);
   }
-  communicator.broadcast(root == rank_ ? inputs_ : outputs_, position_in(group.members, root));
+  communicator.broadcast(root == rank_ ? inputs_ : outputs_, position_in(set.members, root));
 }
 
-void Executor::allgather(const Batch& batch, const Group& group, Communicator& communicator) {
-  PerRank outputs(group.members.size());
+void Executor::allgather(const Batch& batch, const ProcessSet& set, Communicator& communicator) {
+  PerRank outputs(set.members.size());
   for (const Batch::Item& item : batch.items) {
     inputs_.push_back(input_of(item));
     const std::vector<int64_t> rows = decision_of(item).rows_in(item.tensor);
     const size_t row_bytes = item.spec.row_bytes();
-    const auto before = std::accumulate(rows.begin(), rows.begin() + group.position, int64_t{0});
+    const auto before = std::accumulate(rows.begin(), rows.begin() + set.position, int64_t{0});
     outputs.add(allocate_result(item, rows, static_cast<size_t>(before) * row_bytes), rows,
                 row_bytes);
   }
   communicator.allgather(inputs_, outputs.lists());
 }
 
-void Executor::reducescatter(const Batch& batch, const Group& group, Communicator& communicator) {
-  const size_t ranks = group.members.size();
+void Executor::reducescatter(const Batch& batch, const ProcessSet& set,
+                             Communicator& communicator) {
+  const size_t ranks = set.members.size();
   PerRank inputs(ranks);
   for (const Batch::Item& item : batch.items) {
     const auto [each, extra] = std::div(item.spec.shape[0], static_cast<int64_t>(ranks));
     std::vector<int64_t> rows(ranks, each);
     std::fill_n(rows.begin(), extra, each + 1);
     inputs.add(input_of(item).data, rows, item.spec.row_bytes());
-    const int64_t mine = rows[static_cast<size_t>(group.position)];
+    const int64_t mine = rows[static_cast<size_t>(set.position)];
     outputs_.push_back(
         {allocate_result(item, {mine}), static_cast<size_t>(mine) * item.spec.row_bytes()});
   }
   const Batch::Item& first = batch.items[0];
   communicator.reducescatter(
       inputs.lists(), outputs_,
-      reduction_of(decision_of(first).signature.call, first.spec.dtype, ranks));
+      reduction_of(decision_of(first).signature.params, first.spec.dtype, ranks));
 }
 
-void Executor::alltoall(const Batch::Item& item, const Group& group, Communicator& communicator) {
+void Executor::alltoall(const Batch::Item& item, const ProcessSet& set,
+                        Communicator& communicator) {
   const Decision& decision = decision_of(item);
   const std::vector<int64_t>& splits = operations_[item.decision]->splits;
   const size_t row_bytes = item.spec.row_bytes();
-  PerRank inputs(group.members.size());
+  PerRank inputs(set.members.size());
   inputs.add(input_of(item).data, splits, row_bytes);
-  PerRank outputs(group.members.size());
-  const std::vector<int64_t> received = rows_to_receive(decision, splits, *group.communicator);
+  PerRank outputs(set.members.size());
+  const std::vector<int64_t> received = rows_to_receive(decision, splits, *set.communicator);
   outputs.add(allocate_result(item, received), received, row_bytes);
 
   const int64_t most_rows = std::ranges::max(decision.rows_in(kLargestSplit));

@@ -5,11 +5,11 @@
 
 #include "backends/backend.h"
 #include "backends/gpu/gpu_backend.h"
-#include "engine/fusion.h"
-#include "engine/negotiator.h"
 #include "engine/operation.h"
-#include "engine/recorder.h"
 #include "engine/staging.h"
+#include "engine/tracer.h"
+#include "protocol/fusion.h"
+#include "protocol/negotiator.h"
 
 namespace hvd {
 
@@ -18,7 +18,7 @@ namespace hvd {
 class Executor {
  public:
   Executor(int rank, const std::vector<Members>& process_sets, std::unique_ptr<Backend> backend,
-           GpuBackend& gpu, Recorder& recorder, const Settings& settings);
+           GpuBackend& gpu, Tracer& tracer, const Settings& settings);
 
   // operations[i] is this rank's request for decisions[i], or null if it has none.
   void run(std::span<const Decision> decisions, std::span<Operation* const> operations);
@@ -26,7 +26,7 @@ class Executor {
   [[nodiscard]] hvd_counters counters() const;
 
  private:
-  struct Group {
+  struct ProcessSet {
     Members members;
     int position;
     std::unique_ptr<Communicator> communicator;
@@ -34,14 +34,15 @@ class Executor {
 
   void connect(int process_set, Members members);
   void run_batch(const Batch& batch);
-  bool reduce_carried_values(const Batch& batch, const Group& group);
-  void run_on_gpu(const Batch& batch, const Group& group);
-  void transfer(const Batch& batch, const Group& group, Memory& memory, Communicator& communicator);
-  void allreduce(const Batch& batch, const Group& group, Communicator& communicator);
-  void broadcast(const Batch& batch, const Group& group, Communicator& communicator);
-  void allgather(const Batch& batch, const Group& group, Communicator& communicator);
-  void reducescatter(const Batch& batch, const Group& group, Communicator& communicator);
-  void alltoall(const Batch::Item& item, const Group& group, Communicator& communicator);
+  bool reduce_carried_values(const Batch& batch, const ProcessSet& set);
+  void run_on_gpu(const Batch& batch, const ProcessSet& set);
+  void transfer(const Batch& batch, const ProcessSet& set, Memory& memory,
+                Communicator& communicator);
+  void allreduce(const Batch& batch, const ProcessSet& set, Communicator& communicator);
+  void broadcast(const Batch& batch, const ProcessSet& set, Communicator& communicator);
+  void allgather(const Batch& batch, const ProcessSet& set, Communicator& communicator);
+  void reducescatter(const Batch& batch, const ProcessSet& set, Communicator& communicator);
+  void alltoall(const Batch::Item& item, const ProcessSet& set, Communicator& communicator);
 
   [[nodiscard]] const Decision& decision_of(const Batch::Item& item) const {
     return decisions_[item.decision];
@@ -54,10 +55,10 @@ class Executor {
   int rank_;
   std::unique_ptr<Backend> backend_;
   GpuBackend& gpu_;
-  Recorder& recorder_;
+  Tracer& tracer_;
   size_t fusion_threshold_;
   CpuKernels kernels_;
-  std::map<int, Group> groups_;  // The process sets that this rank is in.
+  std::map<int, ProcessSet> sets_;  // The process sets that this rank is in.
 
   // Relaxed: one thread at a time counts, and nothing depends on the counts.
   std::atomic<uint64_t> operation_count_{0};
@@ -73,7 +74,7 @@ class Executor {
   std::vector<int> contributors_;
   std::vector<const std::byte*> sources_;
   HostMemory host_memory_;
-  std::shared_ptr<Lane> lane_;  // While a batch is being queued on it.
+  std::shared_ptr<CommStream> comm_stream_;  // While a batch is being queued on it.
   Staging staging_;
 };
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cuda/libraries.h"
+#include "backends/gpu/libraries.h"
 
 namespace hvd {
 
@@ -26,32 +26,34 @@ void GpuUse::list_ready(std::vector<const Event*>& events) const {
   for (const Mark& mark : marks_) events.push_back(mark.event.get());
 }
 
-void GpuUse::add(const std::shared_ptr<const Flight>& flight) {
-  if (flights_.empty() || flights_.back() != flight) flights_.push_back(flight);
+void GpuUse::add(const std::shared_ptr<const GpuWork>& gpu_work) {
+  if (pending_work_.empty() || pending_work_.back() != gpu_work) pending_work_.push_back(gpu_work);
 }
 
-bool GpuUse::has_landed() const noexcept {
+bool GpuUse::is_complete() const noexcept {
   try {
-    return std::ranges::all_of(flights_, [](const auto& flight) { return flight->has_landed(); });
+    return std::ranges::all_of(pending_work_,
+                               [](const auto& gpu_work) { return gpu_work->is_complete(); });
   } catch (const std::exception&) {
     return true;
   }
 }
 
 bool GpuUse::has_failed() const {
-  return std::ranges::any_of(flights_, [](const auto& one) { return one->failure() != nullptr; });
+  return std::ranges::any_of(pending_work_,
+                             [](const auto& one) { return one->failure() != nullptr; });
 }
 
 void GpuUse::check() const {
-  for (const auto& flight : flights_) {
-    static_cast<void>(flight->has_landed());  // For the GPU's own errors.
-    if (const Outcome* cause = flight->failure()) throw Error(*cause);
+  for (const auto& gpu_work : pending_work_) {
+    static_cast<void>(gpu_work->is_complete());  // For the GPU's own errors.
+    if (const Outcome* cause = gpu_work->failure()) throw Error(*cause);
   }
 }
 
 void GpuUse::hold_back(hvd_stream stream) const {
   Gpu& gpu = load_cuda().plugin->gpu(stream.device_index);
-  for (const auto& flight : flights_) gpu.await(flight->end(), stream.stream);
+  for (const auto& gpu_work : pending_work_) gpu.await(gpu_work->end(), stream.stream);
 }
 
 }  // namespace hvd

@@ -5,25 +5,25 @@
 #include <span>
 #include <vector>
 
-#include "backends/gpu/flight.h"
+#include "backends/gpu/gpu_work.h"
 
 namespace hvd {
 
-// What ties one operation to its caller's streams. The driving thread adds the flights before the
-// operation is done, and from then on any thread may ask about them.
+// Orders one operation against its caller's streams. The driving thread adds the GPU work before
+// the operation is done; after that, any thread may query it.
 class GpuUse {
  public:
-  // Marks how far the caller has got on the tensor's stream. Throws if that GPU cannot be used.
+  // Records an event on the tensor's stream. Throws if that GPU cannot be used.
   void mark_ready(const hvd_tensor& tensor);
   void list_ready(std::vector<const Event*>& events) const;
 
-  void add(const std::shared_ptr<const Flight>& flight);
+  void add(const std::shared_ptr<const GpuWork>& gpu_work);
 
   // Whether the GPU is done with the tensors, or can do no more.
-  [[nodiscard]] bool has_landed() const noexcept;
+  [[nodiscard]] bool is_complete() const noexcept;
   [[nodiscard]] bool has_failed() const;
 
-  // Throws why the results are worthless, if they are known to be.
+  // Throws if the results are known to be invalid.
   void check() const;
 
   // Makes what is queued on a stream from now on wait for the results.
@@ -36,7 +36,7 @@ class GpuUse {
   };
 
   std::vector<Mark> marks_;
-  std::vector<std::shared_ptr<const Flight>> flights_;
+  std::vector<std::shared_ptr<const GpuWork>> pending_work_;
 };
 
 }  // namespace hvd

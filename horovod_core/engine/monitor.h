@@ -5,17 +5,17 @@
 #include <thread>
 
 #include "base/settings.h"
-#include "control/channel.h"
-#include "control/stall_watch.h"
-#include "trace/journal.h"
+#include "host/channel.h"
+#include "host/stall_watch.h"
+#include "trace/flight_recorder.h"
 
 namespace hvd {
 
-// The thread that gives a rank's heartbeats, and watches over the rest. It takes no lock that a
-// script or a transfer can hold, so it stops only when the whole process does.
+// The thread that sends this rank's heartbeats, and checks its neighbours and its transfers. It
+// takes no lock that a script or a transfer can hold, so it stops only when the whole process does.
 class Monitor {
  public:
-  Monitor(Host& host, Channel& channel, Journal& journal, const Settings& settings);
+  Monitor(Host& host, Channel& channel, FlightRecorder& flight_recorder, const Settings& settings);
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
   ~Monitor();
@@ -26,7 +26,7 @@ class Monitor {
 
   Host& host_;
   Channel& channel_;
-  Journal& journal_;
+  FlightRecorder& flight_recorder_;
   const Settings& settings_;
 
   // The thread's.

@@ -4,19 +4,19 @@
 #include <optional>
 #include <vector>
 
-#include "backends/gpu/lane.h"
+#include "backends/gpu/comm_stream.h"
 #include "base/buffers.h"
 #include "base/error.h"
 #include "base/waiting.h"
 #include "engine/gpu_use.h"
-#include "engine/signature.h"
 #include "kernels/strided.h"
+#include "protocol/signature.h"
 #include "trace/timeline_events.h"
 
 namespace hvd {
 
-// A helper thread that waits says little about what its rank will do next, and neither does a poll
-// or a graph's pending operation. They count as blocking the rank only after this long.
+// A wait by a helper thread, a poll, or a graph's pending operation does not show that the rank is
+// blocked. These count as blocking it only after this long.
 inline constexpr Duration kSideWaitGrace = std::chrono::seconds(1);
 
 // The caller's memory for one tensor.
@@ -24,7 +24,7 @@ struct LocalTensor {
   std::byte* input = nullptr;
   std::byte* output = nullptr;  // Null where the engine allocates the result.
   size_t input_bytes = 0;
-  Piece offer{};  // Host memory that may then take the result, if it fits.
+  Piece offer{};  // The caller's buffer for that result, if it fits.
   int device = kHost;
   Layout input_layout;
   Layout output_layout;
@@ -33,7 +33,7 @@ struct LocalTensor {
   bool is_permuted = false;
 };
 
-// A result whose size only negotiation tells.
+// A result whose size is known only after negotiation.
 struct Result {
   Buffer data;  // It has one of these three, until it is taken.
   std::unique_ptr<GpuBuffer> on_gpu;

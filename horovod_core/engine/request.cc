@@ -34,67 +34,67 @@ int device_of(const hvd_tensor& tensor) {
   return tensor.device_type == HVD_CPU ? kHost : tensor.device_index;
 }
 
-Call read_call(const hvd_request& request, const Members& members) {
-  Call call;
-  call.collective = static_cast<Collective>(request.collective);
-  call.flags = static_cast<uint16_t>(
+OpParams read_params(const hvd_request& request, const Members& members) {
+  OpParams params;
+  params.collective = static_cast<Collective>(request.collective);
+  params.flags = static_cast<uint16_t>(
       request.flags & (HVD_YIELDING | HVD_WITHOUT_JOINED | HVD_ROOTED | HVD_OTHER_HIERARCHY));
-  if ((call.flags & HVD_WITHOUT_JOINED) != 0 && call.collective != Collective::allgather) {
+  if ((params.flags & HVD_WITHOUT_JOINED) != 0 && params.collective != Collective::allgather) {
     throw_invalid("HVD_WITHOUT_JOINED is for allgather only");
   }
-  if (call.collective == Collective::join && request.process_set != HVD_GLOBAL_PROCESS_SET) {
+  if (params.collective == Collective::join && request.process_set != HVD_GLOBAL_PROCESS_SET) {
     throw_invalid("only the global process set can be joined");
   }
-  if (call.collective == Collective::broadcast || (call.flags & HVD_ROOTED) != 0) {
+  if (params.collective == Collective::broadcast || (params.flags & HVD_ROOTED) != 0) {
     if (!std::binary_search(members.begin(), members.end(), request.root_rank)) {
       throw_invalid("root_rank is ", request.root_rank, "; it must be ",
                     members.size() > 1 ? "one of " : "", describe_ranks(members));
     }
-    call.root = request.root_rank;
+    params.root = request.root_rank;
   }
-  if (!reduces(call.collective)) return call;
+  if (!reduces(params.collective)) return params;
 
   if (!is_reduce_op(request.op)) {
     throw_invalid("op is ", request.op, "; it must be Average, Sum, Adasum, Min, Max or Product");
   }
-  if (request.op == HVD_ADASUM && call.collective != Collective::allreduce) {
+  if (request.op == HVD_ADASUM && params.collective != Collective::allreduce) {
     throw_invalid("op is Adasum; here it must be Average, Sum, Min, Max or Product");
   }
   if (!std::isfinite(request.prescale) || !std::isfinite(request.postscale)) {
     throw_invalid("prescale_factor is ", request.prescale, " and postscale_factor is ",
                   request.postscale, "; both must be finite");
   }
-  call.op = static_cast<ReduceOp>(request.op);
-  call.prescale = request.prescale;
-  call.postscale = request.postscale;
-  return call;
+  params.op = static_cast<ReduceOp>(request.op);
+  params.prescale = request.prescale;
+  params.postscale = request.postscale;
+  return params;
 }
 
-void check_arithmetic(const Call& call, DType dtype) {
+void check_arithmetic(const OpParams& params, DType dtype) {
   if (is_opaque(dtype)) {
     throw_invalid("a tensor of ", name_of(dtype), " cannot be reduced, only broadcast, gathered ",
                   "or exchanged; cast it to a wider type first");
   }
-  if (is_complex(dtype) && (call.op == ReduceOp::min || call.op == ReduceOp::max)) {
-    throw_invalid("op is ", name_of(call.op), ", but ", name_of(dtype),
+  if (is_complex(dtype) && (params.op == ReduceOp::min || params.op == ReduceOp::max)) {
+    throw_invalid("op is ", name_of(params.op), ", but ", name_of(dtype),
                   " has no order; use Average, Sum or Product");
   }
-  if (is_integral(dtype) && call.op == ReduceOp::adasum) {
+  if (is_integral(dtype) && params.op == ReduceOp::adasum) {
     throw_invalid("op is Adasum, which needs a floating-point tensor, not ", name_of(dtype));
   }
   const bool in_float = !is_integral(dtype) && real_part_of(dtype) != DType::float64;
-  for (const double factor : {call.prescale, call.postscale}) {
+  for (const double factor : {params.prescale, params.postscale}) {
     if (in_float && factor != 0 && (std::abs(factor) < FLT_MIN || std::abs(factor) > FLT_MAX)) {
       throw_invalid("a scale factor is ", factor, "; for ", name_of(dtype), " it must fit float32");
     }
   }
-  if (dtype == DType::boolean && (call.prescale != 1 || call.postscale != 1)) {
+  if (dtype == DType::boolean && (params.prescale != 1 || params.postscale != 1)) {
     throw_invalid(
         "a bool tensor cannot be scaled; leave prescale_factor and postscale_factor at 1");
   }
 }
 
-void read_output(const hvd_tensor& output, const TensorSpec& input, const Call& call,
+void read_output(const hvd_tensor& output, const TensorSpec& input, const OpParams& params,
                  LocalTensor& local) {
   const TensorSpec spec = read_tensor(output);
   if (spec.dtype != input.dtype || !std::ranges::equal(spec.shape, input.shape)) {
@@ -108,7 +108,7 @@ void read_output(const hvd_tensor& output, const TensorSpec& input, const Call& 
   local.output = static_cast<std::byte*>(output.data);
   local.output_layout = Layout(spec.shape, output.strides);
   if (local.output_layout.is_row_major()) return;
-  if (call.collective == Collective::allreduce && local.output_layout.is_expanded()) {
+  if (params.collective == Collective::allreduce && local.output_layout.is_expanded()) {
     throw_invalid("the tensor is expanded, so its elements share memory and cannot each hold a ",
                   "result; clone it, or use the form that is not in place");
   }
@@ -186,7 +186,7 @@ void receive_request(const hvd_request& request, Operation& operation) {
 void read_request(const hvd_request& request, const Members& members, Operation& operation,
                   Announcement& announcement) {
   Signature& signature = announcement.signature;
-  const Call call = signature.call = read_call(request, members);
+  const OpParams params = signature.params = read_params(request, members);
   signature.words.clear();
   announcement.rows.clear();
   announcement.layout = 0;
@@ -195,36 +195,36 @@ void read_request(const hvd_request& request, const Members& members, Operation&
   for (size_t i = 0; i < operation.tensors.size(); ++i) {
     const hvd_tensor& input = request.inputs[i];
     TensorSpec spec = read_tensor(input);
-    if (reduces(call.collective)) check_arithmetic(call, spec.dtype);
+    if (reduces(params.collective)) check_arithmetic(params, spec.dtype);
     LocalTensor& local = operation.tensors[i];
     local.input = static_cast<std::byte*>(input.data);
     local.input_bytes = spec.bytes();
     local.input_layout = Layout(spec.shape, input.strides);
     local.device = device_of(input);
 
-    if (keeps_shape(call.collective)) {
-      read_output(request.outputs == nullptr ? input : request.outputs[i], spec, call, local);
+    if (keeps_shape(params.collective)) {
+      read_output(request.outputs == nullptr ? input : request.outputs[i], spec, params, local);
       if (local.is_permuted) {
         constexpr uint64_t kOddMixer = 0x9e3779b97f4a7c15;
         announcement.layout =
             (announcement.layout + i + 1) * kOddMixer + local.input_layout.fingerprint();
       }
     } else if (spec.shape.empty()) {
-      if (call.collective != Collective::allgather) {
+      if (params.collective != Collective::allgather) {
         throw_invalid("a 0-dim tensor has no rows to share out; give it a first dimension");
       }
       static constexpr int64_t kOneRow = 1;
       spec.shape = {&kOneRow, 1};
     }
 
-    if (!keeps_shape(call.collective) && request.outputs != nullptr) {
+    if (!keeps_shape(params.collective) && request.outputs != nullptr) {
       local.offer = read_offer(request.outputs[i], local);
     }
 
     signature.add_tensor(spec);
-    if (!is_ragged(call.collective)) continue;
+    if (!is_ragged(params.collective)) continue;
     signature.words[signature.words.size() - spec.shape.size()] = 0;
-    if (call.collective == Collective::allgather) {
+    if (params.collective == Collective::allgather) {
       announcement.rows.push_back(spec.shape[0]);
     } else {
       operation.splits = read_splits(request, spec.shape[0], members.size());

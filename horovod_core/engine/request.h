@@ -2,14 +2,14 @@
 
 #include <horovod/horovod.h>
 
-#include "engine/messages.h"
-#include "engine/negotiator.h"
 #include "engine/operation.h"
+#include "protocol/messages.h"
+#include "protocol/negotiator.h"
 
 namespace hvd {
 
-// Notes the collective, and how far the caller has got on its streams. A stuck GPU may block this,
-// so the caller holds no lock.
+// Records the collective, and an event on each of the caller's streams. A stuck GPU may block this,
+// so the caller must hold no lock.
 void receive_request(const hvd_request& request, Operation& operation);
 
 // "allreduce 'fc1.weight'", for a request that has no key yet.

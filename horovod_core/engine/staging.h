@@ -8,8 +8,8 @@
 
 namespace hvd {
 
-// Presents one batch's tensors to a back end as plain runs of bytes in its memory, through copies
-// where their strides, or their being on another GPU, make that necessary.
+// Presents one batch's tensors to a back end as contiguous bytes. A tensor is copied only if it is
+// strided, or on another GPU.
 class Staging {
  public:
   void begin(Memory& memory) { memory_ = &memory; }

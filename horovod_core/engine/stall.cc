@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "trace/log.h"
+#include "base/log.h"
 
 namespace hvd {
 namespace {
@@ -12,18 +12,18 @@ using namespace std::chrono_literals;
 // Another thread of a blocked rank may yet submit what is missing, so it is given a moment.
 constexpr Duration kDeadlockGrace = 3s;
 
-// When the job is being stopped, a graph that is only slow gets this long to finish its step. After
-// that the script's handlers need the rest of their time more.
+// When the job is being stopped, a slow graph gets this long to finish its step. The rest of the
+// grace period is left for the script's signal handlers.
 constexpr Duration kTimeToLeaveGraph = 3s;
 
 // Between hosts, it takes this long for an operation that lacks a rank to come to light.
-constexpr Duration kTimeToLearnWhoIsMissing = 3 * kPatrolInterval;
+constexpr Duration kTimeToLearnWhoIsMissing = 3 * kPollInterval;
 
 constexpr std::string_view kSameCalls = "make the same calls, with the same names, on every rank";
 
 bool holds_up_handlers(const Operation& operation, Duration noticed, const Host& host) {
   const auto since = host.hurried_since();
-  return since && operation.is_in_graph && noticed <= *since + kPatrolInterval &&
+  return since && operation.is_in_graph && noticed <= *since + kPollInterval &&
          host.running_time() - *since >= kTimeToLeaveGraph;
 }
 
@@ -43,21 +43,22 @@ Outcome give_up(const Operation& operation, const std::string& stall, const Nego
 
 }  // namespace
 
-std::optional<Outcome> check_stalls(Ledger& ledger, const Negotiator& negotiator, const Host& host,
-                                    const Settings& settings) {
+std::optional<Outcome> check_stalls(RequestTable& requests, const Negotiator& negotiator,
+                                    const Host& host, const Settings& settings) {
   const Topology& topology = host.topology();
   const Duration now = host.running_time();
-  std::optional<Outcome> verdict;
+  std::optional<Outcome> failure;
   std::string first_warning;
   int warnings = 0;
   std::optional<std::string> deadlock;
   bool has_reported_deadlock = false;
-  ledger.for_each_pending([&](Operation& operation) {
+  requests.for_each_pending([&](Operation& operation) {
     const Duration noticed = *(operation.noticed = operation.noticed.value_or(now));
     const Duration waited = now - noticed;
     // A rank that has joined is meant to wait for as long as the others have work.
     if (operation.collective == Collective::join) return;
-    if (operation.is_in_graph && waited >= kSideWaitGrace) ledger.declare_blocked(operation, true);
+    if (operation.is_in_graph && waited >= kSideWaitGrace)
+      requests.declare_blocked(operation, true);
 
     has_reported_deadlock |= operation.reported_deadlock;
     if (settings.stall_warning != kForever && operation.declared_blocked &&
@@ -69,8 +70,8 @@ std::optional<Outcome> check_stalls(Ledger& ledger, const Negotiator& negotiator
     const bool warns = waited / settings.stall_warning > operation.stall_warnings;
     const bool is_overdue = now >= operation.deadline && waited >= kTimeToLearnWhoIsMissing;
     const bool gives_up =
-        !verdict && (is_overdue || waited - kVerdictDelay >= settings.stall_shutdown);
-    const bool is_in_the_way = !verdict && holds_up_handlers(operation, noticed, host);
+        !failure && (is_overdue || waited - kReportDelay >= settings.stall_shutdown);
+    const bool is_in_the_way = !failure && holds_up_handlers(operation, noticed, host);
     if (!warns && !gives_up && !is_in_the_way) return;
     const std::vector<int> missing = negotiator.missing(operation.key);
     if (missing.empty()) return;
@@ -80,12 +81,12 @@ std::optional<Outcome> check_stalls(Ledger& ledger, const Negotiator& negotiator
     if (warns) ++operation.stall_warnings;
     if (warns && warnings++ == 0) first_warning = text;
     if (gives_up) {
-      verdict = give_up(operation, text, negotiator, topology,
+      failure = give_up(operation, text, negotiator, topology,
                         is_overdue ? ", which is the timeout that the script gave"
                                    : ", the limit of HOROVOD_STALL_SHUTDOWN_TIME_SECONDS");
     }
     if (is_in_the_way) {
-      verdict = {Status::timed_out,
+      failure = {Status::timed_out,
                  "the job is being stopped, and no signal handler can run while " + text};
     }
   });
@@ -96,13 +97,14 @@ std::optional<Outcome> check_stalls(Ledger& ledger, const Negotiator& negotiator
     log(LogLevel::warning, first_warning,
         warnings > 1 ? concat(" (and likewise for ", warnings - 1, " more operations)") : "");
   }
-  return verdict;
+  return failure;
 }
 
-std::string describe_waits(const Ledger& ledger, const Negotiator& negotiator, const Host& host) {
+std::string describe_waits(const RequestTable& requests, const Negotiator& negotiator,
+                           const Host& host) {
   constexpr size_t kMostNamed = 3;
   std::vector<const Operation*> pending;
-  ledger.for_each_pending([&](const Operation& operation) { pending.push_back(&operation); });
+  requests.for_each_pending([&](const Operation& operation) { pending.push_back(&operation); });
   const auto named = std::span(pending).first(std::min(pending.size(), kMostNamed));
   std::ranges::partial_sort(pending, pending.begin() + std::ssize(named), {}, [](const auto* one) {
     return std::tuple(!one->declared_blocked, one->noticed, std::string_view(one->key));

@@ -6,9 +6,8 @@
 
 namespace hvd {
 
-// How far another process's clock is ahead of ours, from asking it the time. The error is at most
-// half a round trip, so the quickest one counts, for as long as the clocks cannot have drifted
-// more.
+// Estimates another process's clock offset, as NTP does. The error is at most half a round trip, so
+// the fastest sample is kept until drift could exceed that.
 class ClockEstimate {
  public:
   void add(Clock::time_point asked, Clock::time_point theirs, Clock::time_point answered) {

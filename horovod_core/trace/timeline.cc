@@ -20,7 +20,7 @@ constexpr std::string_view kQuestion = "q";
 constexpr std::string_view kReceipt = "r";
 constexpr std::string_view kEvents = "e";
 
-// How often events leave a rank. It is what a rank that is killed takes with it.
+// How often a rank sends its events. A killed rank loses at most this much.
 constexpr Duration kWriteInterval = 100ms;
 
 // The first round trips wake threads that have long slept, and are slow.
@@ -29,7 +29,8 @@ constexpr int kFirstQuestions = 8;
 // When rank 0 has finished an operation, the others are about to.
 constexpr Duration kTimeToFinishOperations = 250ms;
 
-// For each level of the tree to obey. Only a rank that is frozen or cut off needs it all.
+// The time for each level of the tree to acknowledge. Only a frozen or unreachable rank needs it
+// all.
 constexpr Duration kTimeToObey = 1s;
 
 std::string encode_time(Clock::time_point time) {

@@ -5,7 +5,8 @@
 #include <thread>
 
 #include "base/rank_set.h"
-#include "control/introduction.h"
+#include "net/socket.h"
+#include "protocol/topology.h"
 #include "trace/clock_estimate.h"
 #include "trace/timeline_events.h"
 #include "trace/timeline_file.h"
@@ -87,7 +88,7 @@ class Timeline {
   Links links_;
   std::vector<Order> from_parent_;
   std::string receipt_;  // What the children send when they have obeyed the last order.
-  RankSet disobedient_;  // Those that have yet to.
+  RankSet disobedient_;  // The children that have yet to send it.
   std::optional<TimelineFile> file_;
   std::optional<EventWriter> writer_;
   ClockEstimate parents_clock_;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/json.h"
 #include "base/text.h"
-#include "trace/json.h"
 
 namespace hvd {
 namespace {
@@ -14,7 +14,7 @@ std::string capitals_of(Collective collective) {
   return name;
 }
 
-// Perfetto takes thread 0 for the one whose number is the process's, which is another track's.
+// Threads start at 1: Perfetto maps thread 0 to the process's id, which is another track's number.
 size_t thread_of(size_t track) { return track + 1; }
 
 }  // namespace

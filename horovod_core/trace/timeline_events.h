@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/waiting.h"
-#include "engine/signature.h"
+#include "protocol/signature.h"
 
 namespace hvd {
 
@@ -65,8 +65,8 @@ class EventWriter {
   uint64_t world_;
   Clock::time_point origin_;
   std::string text_;
-  // A viewer needs the slices of a track to lie apart or within one another. So track 0 has the
-  // transfers, and operations that overlap get one each of the others.
+  // A viewer needs the slices of a track to be disjoint or nested. So track 0 has the transfers,
+  // and overlapping operations each get another track.
   std::vector<int64_t> busy_until_ = {0};
   size_t last_track_ = 0;
 };

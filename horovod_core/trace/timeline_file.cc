@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "trace/log.h"
+#include "base/log.h"
 
 namespace hvd {
 namespace {
@@ -40,8 +40,7 @@ TimelineFile::TimelineFile(std::string path, bool continues)
     : path_(std::move(path)), file_(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
   const std::string trouble = concat("cannot write the timeline to '", path_, "'");
   if (!file_) throw_invalid(trouble, ": ", std::system_category().message(errno));
-  // A forked child does not inherit this kind of lock. Some file systems have none, which is let
-  // be.
+  // A forked child does not inherit a POSIX lock. A file system that has no locks is tolerated.
   struct flock whole{};
   whole.l_type = F_WRLCK;
   // An elastic job's earlier rank 0 may hold it until it has been killed.

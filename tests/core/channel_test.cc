@@ -1,4 +1,4 @@
-#include "control/channel.h"
+#include "host/channel.h"
 
 #include <fcntl.h>
 #include <gtest/gtest.h>

@@ -1,4 +1,4 @@
-#include "engine/fusion.h"
+#include "protocol/fusion.h"
 
 #include <gmock/gmock.h>
 

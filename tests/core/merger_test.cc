@@ -1,4 +1,4 @@
-#include "engine/merger.h"
+#include "protocol/merger.h"
 
 #include <gmock/gmock.h>
 
@@ -66,7 +66,7 @@ TEST(Merger, ARankThatDisagreesIsNamed) {
 // be withdrawn, and no rank may be taken for having joined instead.
 TEST(Merger, HoldingBackNeverChangesAnOutcome) {
   constexpr int kRanks = 6;
-  constexpr Call kYielding{.collective = Collective::allreduce, .flags = HVD_YIELDING};
+  constexpr OpParams kYielding{.collective = Collective::allreduce, .flags = HVD_YIELDING};
   for (unsigned seed = 0; seed < 300; ++seed) {
     std::mt19937 random(seed);
     MergingJob job(3, 2);

@@ -5,8 +5,8 @@
 #include <ctime>
 #include <deque>
 
-#include "engine/merger.h"
 #include "negotiation.h"
+#include "protocol/merger.h"
 
 namespace hvd {
 

@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "engine/negotiator.h"
+#include "protocol/negotiator.h"
 
 namespace hvd {
 
@@ -13,12 +13,13 @@ inline Members first_ranks(int count) {
   return members;
 }
 
-inline std::string announcing(const Key& key, Call call = {.collective = Collective::allreduce},
+inline std::string announcing(const Key& key,
+                              OpParams params = {.collective = Collective::allreduce},
                               const std::vector<int64_t>& shape = {4},
                               DType dtype = DType::float32) {
   Announcement announcement;
-  announcement.signature.call = call;
-  if (moves_data(call.collective) || changes_process_sets(call.collective)) {
+  announcement.signature.params = params;
+  if (moves_data(params.collective) || changes_process_sets(params.collective)) {
     announcement.signature.add_tensor({dtype, HVD_CPU, shape});
   }
   std::string message;

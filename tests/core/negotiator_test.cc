@@ -59,7 +59,7 @@ TEST(Negotiator, AThousandRanksInAnyOrderDecideEachOperationOnceWhenTheLastIsRea
 
 TEST(Negotiator, APrivateSetNeedsOnlyItsMembersAndMayRepeatAnother) {
   Negotiator negotiator({first_ranks(4), {1, 3}});
-  const Key key = make_key(0, Series::membership, 77);
+  const Key key = make_key(0, Series::set_change, 77);
   const std::string message =
       announcing(key, {.collective = Collective::add_process_set, .flags = kPrivate}, {1, 3});
   EXPECT_TRUE(decide(negotiator, 3, message).empty());

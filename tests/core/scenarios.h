@@ -30,7 +30,7 @@ inline std::string awaiting(const Key& key, uint16_t flags = 0) {
 
 inline std::string ragged(Collective collective, std::vector<int64_t> rows) {
   Announcement announcement;
-  announcement.signature.call.collective = collective;
+  announcement.signature.params.collective = collective;
   announcement.signature.add_tensor({DType::float32, HVD_CPU, std::vector<int64_t>{0, 64}});
   announcement.rows = std::move(rows);
   std::string message;
@@ -117,7 +117,7 @@ inline bool join(MergingJob& job) {
 inline bool add_process_set(MergingJob& job) {
   const Members half = first_ranks(job.size() / 2);
   const std::string message =
-      announcing(make_key(0, Series::membership, 0), {.collective = Collective::add_process_set},
+      announcing(make_key(0, Series::set_change, 0), {.collective = Collective::add_process_set},
                  {half.begin(), half.end()});
   each_says(job, [&](int) { return std::string_view(message); });
   return decided(job, 1) && job.agreed().process_sets().at(1) == half;

@@ -6,9 +6,9 @@
 #include <random>
 
 #include "base/settings.h"
-#include "engine/fusion.h"
-#include "engine/merger.h"
 #include "negotiation.h"
+#include "protocol/fusion.h"
+#include "protocol/merger.h"
 
 namespace hvd::simulation {
 namespace {

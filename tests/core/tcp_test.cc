@@ -1,4 +1,4 @@
-#include "control/tcp.h"
+#include "net/tcp.h"
 
 #include <gmock/gmock.h>
 
@@ -13,7 +13,7 @@ namespace {
 using namespace std::chrono_literals;
 using testing::HasSubstr;
 
-Patience within(Duration limit) { return {Clock::now() + limit, "the test", nullptr}; }
+Deadline within(Duration limit) { return {Clock::now() + limit, "the test", nullptr}; }
 
 // The first two are RFC 4231's cases 2 and 6. The others end on either side of the padding's limit.
 TEST(Hmac, GivesTheStandardsValues) {
@@ -28,19 +28,19 @@ TEST(Hmac, GivesTheStandardsValues) {
             "f786c3cc682a86e4ba7987cf43bccefa04b9824f75e1456f9ed4c656d1f6cc62");
 }
 
-TEST(Door, AdmitsOnlyTheCallerWithItsKeyPastStrangersAndWrongAddresses) {
+TEST(AuthListener, AdmitsOnlyTheCallerWithItsKeyPastStrangersAndWrongAddresses) {
   const auto own = loopback_address();
-  Door door(own, "key");
-  Door other(own, "another job's key");
-  const std::string closed = Door(own, "key").endpoints();
-  auto admitted = std::async([&] { return door.admit(within(60s)); });
+  AuthListener listener(own, "key");
+  AuthListener other(own, "another job's key");
+  const std::string closed = AuthListener(own, "key").endpoints();
+  auto admitted = std::async([&] { return listener.accept(within(60s)); });
   std::atomic<bool> done{false};
   auto refused = std::async([&] {
-    const Patience until_done{Clock::now() + 60s, "nobody", [&] { return done.load(); }};
-    EXPECT_THROW(other.admit(until_done), Error);
+    const Deadline until_done{Clock::now() + 60s, "nobody", [&] { return done.load(); }};
+    EXPECT_THROW(other.accept(until_done), Error);
   });
 
-  const IpAddress address = IpAddress::resolve(door.endpoints())[0];
+  const IpAddress address = IpAddress::resolve(listener.endpoints())[0];
   std::vector<Socket> strangers;
   for (const Frame& words :
        std::vector<Frame>{{"nonce"}, {"proof", "greeting"}, {std::string(9999, 'x')}}) {
@@ -50,16 +50,16 @@ TEST(Door, AdmitsOnlyTheCallerWithItsKeyPastStrangersAndWrongAddresses) {
   }
   strangers[0].receive(within(60s));
   strangers[0].send({std::string(64, '0'), "a forged greeting"}, within(60s));
-  EXPECT_THAT([&] { dial(closed + "," + door.endpoints(), own, "a guess", "", within(60s)); },
+  EXPECT_THAT([&] { dial(closed + "," + listener.endpoints(), own, "a guess", "", within(60s)); },
               testing::ThrowsMessage<Error>(testing::AllOf(
                   HasSubstr(closed + ": Connection refused"), HasSubstr("has another key"))));
 
-  Socket caller = dial(concat(closed, ",", other.endpoints(), ",", door.endpoints()), own, "key",
-                       "hello", within(60s));
-  Door::Guest guest = admitted.get();
-  EXPECT_EQ(guest.greeting, "hello");
+  Socket caller = dial(concat(closed, ",", other.endpoints(), ",", listener.endpoints()), own,
+                       "key", "hello", within(60s));
+  AuthListener::Client client = admitted.get();
+  EXPECT_EQ(client.greeting, "hello");
   caller.send({"a", "", "b"}, within(60s));
-  EXPECT_EQ(guest.socket.receive(within(60s)), (Frame{"a", "", "b"}));
+  EXPECT_EQ(client.socket.receive(within(60s)), (Frame{"a", "", "b"}));
   done = true;
   refused.get();
 }

@@ -12,17 +12,18 @@
 
 namespace hvd {
 
-// What the ranks have in common: their cards, and the transfers that await their other halves.
+// What the ranks have in common: their bootstrap messages, and the transfers that await their other
+// halves.
 struct Table {
   struct Half {
     Transfer transfer;
     bool done = false;
   };
 
-  explicit Table(int size) : cards(static_cast<size_t>(size)), meeting(size) {}
+  explicit Table(int size) : infos(static_cast<size_t>(size)), connector(size) {}
 
-  std::vector<std::string> cards;
-  std::barrier<> meeting;
+  std::vector<std::string> infos;
+  std::barrier<> connector;
   std::mutex mutex;
   std::condition_variable matched;
   // By sender, receiver and tag. All that are in one queue go in the same direction.
@@ -59,7 +60,7 @@ class StandInTransport final : public Transport {
   void finish(size_t batch) override {
     std::unique_lock lock(table_.mutex);
     for (const auto& half : std::exchange(batches_[batch], {})) {
-      while (!table_.matched.wait_for(lock, kPatrolInterval, [&] { return half->done; })) {
+      while (!table_.matched.wait_for(lock, kPollInterval, [&] { return half->done; })) {
         if (give_up_()) throw std::runtime_error("the job has failed");
       }
     }
@@ -76,20 +77,20 @@ class ThreadController final : public Controller, public MpiGroup {
  public:
   ThreadController(Table& table, int rank) : table_(table), rank_(rank) {}
   [[nodiscard]] int rank() const override { return rank_; }
-  [[nodiscard]] int size() const override { return static_cast<int>(table_.cards.size()); }
+  [[nodiscard]] int size() const override { return static_cast<int>(table_.infos.size()); }
   [[nodiscard]] MpiGroup* mpi() override { return this; }
   [[nodiscard]] MpiThreads threads() const override { return MpiThreads::any; }
 
-  std::vector<std::string> allgather(const std::string& card) override {
-    table_.cards[static_cast<size_t>(rank_)] = card;
-    table_.meeting.arrive_and_wait();
-    auto cards = table_.cards;
-    table_.meeting.arrive_and_wait();
-    return cards;
+  std::vector<std::string> allgather(const std::string& info) override {
+    table_.infos[static_cast<size_t>(rank_)] = info;
+    table_.connector.arrive_and_wait();
+    auto infos = table_.infos;
+    table_.connector.arrive_and_wait();
+    return infos;
   }
-  std::vector<std::string> allgather(const std::string& card,
+  std::vector<std::string> allgather(const std::string& info,
                                      const WhileWaiting& /*check*/) override {
-    return allgather(card);
+    return allgather(info);
   }
   std::unique_ptr<Transport> make_transport(GiveUp give_up) override {
     return std::make_unique<StandInTransport>(table_, rank_, std::move(give_up));
@@ -120,8 +121,8 @@ inline size_t run_ranks(std::string_view hosts, const std::function<void(Engine&
       Settings settings = shared;
       settings.host_name = hosts.substr(static_cast<size_t>(rank), 1);
       auto controller = std::make_unique<ThreadController>(table, rank);
-      Introduction introduction = introduce(*controller, {}, settings, nullptr);
-      Engine engine(settings, std::move(controller), std::move(introduction), sets, nullptr);
+      Bootstrap bootstrap = run_bootstrap(*controller, {}, settings, nullptr);
+      Engine engine(settings, std::move(controller), std::move(bootstrap), sets, nullptr);
       body(engine, rank);
     });
   }

@@ -4,8 +4,8 @@
 
 #include <fstream>
 
+#include "base/json.h"
 #include "thread_ranks.h"
-#include "trace/json.h"
 
 namespace hvd::trace_test {
 namespace {

@@ -7,10 +7,11 @@ set(FUZZ_SEED 1 CACHE STRING "libFuzzer's seed; 0 takes a random one")
 
 set(core ${CMAKE_CURRENT_SOURCE_DIR}/../../horovod_core)
 set(sources
-  base/hmac base/recycler base/resources base/settings base/text base/waiting
-  control/addresses control/card control/socket control/tcp control/topology
-  engine/fusion engine/merger engine/messages engine/mismatch engine/negotiator engine/signature
-  trace/journal trace/json trace/log trace/timeline trace/timeline_events trace/timeline_file)
+  base/deadline base/hmac base/json base/log base/recycler base/resources base/settings base/text
+  base/waiting bootstrap/rank_info net/addresses net/socket net/tcp
+  protocol/fusion protocol/merger protocol/messages protocol/mismatch protocol/negotiator
+  protocol/signature protocol/topology
+  trace/flight_recorder trace/timeline trace/timeline_events trace/timeline_file)
 list(TRANSFORM sources PREPEND ${core}/)
 list(TRANSFORM sources APPEND .cc)
 
@@ -23,7 +24,7 @@ target_compile_options(fuzz PRIVATE -O0 -g1 ${flags})
 target_link_options(fuzz PRIVATE ${flags})
 
 enable_testing()
-foreach(target frames door card records merger failure journal timeline)
+foreach(target frames listener rank_info records merger failure flight_recorder timeline)
   add_test(NAME ${target} COMMAND fuzz --target=${target} corpus-${target}
     -runs=${FUZZ_RUNS} -seed=${FUZZ_SEED} -max_len=8192 -timeout=60)
 endforeach()

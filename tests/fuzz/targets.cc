@@ -9,12 +9,12 @@
 #include <filesystem>
 #include <fstream>
 
-#include "control/card.h"
-#include "control/tcp.h"
-#include "engine/fusion.h"
-#include "engine/merger.h"
+#include "bootstrap/rank_info.h"
 #include "negotiation.h"
-#include "trace/journal.h"
+#include "net/tcp.h"
+#include "protocol/fusion.h"
+#include "protocol/merger.h"
+#include "trace/flight_recorder.h"
 #include "trace/timeline.h"
 
 namespace hvd::fuzz {
@@ -55,10 +55,10 @@ void frames(std::string_view input) {
 }
 
 // Nobody gets in without the key. Each look at the callers takes one frame from each.
-void door(std::string_view input) {
+void listener(std::string_view input) {
   static const auto kOwn = loopback_address();
-  static Door door(kOwn, "key");
-  static const IpAddress kAddress = IpAddress::resolve(door.endpoints())[0];
+  static AuthListener listener(kOwn, "key");
+  static const IpAddress kAddress = IpAddress::resolve(listener.endpoints())[0];
   const Socket stranger = Socket::open(AF_INET);
   const linger reset{1, 0};  // Or so many connections would use up the ports.
   setsockopt(stranger.descriptor(), SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
@@ -66,7 +66,7 @@ void door(std::string_view input) {
   send(stranger.descriptor(), input.data(), input.size(), MSG_NOSIGNAL);
   for (int look = 0; look < 2; ++look) {
     try {
-      door.admit({Clock::now(), "nobody", nullptr});
+      listener.accept({Clock::now(), "nobody", nullptr});
       std::abort();
     } catch (const Error& error) {
       require(error.status() == Status::timed_out);
@@ -74,7 +74,7 @@ void door(std::string_view input) {
   }
 }
 
-void card(std::string_view input) { require(Card::decode(input).encode() == input); }
+void info(std::string_view input) { require(RankInfo::decode(input).encode() == input); }
 
 // The input is a run of messages, each behind its sender.
 template <typename Take>
@@ -93,7 +93,7 @@ void records(std::string_view input) {
     std::vector<Batch> batches;
     if (!decisions.empty()) fuse(decisions, 1, 100, batches);
     for (const Decision& decision : decisions) {
-      require(!label_of(decision.signature.call.collective, decision.key).empty());
+      require(!label_of(decision.signature.params.collective, decision.key).empty());
     }
     require(negotiator.who_holds_up(make_key(0, "x")) < kWorld);
     require(negotiator.describe_deadlock(0).size() <= negotiator.describe_deadlock(kNobody).size());
@@ -115,8 +115,8 @@ void failure(std::string_view input) {
   require(cause.status != Status::ok && cause.culprit >= kNobody && cause.culprit < kWorld);
 }
 
-void journal(std::string_view input) {
-  const auto reading = Journal::read(input, Clock::time_point(std::chrono::hours(1)));
+void flight_recorder(std::string_view input) {
+  const auto reading = FlightRecorder::read(input, Clock::time_point(std::chrono::hours(1)));
   require(!reading || reading->json().find('\n') == std::string::npos);
 }
 
@@ -137,7 +137,7 @@ std::vector<std::string> conversations() {
     return all;
   };
   const Key key = make_key(0, "x");
-  const Key numbered = make_key(0, Series::membership, 0);
+  const Key numbered = make_key(0, Series::set_change, 0);
   std::string others;
   write_blocked(others, key, true);
   write_senders(others, Members{1, 2});
@@ -154,7 +154,7 @@ std::vector<std::string> conversations() {
   };
   for (const auto collective : {Collective::allgather, Collective::alltoall}) {
     Announcement ragged;
-    ragged.signature.call.collective = collective;
+    ragged.signature.params.collective = collective;
     ragged.signature.add_tensor({DType::int8, HVD_CPU, std::array<int64_t, 2>{0, 3}});
     ragged.rows.assign(row_columns(ragged.signature), 2);
     std::string message;
@@ -164,14 +164,14 @@ std::vector<std::string> conversations() {
   return seeds;
 }
 
-std::string a_journal() {
+std::string a_flight_recorder() {
   const FileDescriptor file(memfd_create("horovod-journal", 0));
   const std::string path = concat("/proc/self/fd/", file.get());
   setenv("HOROVOD_JOURNAL", path.c_str(), 1);  // NOLINT(concurrency-mt-unsafe): no threads yet.
-  Journal journal(two_hosts(1), 7);
-  journal.add(Collective::allreduce, make_key(0, "é\"\n"), false);
-  journal.add(Collective::barrier, make_key(1, Series::barrier, 2), true);
-  journal.set_waits("something");
+  FlightRecorder flight_recorder(two_hosts(1), 7);
+  flight_recorder.add(Collective::allreduce, make_key(0, "é\"\n"), false);
+  flight_recorder.add(Collective::barrier, make_key(1, Series::barrier, 2), true);
+  flight_recorder.set_waits("something");
   std::ifstream stream(path);
   return {std::istreambuf_iterator<char>(stream), {}};
 }
@@ -185,12 +185,13 @@ Target find_target(std::string_view name) {
   const std::string time(sizeof(Clock::time_point), '\1');
   std::map<std::string_view, Target> targets = {
       {"frames", {frames, {framed({{"a", "", "bc"}, {}})}}},
-      {"door", {door, {framed({{"nonce"}, {std::string(64, '0'), "1"}})}}},
-      {"card", {card, {Card::of_this_rank(Settings::from_environment(), {{"a", "b"}}).encode()}}},
+      {"listener", {listener, {framed({{"nonce"}, {std::string(64, '0'), "1"}})}}},
+      {"rank_info",
+       {info, {RankInfo::of_this_rank(Settings::from_environment(), {{"a", "b"}}).encode()}}},
       {"records", {records, conversations()}},
       {"merger", {merger, conversations()}},
       {"failure", {failure, {write_failure({Status::peer_lost, "it died", 2})}}},
-      {"journal", {journal, {a_journal()}}},
+      {"flight_recorder", {flight_recorder, {a_flight_recorder()}}},
       {"timeline",
        {timeline,
         {framed({{"o", "\1", time}, {"a", time, time, time}, {"q", time}, {"e", ",\n{}"}}),

@@ -2,7 +2,7 @@
 #include <gmock/gmock.h>
 #include <sys/mman.h>
 
-#include "backends/cuda/libraries.h"
+#include "backends/gpu/libraries.h"
 #include "kernels/gpu_copy_thread.h"
 #include "stand_in/stand_in.h"
 #include "thread_ranks.h"

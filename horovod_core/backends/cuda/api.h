@@ -5,8 +5,8 @@
 
 namespace hvd {
 
-// Every function is asked for as it was in this version, the first with cuGetProcAddress, so that
-// the headers which we are built with make no difference.
+// Every function is looked up at this driver version, the first with cuGetProcAddress, so the
+// version of the headers that we build with does not matter.
 inline constexpr int kOldestDriver = 11030;
 
 // clang-format off
@@ -24,7 +24,7 @@ inline constexpr int kOldestDriver = 11030;
   X(cuModuleLoadData) X(cuModuleGetFunction) X(cuLaunchKernel)
 // clang-format on
 
-// cuda.h renames some of these by macro, alike in the members and where they are used.
+// cuda.h renames some of these by macro, but does so both here and at each use.
 struct CudaApi {
 #define HVD_MEMBER(name) decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-parentheses)
   HVD_CUDA_FUNCTIONS(HVD_MEMBER)

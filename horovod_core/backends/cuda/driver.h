@@ -23,8 +23,8 @@ struct Rows {
   size_t pitch;
 };
 
-// One GPU, in the primary context, which the frameworks use too. What takes a stream is queued on
-// it, and does not wait.
+// One GPU, in the primary context, which the frameworks use too. Methods that take a stream are
+// asynchronous.
 class Gpu {
  public:
   virtual ~Gpu() = default;
@@ -32,7 +32,7 @@ class Gpu {
   [[nodiscard]] virtual int index() const = 0;
   [[nodiscard]] virtual std::string bus_id() const = 0;
 
-  // Loads our kernels. Returns why that is not possible, or nothing.
+  // Loads our kernels. Returns the reason if that fails, and else an empty string.
   virtual std::string load_kernels() = 0;
 
   // Makes the context current on this thread, as NCCL needs, and then restores the one before.

@@ -1,4 +1,5 @@
-// The CUDA driver's API, which fixes no version of the CUDA runtime. It links to nothing of CUDA's.
+// Uses only the CUDA driver's API, so any CUDA runtime may be beside it. It links to no CUDA
+// library.
 #include <dlfcn.h>
 
 #include <map>
@@ -52,7 +53,7 @@ void check(CUresult result, const char* doing) {
 CUdeviceptr address_of(const std::byte* data) { return reinterpret_cast<CUdeviceptr>(data); }
 CUstream native(Stream stream) { return static_cast<CUstream>(stream); }
 
-// The index of the GPU whose memory it is. Nothing for the host's.
+// The index of the GPU that owns `data`, or nothing for host memory.
 std::optional<int> owner_of(const std::byte* data) {
   unsigned type = 0;
   int index = 0;
@@ -94,7 +95,8 @@ class CudaGpu final : public Gpu {
     properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     properties.location.id = index;
     check(api.cuMemPoolCreate(&pool_, &properties), "make a memory pool");
-    // Twice a fused buffer of the default size, so that the steady state asks the driver for none.
+    // Twice the default fusion threshold, so that a steady job never asks the driver for more
+    // memory.
     cuuint64_t kept = cuuint64_t{256} << 20;
     check(api.cuMemPoolSetAttribute(pool_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &kept),
           "set up a memory pool");
@@ -130,7 +132,8 @@ class CudaGpu final : public Gpu {
            "toolkit";
   }
 
-  // Unless the thread's mode is relaxed, our calls would spoil a graph that another is capturing.
+  // Sets the relaxed capture mode, without which our calls would invalidate a CUDA graph that
+  // another thread is capturing.
   void enter() override {
     check(api.cuCtxPushCurrent(context_), "select a GPU");
     if (depth++ > 0) return;
@@ -223,7 +226,7 @@ class CudaGpu final : public Gpu {
     check(api.cuMemcpyAsync(address_of(to), address_of(from), bytes, native(stream)), "copy");
   }
 
-  // The call for two dimensions may refuse a pitch that the driver has not chosen itself.
+  // The driver's 2D copy may refuse a pitch that the driver did not choose itself.
   void copy_rows(Rows to, Rows from, size_t width, size_t count, Stream stream) override {
     const InContext scope(*this);
     if (const auto peers = peers_of(to.data, from.data)) {
@@ -245,7 +248,7 @@ class CudaGpu final : public Gpu {
   void launch(const StridedCopy& copy, Stream stream) override { run(strided_copy_, copy, stream); }
 
  private:
-  // A stream waits for an event as it was when it was told to, so one can be used again at once.
+  // cuStreamWaitEvent captures the event's state at the call, so an event can be reused at once.
   class CudaEvent final : public Event {
    public:
     explicit CudaEvent(CudaGpu& gpu) : gpu_(gpu) {
@@ -300,7 +303,8 @@ class CudaGpu final : public Gpu {
     return value;
   }
 
-  // It fails only once the context is broken or the process is ending, which frees everything.
+  // Releasing fails only if the context is broken or the process is exiting, and then all is freed
+  // anyway.
   template <typename Call>
   void release(const Call& call) noexcept {
     try {
@@ -396,7 +400,7 @@ Gpu& gpu(int index) {
 
 #if __has_include(<nvtx3/nvToolsExt.h>)
 void push_range(const char* name) {
-  // NVTX would start itself on first use, but a second thread may then read its half-made table.
+  // NVTX initializes itself on first use, but a second thread could then read its half-built table.
   static std::once_flag started;
   std::call_once(started, nvtxInitialize, nullptr);
   nvtxRangePushA(name);

@@ -22,8 +22,8 @@ namespace transport = gloo::transport;
 // A slow peer is no error, and the control connections find a lost one.
 constexpr std::chrono::milliseconds kNoTimeout = std::chrono::hours(24 * 365);
 
-// Gloo writes to its sockets from the calling thread, which a closed one would kill by SIGPIPE.
-// Such a write does not throw, so nothing shows whether there is a signal to drop.
+// Gloo writes to its sockets from the calling thread, so a closed socket would raise SIGPIPE there.
+// Such a write does not throw, so any pending SIGPIPE is always discarded.
 class PipeSignalDropped {
  public:
   PipeSignalDropped() {
@@ -57,8 +57,8 @@ void write_address(WireWriter& writer, const std::vector<char>& address) {
   writer.values(runs);
 }
 
-std::vector<char> read_address(std::string_view card, int index) {
-  WireReader reader(card);
+std::vector<char> read_address(std::string_view info, int index) {
+  WireReader reader(info);
   for (int i = 0; i < index; ++i) reader.text();
   const std::string_view runs = reader.text();
   std::vector<char> address;
@@ -72,14 +72,14 @@ class GlooTransport final : public Transport {
  public:
   explicit GlooTransport(const GlooOptions& options) : give_up_(options.give_up) {
     const int size = static_cast<int>(options.address_toward.size());
-    std::string card;
-    WireWriter writer(card);
+    std::string info;
+    WireWriter writer(info);
     for (int peer = 0; peer < size; ++peer) {
       transport::Context& context = *by_peer_.emplace_back(&context_for(options, peer));
       write_address(writer, peer == options.rank ? std::vector<char>()
                                                  : context.createPair(peer)->address().bytes());
     }
-    connect_pairs(options, options.allgather(card));
+    connect_pairs(options, options.allgather(info));
     const SignalsBlocked blocked;
     watcher_ = std::thread([this] { watch(); });
   }
@@ -132,8 +132,8 @@ class GlooTransport final : public Transport {
     return transfer.direction == Transfer::Direction::send;
   }
 
-  template <typename Call>
-  static void naming(int peer, const Call& call) {
+  template <typename OpParams>
+  static void naming(int peer, const OpParams& call) {
     try {
       call();
     } catch (const std::exception& error) {
@@ -141,19 +141,19 @@ class GlooTransport final : public Transport {
     }
   }
 
-  // Gloo waits five times its timeout, even for a rank that has died. So another thread does the
-  // waiting, and holds what it needs in order to be left behind.
-  void connect_pairs(const GlooOptions& options, std::vector<std::string> cards) {
+  // Gloo waits five times its timeout to connect, even to a dead rank. So a helper thread waits
+  // instead, and owns what it uses, so that it can be abandoned.
+  void connect_pairs(const GlooOptions& options, std::vector<std::string> infos) {
     // Relaxed: nothing is published through it.
     const auto awaited = std::make_shared<std::atomic<int>>(0);
-    std::packaged_task<void()> task([rank = options.rank, cards = std::move(cards),
+    std::packaged_task<void()> task([rank = options.rank, infos = std::move(infos),
                                      contexts = contexts_, by_peer = by_peer_, awaited] {
       for (int peer = 0; std::cmp_less(peer, by_peer.size()); ++peer) {
         if (peer == rank) continue;
         awaited->store(peer, std::memory_order_relaxed);
         const auto index = static_cast<size_t>(peer);
         naming(peer, [&] {
-          by_peer[index]->getPair(peer)->connect(read_address(cards.at(index), rank));
+          by_peer[index]->getPair(peer)->connect(read_address(infos.at(index), rank));
         });
       }
     });
@@ -163,7 +163,7 @@ class GlooTransport final : public Transport {
       return std::thread(std::move(task));
     }();
     try {
-      while (connected.wait_for(kPatrolInterval) != std::future_status::ready) {
+      while (connected.wait_for(kPollInterval) != std::future_status::ready) {
         options.while_connecting(awaited->load(std::memory_order_relaxed));
       }
     } catch (const std::exception&) {
@@ -195,8 +195,8 @@ class GlooTransport final : public Transport {
     if (watcher_rests_) changed_.notify_all();
   }
 
-  // A wait that times out breaks every connection, so another thread must end it. While transfers
-  // keep coming this thread needs no waking, and once they stop it rests.
+  // A timeout in Gloo breaks every connection, so this watchdog thread aborts the wait instead. It
+  // polls while transfers keep coming, and sleeps once they stop.
   void watch() {
     pthread_setname_np(pthread_self(), "horovod-gloo");
     std::unique_lock lock(mutex_);
@@ -206,7 +206,7 @@ class GlooTransport final : public Transport {
         changed_.wait(lock);
         continue;
       }
-      changed_.wait_for(lock, kPatrolInterval);
+      changed_.wait_for(lock, kPollInterval);
       if (awaited_ == nullptr || ending_ || !give_up_()) continue;
       awaited_->buffer->abortWaitSend();
       awaited_->buffer->abortWaitRecv();

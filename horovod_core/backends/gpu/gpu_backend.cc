@@ -2,15 +2,15 @@
 
 #include <future>
 
-#include "backends/cuda/libraries.h"
+#include "backends/gpu/libraries.h"
 #include "backends/gpu/nccl_communicator.h"
-#include "trace/log.h"
+#include "base/log.h"
 
 namespace hvd {
 namespace {
 
-// The host may run this far ahead of the GPU. Much further, and the driver's own queue would fill
-// and block it where no failure can reach it.
+// How many transfers the host may queue ahead of the GPU. With many more, the driver's queue would
+// fill and block the host in a call that a failure cannot interrupt.
 constexpr size_t kMostPending = 128;
 
 class NvtxRange {
@@ -29,8 +29,8 @@ bool overlap(Pieces first, Pieces second) {
   });
 }
 
-// NCCL's abort ends a communicator's own kernels, but then waits for the whole GPU. So it returns
-// only once those that are stuck beside it are being aborted too.
+// ncclCommAbort stops a communicator's own kernels, and then waits for the whole GPU. So all stuck
+// communicators must be aborted concurrently.
 void abort_together(Gpu& gpu, std::span<std::unique_ptr<NcclHandle>> handles) {
   std::vector<std::future<void>> aborts;
   for (auto& handle : handles) {
@@ -46,32 +46,32 @@ void abort_together(Gpu& gpu, std::span<std::unique_ptr<NcclHandle>> handles) {
 
 GpuBackend::GpuBackend(Host& host, Settings settings)
     : host_(host), settings_(std::move(settings)), watch_([this] {
-        host_.patrol();
+        host_.check_liveness();
         if (host_.has_failed()) throw Error(host_.failure());
-        patrol();
+        check_liveness();
       }) {}
 
 void GpuBackend::open(int device) {
   Gpu& gpu = load_cuda().plugin->gpu(device);
   own_ = {&gpu, gpu.load_kernels()};
-  while (lanes_.size() < settings_.nccl_streams) {
-    lanes_.push_back(std::make_shared<Lane>(gpu, own_.why_no_kernels.empty()));
+  while (comm_streams_.size() < settings_.nccl_streams) {
+    comm_streams_.push_back(std::make_shared<CommStream>(gpu, own_.why_no_kernels.empty()));
   }
 }
 
-GpuBackend::Set& GpuBackend::set_for(const Batch& batch) {
-  const auto found = sets_.find(batch.process_set);
+GpuBackend::Set& GpuBackend::set_for(const Transfer& transfer) {
+  const auto found = sets_.find(transfer.process_set);
   if (found != sets_.end() && found->second.route.is_final) return found->second;
   const Topology& topology = host_.topology();
-  GpuPeers peers{batch.on_host, 0, {}};
-  for (const int member : batch.members) {
+  GpuPeers peers{transfer.on_host, 0, {}};
+  for (const int member : transfer.members) {
     if (member == topology.rank()) peers.position = static_cast<int>(peers.size());
     peers.hosts.push_back(topology.host_of(member));
   }
-  drain();  // Connecting waits for the whole GPU, and so does giving up on it.
-  Route route = find_route(peers, batch.members, own_, settings_, watch_);
-  sets_.erase(batch.process_set);
-  Set& set = sets_.emplace(batch.process_set, Set{peers, std::move(route)}).first->second;
+  drain();  // Creating a communicator synchronizes the GPU, and so does aborting one.
+  Route route = find_route(peers, transfer.members, own_, settings_, watch_);
+  sets_.erase(transfer.process_set);
+  Set& set = sets_.emplace(transfer.process_set, Set{peers, std::move(route)}).first->second;
   report(set);
   return set;
 }
@@ -92,8 +92,8 @@ void GpuBackend::report(const Set& set) {
     log(LogLevel::warning, "GPU tensors are fused by plain copies, and reductions that NCCL lacks ",
         "go through host memory, since ", route.why_no_kernels);
   }
-  if (route.nccl.size() < lanes_.size() && !std::exchange(warned_of_streams_, true)) {
-    log(LogLevel::warning, "HOROVOD_NUM_NCCL_STREAMS is ", lanes_.size(),
+  if (route.nccl.size() < comm_streams_.size() && !std::exchange(warned_of_streams_, true)) {
+    log(LogLevel::warning, "HOROVOD_NUM_NCCL_STREAMS is ", comm_streams_.size(),
         ", but one stream is used, ",
         "since more could deadlock; give every rank NCCL 2.26 or later, and ",
         "NCCL_LAUNCH_ORDER_IMPLICIT=1");
@@ -102,50 +102,51 @@ void GpuBackend::report(const Set& set) {
       set.peers.size(), " ranks, on ", route.nccl.size(), " streams each");
 }
 
-// Operations take effect in the order in which they were agreed on, whatever lanes they are on.
-void GpuBackend::await_overlaps(const Batch& batch, size_t lane) {
+// Transfers that touch the same memory run in the order of their queueing, even on different
+// streams.
+void GpuBackend::await_overlaps(const Transfer& transfer, size_t comm_stream) {
   for (const Pending& earlier : pending_) {
-    if (earlier.lane != lane && overlap(earlier.extents, batch.extents)) {
-      own_.gpu->await(earlier.flight->end(), lanes_[lane]->stream());
+    if (earlier.comm_stream != comm_stream && overlap(earlier.extents, transfer.extents)) {
+      own_.gpu->await(earlier.gpu_work->end(), comm_streams_[comm_stream]->stream());
     }
   }
 }
 
-std::shared_ptr<const Flight> GpuBackend::run(Batch batch, const Work& work) {
-  if (own_.gpu == nullptr && batch.device != kHost) open(batch.device);
+std::shared_ptr<const GpuWork> GpuBackend::run(Transfer transfer, const Work& work) {
+  if (own_.gpu == nullptr && transfer.device != kHost) open(transfer.device);
   if (own_.gpu == nullptr) {
-    StagedCommunicator staged(set_for(batch).peers, nullptr, watch_);
+    StagedCommunicator staged(set_for(transfer).peers, nullptr, watch_);
     work(nullptr, staged);
     return nullptr;
   }
   const InContext context(*own_.gpu);
   std::optional<NvtxRange> range;
-  if (settings_.nvtx_ranges) range.emplace(batch.name);
-  Set& set = set_for(batch);
+  if (settings_.nvtx_ranges) range.emplace(transfer.name);
+  Set& set = set_for(transfer);
   poll_until([this] { return retire(), pending_.size() < kMostPending; }, watch_);
 
-  const size_t usable = set.route.nccl.empty() ? lanes_.size() : set.route.nccl.size();
+  const size_t usable = set.route.nccl.empty() ? comm_streams_.size() : set.route.nccl.size();
   const size_t number = set.batches++ % usable;
-  const std::shared_ptr<Lane>& lane = lanes_[number];
-  for (const Event* ready : batch.ready) own_.gpu->await(*ready, lane->stream());
-  await_overlaps(batch, number);
+  const std::shared_ptr<CommStream>& comm_stream = comm_streams_[number];
+  for (const Event* ready : transfer.ready) own_.gpu->await(*ready, comm_stream->stream());
+  await_overlaps(transfer, number);
   if (set.route.nccl.empty()) {
-    StagedCommunicator staged(set.peers, lane.get(), watch_);
-    work(lane, staged);
+    StagedCommunicator staged(set.peers, comm_stream.get(), watch_);
+    work(comm_stream, staged);
   } else {
-    NcclCommunicator nccl(set.peers, *lane, watch_, *set.route.nccl[number],
+    NcclCommunicator nccl(set.peers, *comm_stream, watch_, *set.route.nccl[number],
                           set.route.why_no_kernels.empty());
-    work(lane, nccl);
+    work(comm_stream, nccl);
   }
-  auto flight = std::make_shared<Flight>(own_.gpu->record(lane->stream()));
+  auto gpu_work = std::make_shared<GpuWork>(own_.gpu->record(comm_stream->stream()));
   pending_.push_back(
-      {flight, number, std::move(batch.name), std::move(batch.extents), StallWatch(host_)});
+      {gpu_work, number, std::move(transfer.name), std::move(transfer.extents), StallWatch(host_)});
   is_busy_.store(true, std::memory_order_relaxed);
-  return flight;
+  return gpu_work;
 }
 
 void GpuBackend::retire() {
-  while (!pending_.empty() && pending_.front().flight->has_landed()) {
+  while (!pending_.empty() && pending_.front().gpu_work->is_complete()) {
     pending_.pop_front();
     if (!pending_.empty()) pending_.front().watch = StallWatch(host_);
   }
@@ -155,7 +156,7 @@ void GpuBackend::drain() {
   poll_until([this] { return retire(), pending_.empty(); }, watch_);
 }
 
-void GpuBackend::patrol() {
+void GpuBackend::check_liveness() {
   if (own_.gpu == nullptr) return;
   const InContext context(*own_.gpu);
   for (auto& [id, set] : sets_) {
@@ -166,7 +167,7 @@ void GpuBackend::patrol() {
   if (pending_.empty()) return;
 
   Pending& oldest = pending_.front();
-  oldest.watch.check(host_, settings_, kVerdictDelay, [&](int64_t seconds) {
+  oldest.watch.check(host_, settings_, kReportDelay, [&](int64_t seconds) {
     return concat("has waited ", seconds, " s for its GPU to finish ", oldest.name,
                   ", which every rank has submitted; a GPU is busy, or NCCL is stuck");
   });
@@ -201,7 +202,7 @@ void GpuBackend::close() noexcept {
   }
   if (!sets_.empty()) abort();
   pending_.clear();
-  lanes_.clear();
+  comm_streams_.clear();
   is_busy_.store(false, std::memory_order_relaxed);
 }
 
@@ -213,7 +214,8 @@ void GpuBackend::abort() noexcept {
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): they all fail, then.
   }
   for (const Pending& pending : pending_) {
-    pending.flight->fail({cause.status, concat(pending.name, ": ", cause.message), cause.culprit});
+    pending.gpu_work->fail(
+        {cause.status, concat(pending.name, ": ", cause.message), cause.culprit});
   }
   // The script may have been given these results already, and be waiting for nothing but its GPU.
   if (!pending_.empty()) {
@@ -225,10 +227,11 @@ void GpuBackend::abort() noexcept {
     for (auto& [id, set] : sets_) std::ranges::move(set.route.nccl, std::back_inserter(handles));
     sets_.clear();
     abort_together(*own_.gpu, handles);
-    // Until the lanes are empty they may write to tensors. They may be behind the framework's work.
+    // Our streams may write to tensors until they drain, and may be queued behind the framework's
+    // work.
     const auto deadline = Clock::now() + settings_.network_timeout;
-    for (const auto& lane : lanes_) {
-      lane->finish([&] {
+    for (const auto& comm_stream : comm_streams_) {
+      comm_stream->finish([&] {
         if (Clock::now() >= deadline) throw_invalid("it is still busy after the abort");
       });
     }

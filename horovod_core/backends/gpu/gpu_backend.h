@@ -3,41 +3,42 @@
 #include <deque>
 #include <map>
 
-#include "backends/gpu/flight.h"
+#include "backends/gpu/gpu_work.h"
 #include "backends/gpu/route.h"
-#include "control/host.h"
-#include "control/stall_watch.h"
+#include "host/host.h"
+#include "host/stall_watch.h"
 
 namespace hvd {
 
-// A rank's GPU: its lanes, its process sets' routes, and the batches that are under way. It loads
-// nothing until the first batch. Only the driving thread uses it, but for is_busy().
+// A rank's GPU: its streams, each process set's route, and the transfers in progress. It loads
+// nothing until the first transfer. Only the driving thread uses it, except for is_busy().
 class GpuBackend {
  public:
-  struct Batch {
+  struct Transfer {
     int process_set;
     std::span<const int> members;
     Communicator& on_host;
     std::string name;
-    // These three are for this rank's own tensors, of which it has none if it has joined.
-    int device = kHost;               // The first's. The rank's first becomes its own GPU.
-    std::vector<const Event*> ready;  // What the framework has yet to do to them.
-    std::vector<Piece> extents;       // Their memory.
+    // The last three describe this rank's own tensors. A rank that has joined has none.
+    int device = kHost;               // The first tensor's. A rank's first transfer fixes its GPU.
+    std::vector<const Event*> ready;  // The framework's pending work on the tensors.
+    std::vector<Piece> extents;       // The tensors' memory.
   };
 
-  // Does a batch's work. The lane is null only on a rank that has joined.
-  using Work = std::function<void(const std::shared_ptr<Lane>& lane, Communicator& communicator)>;
+  // Queues a transfer's work. The stream is null only on a rank that has joined.
+  using Work = std::function<void(const std::shared_ptr<CommStream>& comm_stream,
+                                  Communicator& communicator)>;
 
   GpuBackend(Host& host, Settings settings);
 
   // Returns once the work is queued, which with NCCL takes no waiting for the GPU.
-  std::shared_ptr<const Flight> run(Batch batch, const Work& work);
+  std::shared_ptr<const GpuWork> run(Transfer transfer, const Work& work);
 
   // Every member calls it, when the set is removed.
   void disconnect(int process_set);
 
   // Throws if the GPU or NCCL has met an error, or a batch has stalled for too long.
-  void patrol();
+  void check_liveness();
   [[nodiscard]] bool is_busy() const { return is_busy_.load(std::memory_order_relaxed); }
 
   // Lets the GPU finish. If the job has failed, or does meanwhile, it aborts NCCL first.
@@ -51,17 +52,17 @@ class GpuBackend {
   };
 
   struct Pending {
-    std::shared_ptr<Flight> flight;
-    size_t lane;
+    std::shared_ptr<GpuWork> gpu_work;
+    size_t comm_stream;
     std::string name;
     std::vector<Piece> extents;
-    StallWatch watch;  // Since it was queued, or the batch before it landed.
+    StallWatch watch;  // Since it was queued, or since the previous one completed.
   };
 
   void open(int device);
-  Set& set_for(const Batch& batch);
+  Set& set_for(const Transfer& transfer);
   void report(const Set& set);
-  void await_overlaps(const Batch& batch, size_t lane);
+  void await_overlaps(const Transfer& transfer, size_t comm_stream);
   void retire();
   void drain();
   void flush(Set& set);
@@ -71,7 +72,7 @@ class GpuBackend {
   Settings settings_;
   Watch watch_;
   OwnGpu own_;
-  std::vector<std::shared_ptr<Lane>> lanes_;
+  std::vector<std::shared_ptr<CommStream>> comm_streams_;
   std::map<int, Set> sets_;
   std::deque<Pending> pending_;
   std::atomic<bool> is_busy_{false};  // A hint, which the engine reads under its mutex.

@@ -5,7 +5,7 @@ namespace {
 
 using Kind = NcclCall::Kind;
 
-// Their start, if they lie end to end. Else null.
+// The start of the pieces if they are contiguous, and else null.
 std::byte* start_of_run(Pieces pieces) {
   Piece run{nullptr, 0};
   for (const auto& [data, size] : pieces) {
@@ -43,29 +43,29 @@ class Shares {
 
 std::byte* NcclCommunicator::target_for(Pieces output, const Conversion& conversion) {
   std::byte* const run = conversion.keeps_type() ? start_of_run(output) : nullptr;
-  return run != nullptr ? run : lane_.borrow(conversion.packed_bytes(total_size(output)));
+  return run != nullptr ? run : comm_stream_.borrow(conversion.packed_bytes(total_size(output)));
 }
 
 void NcclCommunicator::deliver(std::byte* target, Pieces output, const Conversion& conversion) {
   if (conversion.encoding != Encoding::bytes || target != start_of_run(output)) {
-    lane_.scatter(target, output, conversion);
+    comm_stream_.scatter(target, output, conversion);
   }
 }
 
 std::byte* NcclCommunicator::source_for(Pieces input, std::byte* room,
                                         const Conversion& conversion) {
   std::byte* const run = conversion.encoding == Encoding::bytes ? start_of_run(input) : nullptr;
-  // For a lone rank NCCL has the driver copy, which refuses a run that spans two allocations.
+  // With one rank, NCCL uses a driver copy, which refuses a range that spans two allocations.
   if (run != nullptr && (peers_.size() > 1 || input.size() == 1 || run == room)) return run;
-  if (room == nullptr) room = lane_.borrow(conversion.packed_bytes(total_size(input)));
-  lane_.gather(input, room, conversion);
+  if (room == nullptr) room = comm_stream_.borrow(conversion.packed_bytes(total_size(input)));
+  comm_stream_.gather(input, room, conversion);
   return room;
 }
 
 void NcclCommunicator::launch(std::vector<NcclCall> calls, const NcclArithmetic& arithmetic) {
   std::erase_if(calls, [](const NcclCall& call) { return call.count == 0; });
   if (calls.empty()) return;
-  nccl_.launch(calls, arithmetic, lane_.stream());
+  nccl_.launch(calls, arithmetic, comm_stream_.stream());
   // NCCL's own thread queues the kernel, mostly in less time than the shortest sleep takes.
   const auto is_queued = [&] { return nccl_.is_ready(); };
   if (!spin_until(is_queued, std::chrono::milliseconds(1), true)) poll_until(is_queued, watch_);
@@ -79,38 +79,39 @@ void NcclCommunicator::allreduce(Pieces input, Pieces output, const Reduction& r
     actual.op = ReduceOp::average;
     actual.divisor = static_cast<int>(peers_.size());
   }
-  const auto recipe = recipe_for(actual, contributors.size() == peers_.size(), has_kernels_);
-  if (!recipe) {
-    return StagedCommunicator(peers_, &lane_, watch_)
+  const auto plan = plan_for(actual, contributors.size() == peers_.size(), has_kernels_);
+  if (!plan) {
+    return StagedCommunicator(peers_, &comm_stream_, watch_)
         .allreduce(input, output, actual, contributors);
   }
-  std::byte* const target = target_for(output, recipe->after);
-  const std::byte* const source = source_for(input, target, recipe->before);
-  launch({{Kind::allreduce, source, target, recipe->count(total_size(input))}}, recipe->arithmetic);
-  deliver(target, output, recipe->after);
+  std::byte* const target = target_for(output, plan->after);
+  const std::byte* const source = source_for(input, target, plan->before);
+  launch({{Kind::allreduce, source, target, plan->count(total_size(input))}}, plan->arithmetic);
+  deliver(target, output, plan->after);
 }
 
 void NcclCommunicator::reducescatter(std::span<const Pieces> inputs, Pieces output,
                                      const Reduction& reduction) {
-  const auto recipe = recipe_for(reduction, true, has_kernels_);
-  if (!recipe) {
-    return StagedCommunicator(peers_, &lane_, watch_).reducescatter(inputs, output, reduction);
+  const auto plan = plan_for(reduction, true, has_kernels_);
+  if (!plan) {
+    return StagedCommunicator(peers_, &comm_stream_, watch_)
+        .reducescatter(inputs, output, reduction);
   }
   const Shares shares(inputs);
-  std::byte* const target = target_for(output, recipe->after);
+  std::byte* const target = target_for(output, plan->after);
   const std::byte* const source =
-      source_for(shares.pieces(), peers_.size() == 1 ? target : nullptr, recipe->before);
+      source_for(shares.pieces(), peers_.size() == 1 ? target : nullptr, plan->before);
   std::vector<NcclCall> calls;
   if (shares.are_equal()) {
-    calls.push_back({Kind::reducescatter, source, target, recipe->count(shares.size(0))});
+    calls.push_back({Kind::reducescatter, source, target, plan->count(shares.size(0))});
   }
   for (int rank = 0; !shares.are_equal() && rank < shares.ranks(); ++rank) {
-    calls.push_back({Kind::reduce, source + recipe->before.packed_bytes(shares.offset(rank)),
-                     rank == peers_.position ? target : nullptr, recipe->count(shares.size(rank)),
+    calls.push_back({Kind::reduce, source + plan->before.packed_bytes(shares.offset(rank)),
+                     rank == peers_.position ? target : nullptr, plan->count(shares.size(rank)),
                      rank});
   }
-  launch(std::move(calls), recipe->arithmetic);
-  deliver(target, output, recipe->after);
+  launch(std::move(calls), plan->arithmetic);
+  deliver(target, output, plan->after);
 }
 
 void NcclCommunicator::allgather(Pieces input, std::span<const Pieces> outputs) {

@@ -1,18 +1,22 @@
 #pragma once
 
-#include "backends/gpu/recipe.h"
+#include "backends/gpu/nccl_plan.h"
 #include "backends/gpu/staged_communicator.h"
 
 namespace hvd {
 
-// Queues one batch on a lane: at most one fused copy, one group of NCCL's calls, and one copy back.
-// Pieces that lie end to end need no copy. What a rank copies is its own affair, since its calls to
-// NCCL are the same either way.
+// Queues one batch on a stream: at most one fused copy in, one NCCL group, and one copy out.
+// Contiguous pieces need no copy. Each rank decides for itself whether to copy, since its NCCL
+// calls are the same either way.
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(const GpuPeers& peers, Lane& lane, const Watch& watch, NcclHandle& nccl,
-                   bool all_have_kernels)
-      : peers_(peers), lane_(lane), watch_(watch), nccl_(nccl), has_kernels_(all_have_kernels) {}
+  NcclCommunicator(const GpuPeers& peers, CommStream& comm_stream, const Watch& watch,
+                   NcclHandle& nccl, bool all_have_kernels)
+      : peers_(peers),
+        comm_stream_(comm_stream),
+        watch_(watch),
+        nccl_(nccl),
+        has_kernels_(all_have_kernels) {}
 
   void allreduce(Pieces input, Pieces output, const Reduction& reduction,
                  std::span<const int> contributors) override;
@@ -34,7 +38,7 @@ class NcclCommunicator final : public Communicator {
   void launch(std::vector<NcclCall> calls, const NcclArithmetic& arithmetic = {});
 
   const GpuPeers& peers_;
-  Lane& lane_;
+  CommStream& comm_stream_;
   const Watch& watch_;
   NcclHandle& nccl_;
   bool has_kernels_;

@@ -3,7 +3,7 @@
 #include <map>
 #include <numeric>
 
-#include "backends/cuda/libraries.h"
+#include "backends/gpu/libraries.h"
 #include "base/error.h"
 
 namespace hvd {
@@ -22,13 +22,13 @@ class Text {
 
 using Reason = Text<512>;
 
-struct Card {
+struct NcclInfo {
   Reason why_no_nccl;
   Reason why_no_kernels;
   Text<16> version;
-  Text<128> seat;  // NCCL refuses two ranks of a host that have the same. Empty if it does not.
+  Text<128> gpu_id;  // Must differ within a host. Empty if NCCL allows sharing.
   bool has_gpu = false;
-  bool keeps_order = false;  // Unless NCCL does, communicators that run at once may deadlock.
+  bool keeps_order = false;  // Without NCCL's ordering, concurrent streams may deadlock.
 };
 
 template <typename T>
@@ -42,53 +42,54 @@ void broadcast(const GpuPeers& peers, T& value, int root) {
   peers.on_host.broadcast({&piece, 1}, root);
 }
 
-Card own_card(const OwnGpu& own) {
-  Card card;
-  card.why_no_kernels = {own.why_no_kernels};
-  card.has_gpu = own.gpu != nullptr;
+NcclInfo own_info(const OwnGpu& own) {
+  NcclInfo info;
+  info.why_no_kernels = {own.why_no_kernels};
+  info.has_gpu = own.gpu != nullptr;
   try {
     if (own.gpu == nullptr) throw_invalid("it called join() before any operation on a GPU");
     const auto& nccl = load_nccl();
-    card.version = {nccl.version};
+    info.version = {nccl.version};
     const auto is_on = [&](const char* variable, int since_version) {
       return nccl.version_code >= since_version &&
              environment_variable(variable).value_or("0") != "0";
     };
-    card.keeps_order = is_on("NCCL_LAUNCH_ORDER_IMPLICIT", 22600);
+    info.keeps_order = is_on("NCCL_LAUNCH_ORDER_IMPLICIT", 22600);
     if (!is_on("NCCL_MULTI_RANK_GPU_ENABLE", 23000)) {
-      card.seat = {own.gpu->bus_id() + environment_variable("NCCL_HOSTID").value_or("")};
+      info.gpu_id = {own.gpu->bus_id() + environment_variable("NCCL_HOSTID").value_or("")};
     }
   } catch (const std::exception& error) {
-    card.why_no_nccl = {error.what()};
+    info.why_no_nccl = {error.what()};
   }
-  return card;
+  return info;
 }
 
-std::vector<Card> gather_cards(const GpuPeers& peers, Card own) {
-  std::vector<Card> cards(peers.size());
-  std::vector<Piece> pieces(cards.size());
-  std::vector<Pieces> lists(cards.size());
-  for (size_t i = 0; i < cards.size(); ++i) lists[i] = {&(pieces[i] = bytes_of(cards[i])), 1};
+std::vector<NcclInfo> gather_infos(const GpuPeers& peers, NcclInfo own) {
+  std::vector<NcclInfo> infos(peers.size());
+  std::vector<Piece> pieces(infos.size());
+  std::vector<Pieces> lists(infos.size());
+  for (size_t i = 0; i < infos.size(); ++i) lists[i] = {&(pieces[i] = bytes_of(infos[i])), 1};
   const Piece mine = bytes_of(own);
   peers.on_host.allgather({&mine, 1}, lists);
-  return cards;
+  return infos;
 }
 
 std::string find_obstacle(const GpuPeers& peers, std::span<const int> members,
-                          std::span<const Card> cards) {
-  std::map<std::pair<size_t, std::string>, int> seats;
-  for (size_t i = 0; i < cards.size(); ++i) {
-    const Card& card = cards[i];
-    if (!card.why_no_nccl.get().empty()) {
-      return concat("on rank ", members[i], ", ", card.why_no_nccl.get());
+                          std::span<const NcclInfo> infos) {
+  std::map<std::pair<size_t, std::string>, int> owners;
+  for (size_t i = 0; i < infos.size(); ++i) {
+    const NcclInfo& info = infos[i];
+    if (!info.why_no_nccl.get().empty()) {
+      return concat("on rank ", members[i], ", ", info.why_no_nccl.get());
     }
-    if (card.version.get() != cards[0].version.get()) {
-      return concat("rank ", members[i], " has NCCL ", card.version.get(), " and rank ", members[0],
-                    " has ", cards[0].version.get(), "; install one version on every host");
+    if (info.version.get() != infos[0].version.get()) {
+      return concat("rank ", members[i], " has NCCL ", info.version.get(), " and rank ", members[0],
+                    " has ", infos[0].version.get(), "; install one version on every host");
     }
-    const auto [seat, is_free] = seats.try_emplace({peers.hosts[i], card.seat.get()}, members[i]);
-    if (!is_free && !card.seat.get().empty()) {
-      return concat("ranks ", seat->second, " and ", members[i],
+    const auto [gpu_id, is_free] =
+        owners.try_emplace({peers.hosts[i], info.gpu_id.get()}, members[i]);
+    if (!is_free && !info.gpu_id.get().empty()) {
+      return concat("ranks ", gpu_id->second, " and ", members[i],
                     " use the same GPU; give each its ",
                     "own, as by torch.cuda.set_device(hvd.local_rank())");
     }
@@ -150,16 +151,17 @@ std::string connect(const GpuPeers& peers, std::span<const int> members, Duratio
 Route find_route(const GpuPeers& peers, std::span<const int> members, const OwnGpu& own,
                  const Settings& settings, const Watch& watch) {
   Route route;
-  if (settings.gpu_operations >= GpuOperations::cpu) return route;
-  const std::vector<Card> cards = gather_cards(peers, own_card(own));
-  for (size_t i = cards.size(); i-- > 0;) {
-    route.is_final &= cards[i].has_gpu;
-    const std::string reason = cards[i].why_no_kernels.get();
+  if (settings.forces_staging()) return route;
+  const std::vector<NcclInfo> infos = gather_infos(peers, own_info(own));
+  for (size_t i = infos.size(); i-- > 0;) {
+    route.is_final &= infos[i].has_gpu;
+    const std::string reason = infos[i].why_no_kernels.get();
     if (!reason.empty()) route.why_no_kernels = concat("on rank ", members[i], ", ", reason);
   }
-  route.why_no_nccl = find_obstacle(peers, members, cards);
-  const size_t lanes = std::ranges::all_of(cards, &Card::keeps_order) ? settings.nccl_streams : 1;
-  while (route.why_no_nccl.empty() && route.nccl.size() < lanes) {
+  route.why_no_nccl = find_obstacle(peers, members, infos);
+  const size_t comm_streams =
+      std::ranges::all_of(infos, &NcclInfo::keeps_order) ? settings.nccl_streams : 1;
+  while (route.why_no_nccl.empty() && route.nccl.size() < comm_streams) {
     route.why_no_nccl =
         connect(peers, members, settings.start_timeout, watch, route.nccl.emplace_back());
   }

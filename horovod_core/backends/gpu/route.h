@@ -1,4 +1,4 @@
-// How a process set's ranks settle, at their first operation on a GPU, whether NCCL will serve.
+// How a process set's ranks agree, at their first GPU operation, on whether to use NCCL.
 #pragma once
 
 #include "backends/gpu/staged_communicator.h"
@@ -9,7 +9,7 @@ namespace hvd {
 
 // The same on every member, but for the handles themselves.
 struct Route {
-  std::vector<std::unique_ptr<NcclHandle>> nccl;  // One for each lane that it may use, or none.
+  std::vector<std::unique_ptr<NcclHandle>> nccl;  // One for each stream that it may use, or none.
   std::string why_no_nccl;
   std::string why_no_kernels;  // Empty if every member has them.
   bool is_final = true;        // False if a member has yet to show which GPU is its own.

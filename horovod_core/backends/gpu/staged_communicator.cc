@@ -5,7 +5,7 @@
 namespace hvd {
 namespace {
 
-// Lists of pieces like the given ones, one after another in host memory.
+// Copies of lists of pieces, packed one after another in host memory.
 class Mirror {
  public:
   Mirror(std::span<const Pieces> lists, std::byte* memory) {
@@ -32,11 +32,11 @@ size_t size_of_all(std::span<const Pieces> lists) {
   return total;
 }
 
-void copy_all(Lane& lane, std::span<const Pieces> from, std::span<const Pieces> to) {
+void copy_all(CommStream& comm_stream, std::span<const Pieces> from, std::span<const Pieces> to) {
   for (size_t list = 0; list < from.size(); ++list) {
     for (size_t i = 0; i < from[list].size(); ++i) {
       const Piece source = from[list][i];
-      if (source.data != nullptr) lane.copy(to[list][i].data, source.data, source.size);
+      if (source.data != nullptr) comm_stream.copy(to[list][i].data, source.data, source.size);
     }
   }
 }
@@ -46,15 +46,15 @@ void copy_all(Lane& lane, std::span<const Pieces> from, std::span<const Pieces> 
 template <typename Work>
 void StagedCommunicator::through_host(Lists inputs, Lists outputs, bool in_place,
                                       const Work& work) {
-  if (lane_ == nullptr) return work(inputs, outputs);
+  if (comm_stream_ == nullptr) return work(inputs, outputs);
   const size_t offset = in_place ? 0 : round_up(size_of_all(inputs), kCacheLine);
-  std::byte* const memory = lane_->pinned(offset + size_of_all(outputs));
+  std::byte* const memory = comm_stream_->pinned(offset + size_of_all(outputs));
   const Mirror host_inputs(inputs, memory);
   const Mirror host_outputs(outputs, memory + offset);
-  copy_all(*lane_, inputs, host_inputs.lists());
-  lane_->finish(watch_);
+  copy_all(*comm_stream_, inputs, host_inputs.lists());
+  comm_stream_->finish(watch_);
   work(host_inputs.lists(), host_outputs.lists());
-  copy_all(*lane_, host_outputs.lists(), outputs);
+  copy_all(*comm_stream_, host_outputs.lists(), outputs);
 }
 
 void StagedCommunicator::allreduce(Pieces input, Pieces output, const Reduction& reduction,

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backends/backend.h"
-#include "backends/gpu/lane.h"
+#include "backends/gpu/comm_stream.h"
 
 namespace hvd {
 
@@ -14,13 +14,13 @@ struct GpuPeers {
   [[nodiscard]] size_t size() const { return hosts.size(); }
 };
 
-// Copies a GPU's data to pinned memory, and has the back end for host memory do the work. Unlike
-// NCCL, it waits for the GPU. It lasts for one batch.
+// Stages GPU data through pinned memory, and has the host back end do the collective. Unlike NCCL,
+// it waits for the GPU. It lives for one batch.
 class StagedCommunicator final : public Communicator {
  public:
-  // A rank that has joined may have no lane.
-  StagedCommunicator(const GpuPeers& peers, Lane* lane, const Watch& watch)
-      : peers_(peers), lane_(lane), watch_(watch) {}
+  // A rank that has joined may have no stream.
+  StagedCommunicator(const GpuPeers& peers, CommStream* comm_stream, const Watch& watch)
+      : peers_(peers), comm_stream_(comm_stream), watch_(watch) {}
 
   // Also takes Adasum, which first averages within each host, as Horovod's does on GPUs.
   void allreduce(Pieces input, Pieces output, const Reduction& reduction,
@@ -40,7 +40,7 @@ class StagedCommunicator final : public Communicator {
   void through_host(Lists inputs, Lists outputs, bool in_place, const Work& work);
 
   const GpuPeers& peers_;
-  Lane* lane_;
+  CommStream* comm_stream_;
   const Watch& watch_;
 };
 

@@ -4,8 +4,8 @@
 
 namespace hvd {
 
-// One back end within each host, and the network between hosts, which each byte need then cross
-// only once. Hosts may have any numbers of a set's ranks.
+// Shared memory within each host, and the network between hosts, so that each byte crosses the
+// network only once. Hosts may have different numbers of ranks.
 class HierarchicalBackend final : public Backend {
  public:
   // Where one of these is false, that collective goes through the network alone.

@@ -34,7 +34,8 @@ bool matches(const char* pattern, const fs::path& path) {
   return fnmatch(pattern, path.filename().c_str(), 0) == 0;
 }
 
-// One that the script has loaded, as by importing mpi4py. A second would clash with it.
+// An MPI library that the script has already loaded, as by importing mpi4py. Loading a second would
+// clash with it.
 std::optional<std::string> loaded_library() {
   std::optional<std::string> found;
   const auto look = [](dl_phdr_info* library, size_t /*size*/, void* result) {
@@ -65,7 +66,7 @@ std::optional<fs::path> launchers_prefix() {
   return std::nullopt;
 }
 
-// Those in the folders that Cray's modules name, in their order.
+// Cray's MPI libraries, from the folders that its modules name, in that order.
 std::vector<std::string> cray_libraries() {
   std::string folders = environment_variable("CRAY_LD_LIBRARY_PATH").value_or("");
   if (const auto root = environment_variable("CRAY_MPICH_DIR")) {
@@ -91,10 +92,11 @@ std::vector<std::string> candidates(std::string_view family) {
     return family.empty() ? !why_not_built(one) : family == one;
   };
   const auto launchers = launchers_prefix();
-  // No other library can use a Cray's network, or is sure to understand its launchers.
+  // On a Cray, prefer its own library: no other can use its network or is sure to understand its
+  // launchers.
   std::vector<std::string> near;
   if (!launchers && is_wanted("mpich")) near = cray_libraries();
-  // Else that of our own Python environment: PREFIX/lib/pythonX.Y/site-packages/horovod/lib.
+  // With no mpirun, look in our own environment: PREFIX/lib/pythonX.Y/site-packages/horovod/lib.
   const fs::path prefix =
       launchers.value_or((library_folder() / "../../../../..").lexically_normal());
   std::vector<std::string> anywhere;

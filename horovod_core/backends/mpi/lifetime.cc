@@ -5,10 +5,10 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "base/deadline.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "base/signals.h"
-#include "control/socket.h"
-#include "trace/log.h"
 
 namespace hvd {
 namespace {
@@ -16,8 +16,8 @@ namespace {
 // Finalizing takes well under a second when every rank comes.
 constexpr Duration kTimeToFinalize = std::chrono::seconds(5);
 
-// A thread of its own starts and finalizes MPI, if we do. MPI_Init waits for every launched rank
-// and cannot be left, so no thread of the script's is given to it.
+// When we own MPI, a dedicated thread initializes and finalizes it. MPI_Init waits for every
+// launched rank and cannot be interrupted, so it must not run on a thread of the script's.
 struct MpiLife {
   MpiLife(const MpiPlugin& library, void (*leave_job)()) : plugin(library), leave(leave_job) {}
 
@@ -25,7 +25,7 @@ struct MpiLife {
   void (*leave)();
   pid_t process = getpid();  // Its forked children must leave MPI alone.
   std::promise<bool> has_started;
-  std::shared_future<bool> started = has_started.get_future();  // Whether it was we who did.
+  std::shared_future<bool> started = has_started.get_future();  // Whether we called MPI_Init.
   std::promise<void> may_finish;
   std::promise<void> finished;
   std::once_flag hooks;
@@ -46,7 +46,7 @@ void limit_finalize(std::string_view awaited) {
                           concat("MPI_Finalize would wait for ever for ", awaited));
 }
 
-// Whoever finalizes: mpi4py does so even after an exception. MPI's C code is the caller.
+// Called from inside MPI_Finalize, whoever calls that; mpi4py does even after an exception.
 void before_finalize() noexcept {
   try {
     mpi_life->leave();
@@ -78,7 +78,7 @@ void install_mpi_hooks() {
   });
 }
 
-// Libraries that are taken apart under a thread which is still in MPI_Init would crash it.
+// Exits without running destructors, which would crash a thread that is still in MPI_Init.
 void skip_teardown(int status, void* /*unused*/) {
   if (mpi_life->has_answered({})) return;
   static_cast<void>(std::fflush(nullptr));
@@ -120,7 +120,7 @@ void start_mpi(const MpiPlugin& plugin, MpiThreads wanted, void (*leave)(),
     std::thread(run_mpi_thread, wanted).detach();
   }
   try {
-    while (!mpi_life->has_answered(kPatrolInterval)) while_waiting();
+    while (!mpi_life->has_answered(kPollInterval)) while_waiting();
   } catch (const std::exception&) {
     if (on_exit(skip_teardown, nullptr) != 0) log(LogLevel::debug, "on_exit failed");
     throw;
@@ -137,7 +137,7 @@ Watchdog::Watchdog(Duration limit, std::string last_words) {
   thread_ = std::thread([ended = ended_.get_future(), limit, text = std::move(last_words)] {
     auto last_look = Clock::now();
     for (auto end = last_look + limit; last_look < end; end += time_suspended(last_look)) {
-      if (ended.wait_for(kPatrolInterval) == std::future_status::ready) return;
+      if (ended.wait_for(kPollInterval) == std::future_status::ready) return;
     }
     log(LogLevel::fatal, text);
     _exit(1);

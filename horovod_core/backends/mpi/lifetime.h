@@ -19,8 +19,8 @@ void start_mpi(const MpiPlugin& plugin, MpiThreads wanted, void (*leave)(),
 // seconds.
 void set_mpi_lacks_a_rank(bool lacks);
 
-// For a call of MPI's that waits for other ranks and cannot be left. If this still lives after
-// `limit`, not counting suspension, the process ends, which makes mpirun end the job.
+// Bounds an MPI call that cannot be interrupted. If the watchdog still exists after `limit`, not
+// counting suspension, it exits the process, and mpirun then ends the job.
 class Watchdog {
  public:
   Watchdog(Duration limit, std::string last_words);

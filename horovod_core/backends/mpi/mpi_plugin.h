@@ -22,7 +22,7 @@ class MpiGroup {
  public:
   virtual ~MpiGroup() = default;
 
-  virtual std::vector<std::string> allgather(const std::string& card,
+  virtual std::vector<std::string> allgather(const std::string& info,
                                              const WhileWaiting& while_waiting) = 0;
 
   [[nodiscard]] virtual MpiThreads threads() const = 0;
@@ -46,7 +46,7 @@ struct MpiPlugin {
   void (*finish)();
   // Has `hook`, which must not throw, called first thing in MPI_Finalize, whoever calls that.
   void (*before_finish)(void (*hook)());
-  // For that hook: where the library needs it, waits until every rank is finalizing.
+  // Called by that hook: waits until every rank is finalizing, if this library needs that.
   void (*line_up)();
   // Whether a request has been left incomplete since the last join() that succeeded.
   bool (*has_abandoned)();

@@ -31,11 +31,11 @@ constexpr Duration kSpinBudget = 1ms;
 constexpr Duration kShortestNap = 50us;
 constexpr Duration kLongestNap = 2ms;
 
-// Over TCP, MPI asks the receiver before it sends more than 64 KiB. The answer queues behind the
-// data that is going the other way, so the two directions would take turns, and lose a third.
+// Over TCP, MPI uses its rendezvous protocol above 64 KiB. The handshake queues behind data going
+// the other way, so the two directions would take turns and lose a third of the rate.
 constexpr size_t kLargestMessage = size_t{60} << 10;
 
-// What a socket's buffer surely holds, and what a message adds to its data there at most.
+// The least that a socket's buffer holds, and the most overhead that a message adds there.
 constexpr size_t kSurelyBuffered = size_t{8} << 10;
 constexpr size_t kMessageOverhead = 128;
 constexpr int kReceiptTag = 32767;
@@ -93,7 +93,7 @@ void check_each(std::span<const MPI_Status> statuses, std::span<const Stream> st
 void wait_for(std::span<MPI_Request> requests, const WhileWaiting& while_waiting,
               std::span<const Stream> streams = {}) try {
   const auto start = Clock::now();
-  auto next_check = start + kPatrolInterval;
+  auto next_check = start + kPollInterval;
   std::vector<MPI_Status> statuses(requests.size());
   while (true) {
     int done = 0;
@@ -111,7 +111,7 @@ void wait_for(std::span<MPI_Request> requests, const WhileWaiting& while_waiting
     }
     std::this_thread::sleep_for(std::clamp((now - start) / 64, kShortestNap, kLongestNap));
     if (now < next_check) continue;
-    next_check = now + kPatrolInterval;
+    next_check = now + kPollInterval;
     while_waiting();
   }
 } catch (const std::exception&) {
@@ -125,7 +125,7 @@ class MpiTransport final : public Transport {
       : communicator_(communicator), give_up_(std::move(give_up)) {}
 
   ~MpiTransport() override {
-    for (const Batch& batch : batches_) {
+    for (const Requests& batch : batches_) {
       if (!batch.requests.empty()) abandoned.store(true, std::memory_order_relaxed);
     }
   }
@@ -154,11 +154,12 @@ class MpiTransport final : public Transport {
     if (batch < batches_.size()) complete(batches_[batch]);
   }
 
-  // A send is complete once MPI has a copy. If the socket is full, the copy leaves only during some
-  // later call, which never comes while this rank waits for the receiver to announce something. So
-  // whenever that much may be under way, the sender waits for a receipt. Both ends count alike.
+  // A send completes once MPI has buffered it. If the socket is full, the data leaves only during a
+  // later MPI call, which never comes while this rank waits for the receiver's next announcement.
+  // So once that much may be buffered, the sender waits for an acknowledgement. Both ends count the
+  // same bytes.
   void rest() override {
-    Batch receipts;
+    Requests receipts;
     for (const auto& [peer, direction] : std::exchange(to_confirm_, {})) {
       unconfirmed_[{peer, direction}] = 0;
       MPI_Request* const request = receipts.add({peer, direction});
@@ -171,7 +172,7 @@ class MpiTransport final : public Transport {
   }
 
  private:
-  struct Batch {
+  struct Requests {
     std::vector<MPI_Request> requests;
     std::vector<Stream> streams;
 
@@ -181,7 +182,7 @@ class MpiTransport final : public Transport {
     }
   };
 
-  void complete(Batch& batch) const {
+  void complete(Requests& batch) const {
     if (batch.requests.empty()) return;
     const auto watch = [this] {
       if (give_up_()) throw std::runtime_error("the job has failed");
@@ -193,7 +194,7 @@ class MpiTransport final : public Transport {
 
   MPI_Comm communicator_;
   GiveUp give_up_;
-  std::vector<Batch> batches_;
+  std::vector<Requests> batches_;
   std::map<Stream, size_t> unconfirmed_;  // Bytes.
   std::set<Stream> to_confirm_;
 };
@@ -222,8 +223,8 @@ Memory with_abandonable(Memory memory, const Body& body) {
   return std::move(*std::unique_ptr<Memory>(kept));
 }
 
-// A copying that was given up is still the parent's next collective, and so the one that the other
-// ranks will match. It is therefore resumed.
+// An abandoned MPI_Comm_idup is still the parent's next collective, which the other ranks will
+// match. So it is resumed, not started again.
 MPI_Comm copy_of(MPI_Comm parent, const WhileWaiting& while_waiting) {
   struct Copying {
     MPI_Comm copy = MPI_COMM_NULL;
@@ -240,9 +241,9 @@ MPI_Comm copy_of(MPI_Comm parent, const WhileWaiting& while_waiting) {
 // For line_up(), if that has anything to do.
 MPI_Comm everyone = MPI_COMM_NULL;
 
-// MPICH on UCX's TCP often hangs in MPI_Finalize. Each rank asks those to which it has ever sent
-// for a receipt, and stops answering once it has its own. All is well if every rank needs every
-// other's, and none is still in an earlier call, from which it would answer before it has asked.
+// MPICH over UCX's TCP often hangs in MPI_Finalize: each rank flushes the peers that it has sent
+// to, and stops answering once its own flushes are done. That is safe only if every rank has sent
+// to every other, and none is still in an earlier MPI call. This makes both true.
 void line_up() {
   constexpr Duration kTimeToLeaveTheCall = 100ms;
   if (everyone == MPI_COMM_NULL) return;
@@ -270,9 +271,9 @@ void prepare_line_up(MPI_Comm world, const WhileWaiting& while_waiting) {
   everyone = copy_of(world, while_waiting);
 }
 
-class Group final : public MpiGroup {
+class OwnGroup final : public MpiGroup {
  public:
-  Group(MpiHandle handle, std::span<const int> members, const WhileWaiting& while_waiting)
+  OwnGroup(MpiHandle handle, std::span<const int> members, const WhileWaiting& while_waiting)
       : size_(members.size()) {
     MPI_Comm parent = communicator_of(handle);
     if (std::cmp_equal(size_, place_in(handle).size) && std::ranges::is_sorted(members)) {
@@ -293,14 +294,14 @@ class Group final : public MpiGroup {
     abandoned.store(false, std::memory_order_relaxed);
   }
 
-  ~Group() override {
+  ~OwnGroup() override {
     if (!has_finished()) MPI_Comm_free(&communicator_);
   }
 
-  std::vector<std::string> allgather(const std::string& card,
+  std::vector<std::string> allgather(const std::string& info,
                                      const WhileWaiting& while_waiting) override {
     struct Gathering {
-      std::string card;
+      std::string info;
       int size = 0;
       std::vector<int> sizes;
       std::vector<int> starts;
@@ -308,7 +309,7 @@ class Group final : public MpiGroup {
     };
     const std::vector<int> zeros(size_);
     const auto done = with_abandonable<Gathering>(
-        {card, static_cast<int>(card.size()), zeros, zeros, ""}, [&](Gathering& memory) {
+        {info, static_cast<int>(info.size()), zeros, zeros, ""}, [&](Gathering& memory) {
           MPI_Request request{};
           check(MPI_Iallgather(&memory.size, 1, MPI_INT, memory.sizes.data(), 1, MPI_INT,
                                communicator_, &request),
@@ -318,18 +319,18 @@ class Group final : public MpiGroup {
           if (total > INT_MAX) throw std::runtime_error("the ranks' introductions exceed 2 GiB");
           std::exclusive_scan(memory.sizes.begin(), memory.sizes.end(), memory.starts.begin(), 0);
           memory.all.resize(static_cast<size_t>(total));
-          check(MPI_Iallgatherv(memory.card.data(), memory.size, MPI_BYTE, memory.all.data(),
+          check(MPI_Iallgatherv(memory.info.data(), memory.size, MPI_BYTE, memory.all.data(),
                                 memory.sizes.data(), memory.starts.data(), MPI_BYTE, communicator_,
                                 &request),
                 "MPI_Iallgatherv");
           wait_for({&request, 1}, while_waiting);
         });
-    std::vector<std::string> cards(size_);
+    std::vector<std::string> infos(size_);
     for (size_t rank = 0; rank < size_; ++rank) {
-      cards[rank] = done.all.substr(static_cast<size_t>(done.starts[rank]),
+      infos[rank] = done.all.substr(static_cast<size_t>(done.starts[rank]),
                                     static_cast<size_t>(done.sizes[rank]));
     }
-    return cards;
+    return infos;
   }
 
   [[nodiscard]] MpiThreads threads() const override {
@@ -378,7 +379,7 @@ bool has_abandoned() { return abandoned.load(std::memory_order_relaxed); }
 
 std::unique_ptr<MpiGroup> join_group(MpiHandle handle, std::span<const int> members,
                                      const WhileWaiting& while_waiting) {
-  return std::make_unique<Group>(handle, members, while_waiting);
+  return std::make_unique<OwnGroup>(handle, members, while_waiting);
 }
 
 std::string version() {

@@ -35,8 +35,8 @@ struct NcclArithmetic {
   double factor = 1;
 };
 
-// No call waits for another rank. Destroying it aborts whatever it has running on the GPU, and then
-// waits for all else that runs there.
+// A non-blocking NCCL communicator. Destroying it aborts its kernels, and then waits for all other
+// work on the GPU.
 class NcclHandle {
  public:
   virtual ~NcclHandle() = default;

@@ -12,7 +12,7 @@
 namespace hvd {
 namespace {
 
-// The first with communicators that do not block, without which none can be aborted safely.
+// The first version with non-blocking communicators, which aborting safely requires.
 constexpr int kOldestVersion = NCCL_VERSION(2, 14, 0);
 static_assert(NCCL_VERSION_CODE >= kOldestVersion, "nccl.h must be of NCCL 2.14 or later");
 static_assert(sizeof(ncclUniqueId) == sizeof(NcclPlugin::Id));

@@ -5,8 +5,8 @@
 namespace hvd {
 namespace {
 
-// A transport often sees a connection break before the control messages have said whose fault it
-// was. They take a patrol and two hops.
+// A transport often sees a connection break before the control messages name the failed rank. Those
+// take one liveness check and two hops.
 constexpr Duration kTimeToLearnCause = std::chrono::seconds(1);
 
 }  // namespace
@@ -20,7 +20,7 @@ Network::~Network() {
 
 GiveUp Network::give_up_with(Host& host) {
   return [&host] {
-    host.patrol();
+    host.check_liveness();
     return host.has_failed();
   };
 }
@@ -66,7 +66,7 @@ void Network::fail(const std::exception& error) {
   const GiveUp has_failed = give_up_with(host_);
   for (const auto deadline = Clock::now() + kTimeToLearnCause; !has_failed();) {
     if (Clock::now() >= deadline) throw Error(Status::peer_lost, error.what());
-    std::this_thread::sleep_for(kPatrolInterval / 20);
+    std::this_thread::sleep_for(kPollInterval / 20);
   }
   throw Error(host_.failure());
 }

@@ -4,7 +4,7 @@
 
 #include "backends/transport.h"
 #include "base/buffers.h"
-#include "control/host.h"
+#include "host/host.h"
 
 namespace hvd {
 
@@ -18,7 +18,7 @@ class Network {
   Network& operator=(const Network&) = delete;
   ~Network();
 
-  // What a transport is to be made with.
+  // The check for failure that a transport takes.
   static GiveUp give_up_with(Host& host);
 
   // At least this much, valid until the next call. No transfer may be under way.

@@ -12,7 +12,7 @@ using enum Transfer::Direction;
 constexpr size_t kLag = 2;
 constexpr size_t kSlots = 2 * kLag + 1;
 
-// Below this a message costs what an empty one does, so it is not cut up further.
+// Below this size latency dominates, so a message is not split further.
 constexpr size_t kSmallMessage = size_t{8} << 10;
 
 // Up to this many ranks, one round with a message for each peer beats two rounds.
@@ -117,9 +117,9 @@ void NetworkCommunicator::allreduce(Pieces input, Pieces output, const Reduction
             reduction, contributors);
 }
 
-// Each rank is sent its share of a chunk, reduces it, and sends the result to all. With two ranks
-// it costs no more to send the whole chunk and have both reduce it, which saves the second round.
-// A slot holds the chunk, its result, and a share from each rank.
+// Reduce-scatter and then allgather, for each chunk. With two ranks it costs no more to send the
+// whole chunk and have both reduce it, which saves the second round. A slot holds the chunk, its
+// result, and a share from each rank.
 void NetworkCommunicator::allreduce(const Chunks& chunks, const Reduction& reduction,
                                     std::span<const int> contributors) {
   const bool is_small = chunks.count == 1 && chunks.largest <= kSmallMessage;
@@ -250,8 +250,8 @@ void NetworkCommunicator::alltoall(std::span<const Pieces> inputs, std::span<con
   copy_pieces(inputs[me_], outputs[me_]);
 }
 
-// Down a chain, in which each byte leaves each rank once, if there are enough chunks to fill it;
-// else down a binary tree.
+// A pipelined chain, in which each rank sends each byte once, if there are enough chunks to fill
+// it. Otherwise a binary tree.
 void NetworkCommunicator::broadcast(Pieces data, int root) {
   const size_t total = size_ > 1 ? total_size(data) : 0;
   const size_t count = divide_up(total, chunk_);

@@ -3,8 +3,8 @@
 namespace hvd {
 namespace {
 
-// Every peer is on its way here, but one may first have to be woken, which takes about 100 us in a
-// virtual machine. Sleeping sooner than that makes the ranks wake each other at every step.
+// Every peer is about to arrive, but one may first need waking, which takes about 100 us in a
+// virtual machine. With a shorter spin, the ranks would wake each other at every step.
 constexpr Duration kSpinBudget = std::chrono::microseconds(300);
 
 }  // namespace
@@ -45,8 +45,8 @@ void Pipeline::await_peers() {
   };
   if (host_.cores().spin_until(all_arrived, kSpinBudget)) return;
   while (true) {
-    header_->progress.sleep_unless(all_arrived, kPatrolInterval);
-    host_.patrol();
+    header_->progress.sleep_unless(all_arrived, kPollInterval);
+    host_.check_liveness();
     // A peer may finish its part and die at once, so its counter is read after its death is seen.
     const bool failed = host_.has_failed();
     if (all_arrived()) return;
@@ -56,7 +56,7 @@ void Pipeline::await_peers() {
 
 void Pipeline::finish_step() {
   counters_[position_].finished_steps.store(++step_, std::memory_order_release);
-  header_->progress.ring();
+  header_->progress.notify();
   host_.note_progress();
 }
 

@@ -6,7 +6,7 @@
 #include "base/resources.h"
 #include "base/types.h"
 #include "base/waiting.h"
-#include "control/host.h"
+#include "host/host.h"
 
 namespace hvd {
 
@@ -60,7 +60,7 @@ class Pipeline {
   static constexpr size_t kSlots = 3;
 
   struct alignas(kCacheLine) Header {
-    Bell progress;
+    FutexEvent progress;
     std::atomic<int> departed;
   };
   struct alignas(kCacheLine) Counter {

@@ -8,8 +8,9 @@
 namespace hvd {
 namespace {
 
-// For a slot that others only read. Between AMD's cores, which may share no cache, taking its lines
-// back costs up to five times the copy. Intel's share one, and there memory is the slower way.
+// How to write a slot that other ranks only read. AMD's cores may share no cache, and reclaiming
+// the lines costs up to five times the copy, so streaming stores win. Intel's share one, and
+// streaming loses.
 Store one_way_store() {
 #if defined(__x86_64__)
   if (__builtin_cpu_is("amd")) return Store::streamed;
@@ -105,7 +106,7 @@ class ShmCommunicator final : public Communicator {
 
   void broadcast(Pieces data, int root) override {
     if (size_ == 1) return;
-    // Even a small one is cut up, so that the others read while the root posts.
+    // Even a small broadcast is chunked, so that the others read while the root writes.
     const size_t total = total_size(data);
     const size_t chunk = std::min(pipeline_.slot_bytes(), round_up(total / 8 + 1, 32 << 10));
     const size_t chunks = divide_up(total, chunk);
@@ -157,7 +158,8 @@ class ShmCommunicator final : public Communicator {
     return pipeline_.slot((reducer + 1) % size_, age) + index(reducer) * share;
   }
 
-  // Each share goes over the one that was last read from that peer, for the same reason.
+  // Each share overwrites the one last read from that peer, whose cache lines this rank already
+  // owns.
   void trade_shares(std::span<PieceCursor> from) {
     for (int rank = 0; rank < size_; ++rank) {
       if (rank != me_) from[index(rank)].copy_to(pipeline_.held_cell(rank), pipeline_.cell_bytes());
@@ -193,8 +195,8 @@ class ShmCommunicator final : public Communicator {
 };
 
 size_t cell_bytes_for(int ranks, size_t chunk_bytes) {
-  // A rank has four slots' worth in each process set. This keeps them small however many ranks
-  // there are.
+  // A rank uses four slots' worth of memory in each process set. This bounds it for any number of
+  // ranks.
   constexpr size_t kLargestSlot = size_t{2} << 20;
   const size_t bytes = std::min(chunk_bytes, kLargestSlot / static_cast<size_t>(ranks));
   return std::max(bytes / kElementUnit, size_t{1}) * kElementUnit;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backends/backend.h"
-#include "control/host.h"
+#include "host/host.h"
 
 namespace hvd {
 

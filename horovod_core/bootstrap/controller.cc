@@ -1,0 +1,197 @@
+#include "bootstrap/controller.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "backends/plugins.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/process.h"
+#include "bootstrap/mpi_controller.h"
+#include "bootstrap/peer_controller.h"
+#include "bootstrap/store_controller.h"
+
+namespace hvd {
+namespace {
+
+using By = Launch::By;
+
+class LoneController final : public Controller {
+ public:
+  [[nodiscard]] int rank() const override { return 0; }
+  [[nodiscard]] int size() const override { return 1; }
+  std::vector<std::string> allgather(const std::string& info) override { return {info}; }
+};
+
+// HOROVOD_RENDEZVOUS, unless it is horovodrun's store and another launcher is nested inside that
+// job.
+std::string fixed_address(const Launch& launch) {
+  const std::string address = environment_variable("HOROVOD_RENDEZVOUS").value_or("");
+  return address.starts_with('@') && launch.by != By::horovodrun ? "" : address;
+}
+
+struct ReasonForMpi {
+  std::string text;
+  bool is_binding;  // Otherwise the ranks meet in another way if MPI cannot be had.
+};
+
+// Why the ranks are to meet through MPI, if they are.
+std::optional<ReasonForMpi> reason_for_mpi(const hvd_init_options& options,
+                                           const Settings& settings, const Launch& launch) {
+  const bool has_communicator = options.has_mpi_communicator != 0;
+  if (settings.controller == ControllerChoice::gloo) {
+    if (!has_communicator) return std::nullopt;
+    throw_invalid(
+        "init: comm is an MPI communicator, which needs the MPI controller, but ",
+        "HOROVOD_CONTROLLER is gloo; start the job with `horovodrun --mpi` or with mpirun");
+  }
+  if (settings.controller == ControllerChoice::mpi) return {{"HOROVOD_CONTROLLER is mpi", true}};
+  if (has_communicator) return {{"comm is an MPI communicator", true}};
+
+  const bool by_mpirun = launch.by == By::mpirun || launch.mpi.is_binding;
+  const bool wants_mpi = settings.cpu_operations == CpuOperations::mpi;
+  if (!fixed_address(launch).empty()) return std::nullopt;
+  if (by_mpirun) return {{"mpirun started the job", launch.size != 1}};
+  if (wants_mpi && (launch.by == By::scheduler || launch.by == By::nobody)) {
+    return {{"HOROVOD_CPU_OPERATIONS is mpi", false}};
+  }
+  if (launch.by != By::scheduler || launch.size == 1) return std::nullopt;
+  if (launch.has_pmi && !environment_variable("HOROVOD_RENDEZVOUS_DIR")) {
+    return {{concat(launch.launcher, " offers PMI"), false}};
+  }
+  if (!launch.one_host && !why_not_built("mpi") && why_not_built("gloo")) {
+    return {{"the job has several hosts, and this build has no Gloo", true}};
+  }
+  return std::nullopt;
+}
+
+// Null if MPI is optional, and either no library loads or the library cannot talk to the launcher.
+std::unique_ptr<MpiController> try_mpi(const hvd_init_options& options, const Settings& settings,
+                                       Launch launch, const ReasonForMpi& reason,
+                                       const InterruptCheck& interrupted, void (*leave)()) {
+  bool has_library = false;
+  try {
+    load_mpi(launch.mpi);
+    has_library = true;
+  } catch (const Error& error) {
+    if (launch.placement.rank == 0) log(LogLevel::info, error.what());
+  }
+  if (!has_library && !reason.is_binding) return nullptr;
+  if (!launch.mpi.is_binding) launch.mpi.family.clear();  // Any is better than none.
+  try {
+    return std::make_unique<MpiController>(options, settings, launch, interrupted, leave);
+  } catch (const LoneMpi& error) {
+    if (reason.is_binding || (!launch.one_host && why_not_built("gloo"))) throw;
+    if (launch.placement.rank == 0) log(LogLevel::warning, error.what(), "; going on without MPI");
+    return nullptr;
+  }
+}
+
+void check_address(const std::string& address) {
+  const auto parts = split(address, ':');
+  const double port = parts.size() > 1 ? parse_number(parts.back()).value_or(0) : 0;
+  if (address.starts_with('@') || (port >= 1 && port <= UINT16_MAX && !parts[0].empty())) return;
+  throw_invalid("HOROVOD_RENDEZVOUS is '", address, "'; it must be HOST:PORT, on rank 0's host");
+}
+
+Rendezvous find_rendezvous(const hvd_init_options& options, const Launch& launch) {
+  Rendezvous rendezvous{.address = fixed_address(launch),
+                        .key = environment_variable("HOROVOD_SECRET_KEY").value_or(""),
+                        .store = nullptr,
+                        .first_host = "",
+                        .job = launch.job,
+                        .one_host = launch.one_host};
+  const auto folder = environment_variable("HOROVOD_RENDEZVOUS_DIR");
+  if (!rendezvous.address.empty()) {
+    check_address(rendezvous.address);
+    rendezvous.job.clear();
+    if (!rendezvous.key.empty()) return rendezvous;
+    throw_invalid(launch.evidence,
+                  ", but HOROVOD_SECRET_KEY is not set, so the other ranks cannot ",
+                  "be trusted; set it to the same long random text on every rank");
+  }
+  if (folder) {
+    rendezvous.store = make_file_store(*folder);
+  } else if (launch.job.empty()) {
+    throw_invalid(launch.evidence,
+                  ", but HOROVOD_RENDEZVOUS is not set, so the other ranks cannot ", "be found; ",
+                  kHowToMeet);
+  } else if (launch.by == By::torchrun && options.torchrun_store != nullptr) {
+    rendezvous.job.clear();  // The store is this job's alone, and hosts may know it by other names.
+    rendezvous.store = make_torchrun_store(options.torchrun_store);
+  } else {
+    rendezvous.store = make_default_file_store(launch.one_host);
+    rendezvous.first_host = environment_variable("MASTER_ADDR").value_or("");
+  }
+  return rendezvous;
+}
+
+}  // namespace
+
+std::optional<int64_t> Reminder::due() {
+  constexpr int kSlowing = 6;  // After 5 s, 30 s and 3 minutes.
+  const Duration waited = Clock::now() - start_;
+  if (waited < next_) return std::nullopt;
+  next_ = kSlowing * waited;
+  return waited / std::chrono::seconds(1);
+}
+
+std::vector<int> choose_world(hvd_rank_list wanted, int rank, int size) {
+  if (wanted.ranks == nullptr || wanted.count <= 0) {
+    std::vector<int> world(static_cast<size_t>(size));
+    std::iota(world.begin(), world.end(), 0);
+    return world;
+  }
+  std::vector<int> world(wanted.ranks, wanted.ranks + wanted.count);
+  const std::set<int> members(world.begin(), world.end());
+  if (members.size() < world.size() || *members.begin() < 0 || *members.rbegin() >= size) {
+    throw_invalid("init: comm is ", describe_list(world), "; it must list ranks from 0 to ",
+                  size - 1, ", each at most once");
+  }
+  if (!members.contains(rank)) {
+    throw_invalid("init: comm is ", describe_list(world), ", which leaves out this rank, ", rank,
+                  "; give each rank a list that has it, if only [", rank, "]");
+  }
+  return world;
+}
+
+std::unique_ptr<Controller> make_controller(const hvd_init_options& options,
+                                            const Settings& settings, const Launch& launch,
+                                            InterruptCheck interrupted, void (*leave)()) {
+  if (Launch::membership() == 0) return std::make_unique<LoneController>();
+  const int rank = launch.placement.rank;
+  const auto announce = [&](const auto&... parts) {
+    if (rank == 0) log(LogLevel::info, "controller: ", parts...);
+  };
+  // For each other rank: its connection to rank 0 in init(), Gloo's, and two for control messages.
+  constexpr size_t kSocketsPerRank = 4;
+  if (launch.size > 1) make_room_for(kSocketsPerRank * static_cast<size_t>(launch.size));
+  if (const auto reason = reason_for_mpi(options, settings, launch)) {
+    if (auto controller = try_mpi(options, settings, launch, *reason, interrupted, leave)) {
+      make_room_for(kSocketsPerRank * static_cast<size_t>(controller->size()));
+      announce("MPI (", controller->library(), "), since ", reason->text);
+      return controller;
+    }
+  }
+  if (launch.size == 0) {
+    throw_invalid(
+        launch.evidence, ", and only MPI knows how many ranks there are; unset ",
+        "HOROVOD_CONTROLLER and HOROVOD_RENDEZVOUS, or set HOROVOD_SIZE and HOROVOD_RANK");
+  }
+  std::vector<int> world = choose_world(options.world, rank, launch.size);
+  if (launch.size == 1 && !Launch::membership()) return std::make_unique<LoneController>();
+
+  Rendezvous rendezvous = find_rendezvous(options, launch);
+  if (rendezvous.address.starts_with('@')) {
+    announce("horovodrun's store");
+    return std::make_unique<StoreController>(StoreTicket{rendezvous.address, rendezvous.key, rank},
+                                             std::move(world), settings.start_timeout,
+                                             std::move(interrupted));
+  }
+  announce("rank 0, found through ", rendezvous.describe(), ", since ", launch.evidence);
+  return std::make_unique<PeerController>(rendezvous, world, launch, settings,
+                                          std::move(interrupted));
+}
+
+}  // namespace hvd

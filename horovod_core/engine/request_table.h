@@ -1,0 +1,77 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <unordered_map>
+
+#include "engine/operation.h"
+#include "protocol/messages.h"
+#include "protocol/negotiator.h"
+
+namespace hvd {
+
+// This rank's pending operations and their names, its view of the process sets, and the records
+// that it has yet to send. Used only under the engine's mutex.
+class RequestTable {
+ public:
+  // If it `carries_values`, a tiny allreduce's announcement has the data too.
+  RequestTable(int rank, const std::vector<Members>& process_sets, bool carries_values = false);
+
+  // Each enters `operation` and queues its announcement, or throws and changes nothing.
+  void submit(const hvd_request& request, const std::shared_ptr<Operation>& operation);
+  void submit_set_change(Collective collective, std::span<const int> argument, uint16_t flags,
+                         const std::shared_ptr<Operation>& operation);
+
+  [[nodiscard]] const Members& members_of(int process_set) const;
+
+  void declare_blocked(Operation& operation, bool blocked);
+  void declare_leaving(std::string_view reason) { write_leave(outbox_, reason); }
+
+  [[nodiscard]] bool has_outbox() const { return !outbox_.empty(); }
+  void take_outbox(std::string& message);
+
+  // The pending operation that a decision answers.
+  [[nodiscard]] Operation& find(std::string_view key) const;
+
+  // Takes note of a decision that has been carried out. `operation` is this rank's, if it has one.
+  void settle(Decision& decision, Operation* operation);
+  void fail_all(const Outcome& cause);
+
+  // Frees the names of the operations that are done.
+  void free_names();
+
+  [[nodiscard]] size_t pending_count() const { return operations_.size() - done_.size(); }
+
+  template <typename Visit>
+  void for_each_pending(const Visit& visit) const {
+    for (const auto& [key, operation] : operations_) {
+      if (!operation->is_done()) visit(*operation);
+    }
+  }
+
+ private:
+  struct ProcessSet {
+    Members members;
+    uint64_t next_unnamed = 0;
+    uint64_t next_barrier = 0;
+  };
+
+  using Operations = std::unordered_map<
+      std::string_view, std::shared_ptr<Operation>, std::hash<std::string_view>, std::equal_to<>,
+      Recycler<std::pair<const std::string_view, std::shared_ptr<Operation>>>>;  // By their keys.
+
+  ProcessSet& own_process_set(int id);
+  void enter(const std::shared_ptr<Operation>& operation);
+
+  int rank_;
+  bool carries_values_;
+  std::map<int, ProcessSet> process_sets_;
+  uint64_t next_set_change_ = 0;
+  bool has_joined_ = false;
+  Operations operations_;
+  std::vector<const Operation*> done_;  // Those whose names are still in use.
+  std::string outbox_;
+  Announcement announcement_;  // Kept for its capacity.
+};
+
+}  // namespace hvd

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "host/host.h"
+
+namespace hvd {
+
+// A log in shared memory to which every rank appends, and which every rank reads, so that all see
+// the same messages in the same order. Appending never blocks: what finds no room waits here.
+//
+// Ranks are local ranks here. Only the driving thread may send, flush and receive. Any thread may
+// do the rest.
+class Channel {
+ public:
+  struct Message {
+    int sender;
+    std::string_view bytes;  // Valid until the next receive().
+  };
+
+  static constexpr size_t kDefaultCapacity = size_t{256} << 10;
+
+  explicit Channel(Host& host, size_t capacity = kDefaultCapacity);
+
+  void send(std::string_view message);
+
+  // Appends what is waiting for room. If some still is, wakes the ranks that are behind.
+  void flush();
+  [[nodiscard]] bool is_backed_up() const { return backed_up_.load(std::memory_order_relaxed); }
+
+  [[nodiscard]] bool has_message() const;
+  std::optional<Message> receive();
+
+  // Whether this rank has yet to read something that it has appended.
+  [[nodiscard]] bool awaits_echo() const { return cursor() < appended_until_; }
+
+  // Stops reading the log, so that writers no longer wait for this rank.
+  void leave();
+
+  // A rank has two events. Its engine thread sleeps on one, and a caller that is driving on the
+  // other. While there is such a caller, the engine thread is not woken.
+  FutexEvent& engine_event() { return slots_[rank_].engine; }
+  FutexEvent& caller_event() { return slots_[rank_].caller; }
+  void set_caller_present(bool present);
+  void wake(int rank) { wake(rank, UINT64_MAX); }
+  // For the driving thread: wakes `rank` unless it has read as far as this rank has.
+  void wake_if_behind(int rank) { wake(rank, cursor()); }
+
+ private:
+  struct alignas(kCacheLine) Header {
+    std::atomic<uint64_t> reserved_until;
+    std::atomic<uint64_t> salt;
+  };
+  struct ReaderSlot {
+    alignas(kCacheLine) std::atomic<uint64_t> cursor;
+    alignas(kCacheLine) std::atomic<bool> caller_present;
+    FutexEvent caller;
+    FutexEvent engine;
+  };
+  // Starts each record. A long message is several records.
+  struct Record {
+    std::atomic<uint64_t> stamp;  // Its position, salted, once it is whole.
+    uint32_t size;
+    uint16_t sender;
+    uint16_t continues;
+  };
+
+  // Relaxed: only the driving thread changes it, and other threads take it as a hint.
+  [[nodiscard]] uint64_t cursor() const {
+    return slots_[rank_].cursor.load(std::memory_order_relaxed);
+  }
+  [[nodiscard]] Record& record_at(uint64_t position) const;
+  void wake(int rank, uint64_t read_until);
+  size_t append(std::string_view message);
+  std::optional<uint64_t> reserve(size_t bytes);
+
+  int rank_;
+  int size_;
+  size_t capacity_;
+  size_t largest_payload_;
+  SharedMapping mapping_;
+  Header* header_;
+  ReaderSlot* slots_;
+  std::byte* ring_;
+  uint64_t salt_ = 0;
+  uint64_t free_until_ = 0;
+  uint64_t appended_until_ = 0;
+  std::deque<std::string> backlog_;
+  std::atomic<bool> backed_up_{false};
+  std::vector<std::string> partial_;  // By sender.
+  std::string received_;
+};
+
+}  // namespace hvd

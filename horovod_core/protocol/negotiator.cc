@@ -1,0 +1,390 @@
+#include "protocol/negotiator.h"
+
+#include <algorithm>
+
+#include "protocol/mismatch.h"
+
+namespace hvd {
+namespace {
+
+bool is_member(const Members& members, int rank) {
+  return std::binary_search(members.begin(), members.end(), rank);
+}
+
+bool goes_on_without_joined(const OpParams& params) {
+  return params.collective == Collective::allreduce ||
+         (params.collective == Collective::allgather && (params.flags & HVD_WITHOUT_JOINED) != 0);
+}
+
+bool adds_private_set(const OpParams& params) {
+  return params.collective == Collective::add_process_set && (params.flags & kPrivate) != 0;
+}
+
+bool is_process_set(std::span<const int64_t> ranks, int world_size) {
+  return ranks.front() >= 0 && ranks.back() < world_size &&
+         std::ranges::adjacent_find(ranks, std::greater_equal()) == ranks.end();
+}
+
+void check_sizes(const Announcement& announcement, const Members& members, int world_size) {
+  constexpr int64_t kMostRows = int64_t{1} << 48;  // Of a tensor in memory; their sums must fit.
+  const auto is_count = [](int64_t rows) { return rows >= 0 && rows <= kMostRows; };
+  const size_t tensors = announcement.signature.checked_count();
+  const OpParams& params = announcement.signature.params;
+  const bool needs_one =
+      params.collective == Collective::alltoall || changes_process_sets(params.collective);
+  if (announcement.rows.size() != row_columns(announcement.signature) ||
+      (needs_one && tensors != 1) ||
+      (params.collective == Collective::broadcast && !is_member(members, params.root)) ||
+      !std::ranges::all_of(announcement.rows, is_count) ||
+      (params.collective == Collective::add_process_set &&
+       !is_process_set(announcement.signature.tensors()[0].shape, world_size))) {
+    throw_malformed("an announcement does not fit its collective");
+  }
+}
+
+}  // namespace
+
+Negotiator::Negotiator(const std::vector<Members>& process_sets, const Topology* topology)
+    : topology_(topology),
+      next_process_set_(static_cast<int>(process_sets.size())),
+      record_(static_cast<int>(process_sets.at(0).size())) {
+  for (const Members& members : process_sets) {
+    process_sets_.emplace(static_cast<int>(process_sets_.size()), members);
+  }
+}
+
+void Negotiator::apply(int sender, std::string_view message, std::vector<Decision>& decisions) {
+  decisions_ = &decisions;
+  bool anyone_blocked = false;
+  for (record_.start(sender, message); record_.next();) {
+    const RecordType type = record_.type();
+    if (type == RecordType::announce) {
+      announce();
+    } else if (type == RecordType::leave) {
+      for (const int rank : record_.senders()) {
+        if (!left_.contains(rank)) leavers_.push_back({rank, std::string(record_.reason())});
+        left_.insert(rank);
+      }
+      decide_all_possible();
+    } else {
+      anyone_blocked |= type == RecordType::blocked;
+      for (const int rank : record_.senders()) {
+        set_blocked(rank, record_.key(), type == RecordType::blocked);
+      }
+    }
+  }
+  if (anyone_blocked) end_deadlock();
+}
+
+void Negotiator::announce() {
+  const std::string_view key = record_.key();
+  const Announcement& incoming = record_.announcement();
+  auto found = entries_.find(key);
+  if (found == entries_.end()) {
+    found = entries_.try_emplace(Key(key)).first;
+    Entry& entry = found->second;
+    entry.order = next_order_++;
+    const auto set = process_sets_.find(process_set_of(key));
+    if (set != process_sets_.end()) entry.members = &set->second;
+    entry.signature = incoming.signature;
+    entry.layout = incoming.layout;
+    if (adds_private_set(incoming.signature.params) && entry.members != nullptr) {
+      check_sizes(incoming, *entry.members, record_.world_size());
+      const auto ranks = incoming.signature.tensors()[0].shape;
+      entry.founders.assign(ranks.begin(), ranks.end());
+      entry.members = &entry.founders;
+    }
+  }
+  record(found->second);
+  if (incoming.signature.params.collective != Collective::join) return decide_if_possible(*found);
+  for (const int sender : record_.senders()) joined_.insert(sender);
+  decide_all_possible();
+}
+
+void Negotiator::record(Entry& entry) {
+  const Announcement& incoming = record_.announcement();
+  const std::span<const int> senders = record_.senders();
+  for (const int sender : senders) {
+    if (entry.senders.contains(sender)) throw_malformed("an operation was announced twice");
+    entry.senders.insert(sender);
+  }
+  entry.last_sender = senders.back();
+  if (entry.members == nullptr) {  // The set has just been removed.
+    std::ignore = incoming.signature.checked_count();
+    return;
+  }
+
+  const Members& members = *entry.members;
+  check_sizes(incoming, members, record_.world_size());
+  const bool agrees = incoming.signature == entry.signature;
+  if (!agrees) {
+    entry.dissenters.emplace_back(std::vector(senders.begin(), senders.end()), incoming.signature);
+  }
+  entry.same_layout &= incoming.layout == entry.layout;
+  const size_t columns = agrees ? incoming.rows.size() : 0;
+  if (columns > 0) entry.rows.resize(members.size() * columns);
+  auto member = members.begin();
+  for (const int sender : senders) {
+    // Both ascend, and the next sender is mostly the next member.
+    if (member != members.end() && *member != sender) {
+      member = std::lower_bound(member, members.end(), sender);
+    }
+    if (member == members.end() || *member != sender) throw_malformed("the sender is not a member");
+    const auto position = static_cast<size_t>(member++ - members.begin());
+    std::copy_n(incoming.rows.data(), columns, entry.rows.data() + position * columns);
+    record_values(entry, position);
+  }
+}
+
+void Negotiator::record_values(Entry& entry, size_t position) {
+  const std::string_view values = record_.announcement().values;
+  const size_t total = values.size() * entry.members->size();
+  if (total > kMostCarriedBytes) throw_malformed("an announcement carries too much");
+  if (entry.senders.size() == 1) entry.values.resize(total);
+  if (total == 0 || entry.values.size() != total) return entry.values.clear();
+  std::memcpy(&entry.values[position * values.size()], values.data(), values.size());
+}
+
+void Negotiator::set_blocked(int sender, std::string_view key, bool blocked) {
+  // The operation may have been decided while this record was on its way.
+  const auto found = entries_.find(key);
+  if (found == entries_.end() || !found->second.senders.contains(sender)) return;
+  RankSet& ranks = found->second.blocked;
+  blocked ? ranks.insert(sender) : ranks.erase(sender);
+  if (ranks.empty()) {
+    awaited_.erase(found->first);
+  } else {
+    awaited_.emplace(found->first, &*found);
+  }
+}
+
+std::vector<int> Negotiator::missing(const Entry& entry) const {
+  std::vector<int> ranks;
+  for (const int rank : *entry.members) {
+    if (!entry.senders.contains(rank) && !joined_.contains(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+std::vector<int> Negotiator::missing(std::string_view key) const {
+  const auto found = entries_.find(key);
+  return found == entries_.end() ? std::vector<int>() : missing(found->second);
+}
+
+void Negotiator::decide_if_possible(Pending& pending) {
+  const Entry& entry = pending.second;
+  if (entry.members == nullptr) {
+    return fail(pending, Status::mismatch,
+                "its process set has been removed; wait for a set's operations before removing it");
+  }
+  // The first to leave is the cause: the others may have left because of it.
+  for (const Leaver& leaver : leavers_) {
+    if (is_member(*entry.members, leaver.rank)) {
+      return fail(pending, Status::peer_lost, describe_leaving(leaver).message, leaver.rank);
+    }
+  }
+  if (entry.senders.size() == entry.members->size() ||
+      (entry.senders.size() + joined_.size() >= entry.members->size() && missing(entry).empty())) {
+    decide_complete(pending);
+  }
+}
+
+void Negotiator::decide_all_possible() {
+  // The oldest first, but a join last: until it ends, the ranks in it count as joined.
+  std::vector<std::tuple<bool, uint64_t, Key>> order;
+  for (const auto& [key, entry] : entries_) {
+    order.emplace_back(entry.signature.params.collective == Collective::join, entry.order, key);
+  }
+  std::sort(order.begin(), order.end());
+  for (const auto& item : order) {
+    const auto found = entries_.find(std::get<Key>(item));
+    if (found != entries_.end()) decide_if_possible(*found);
+  }
+}
+
+// Every member has either announced the operation or joined.
+void Negotiator::decide_complete(Pending& pending) {
+  const Entry& entry = pending.second;
+  if (!entry.dissenters.empty()) {
+    std::vector<SentSignature> sent;
+    for (const int rank : entry.senders.to_vector()) sent.push_back({rank, &entry.signature});
+    for (const auto& [ranks, signature] : entry.dissenters) {
+      for (const int rank : ranks) {
+        std::ranges::lower_bound(sent, rank, {}, &SentSignature::rank)->signature = &signature;
+      }
+    }
+    const int odd = odd_one_out(sent);
+    const std::string where =
+        topology_ == nullptr
+            ? ""
+            : concat(" (rank ", odd, " is on ", topology_->name_of(topology_->host_of(odd)), ")");
+    return fail(pending, Status::mismatch, explain_mismatch(sent) + where, odd);
+  }
+
+  RankSet absent;
+  if (entry.senders.size() < entry.members->size()) {
+    for (const int rank : *entry.members) {
+      if (!entry.senders.contains(rank)) absent.insert(rank);
+    }
+    if (!goes_on_without_joined(entry.signature.params)) {
+      return fail(pending, Status::mismatch,
+                  concat(describe_ranks(absent.to_vector()), " called join(), and until every ",
+                         "rank has, only allreduce can go on; move this call after join()"));
+    }
+  }
+  const Collective collective = entry.signature.params.collective;
+  if (collective == Collective::add_process_set) return add_process_set(pending);
+  if (collective == Collective::remove_process_set) return remove_process_set(pending);
+  close(pending).joined = std::move(absent);
+}
+
+void Negotiator::add_process_set(Pending& pending) {
+  const auto ranks = pending.second.signature.tensors()[0].shape;
+  Members members(ranks.begin(), ranks.end());
+  if (adds_private_set(pending.second.signature.params)) private_sets_.insert(next_process_set_);
+  for (const auto& [id, other] : process_sets_) {
+    if (other != members || private_sets_.contains(id) ||
+        private_sets_.contains(next_process_set_)) {
+      continue;
+    }
+    return fail(pending, Status::invalid_argument,
+                concat("process set ", id, " already has exactly ", describe_ranks(members)));
+  }
+  process_sets_.emplace(next_process_set_, std::move(members));
+  close(pending).value = next_process_set_++;
+}
+
+void Negotiator::remove_process_set(Pending& pending) {
+  const auto id = static_cast<int>(pending.second.signature.tensors()[0].shape[0]);
+  const auto set = process_sets_.find(id);
+  if (set == process_sets_.end() || id == HVD_GLOBAL_PROCESS_SET || private_sets_.contains(id)) {
+    return fail(pending, Status::invalid_argument, concat("there is no process set ", id));
+  }
+  close(pending).value = id;
+  std::map<uint64_t, Pending*> stranded;
+  for (Pending& other : entries_) {
+    if (other.second.members == &set->second) stranded.emplace(other.second.order, &other);
+  }
+  for (const auto& [order, other] : stranded) {
+    other->second.members = nullptr;
+    decide_if_possible(*other);
+  }
+  process_sets_.erase(set);
+}
+
+Decision& Negotiator::close(Pending& pending) {
+  if (!pending.second.blocked.empty()) awaited_.erase(pending.first);
+  auto node = entries_.extract(pending.first);
+  Entry& entry = node.mapped();
+  if (entry.signature.params.collective == Collective::join) joined_ = {};
+  Decision& decision = decisions_->emplace_back();
+  decision.number = ++decision_count_;
+  decision.key = std::move(node.key());
+  decision.signature = std::move(entry.signature);
+  decision.senders = std::move(entry.senders);
+  decision.rows = std::move(entry.rows);
+  if (!decision.rows.empty()) decision.columns = row_columns(decision.signature);
+  if (entry.members != nullptr && decision.senders.size() == entry.members->size()) {
+    decision.values = std::move(entry.values);
+  }
+  decision.same_layout = entry.same_layout;
+  decision.value = entry.last_sender;
+  return decision;
+}
+
+void Negotiator::fail(Pending& pending, Status status, const std::string& reason, int culprit) {
+  Decision& decision = close(pending);
+  decision.outcome = {
+      status, concat(describe(decision.signature.params.collective, decision.key), ": ", reason),
+      culprit};
+}
+
+// The awaited operations that lack a rank which is itself waiting for one of them, by key.
+std::vector<const Negotiator::Pending*> Negotiator::deadlocked() const {
+  std::vector<const Pending*> stuck;
+  stuck.reserve(awaited_.size());
+  for (const auto& [key, pending] : awaited_) stuck.push_back(pending);
+  for (size_t dropped = 1; dropped > 0 && !stuck.empty();) {
+    RankSet blocked;
+    for (const Pending* pending : stuck) blocked.insert(pending->second.blocked);
+    dropped = std::erase_if(stuck, [&](const Pending* pending) {
+      const Entry& entry = pending->second;
+      return std::none_of(entry.members->begin(), entry.members->end(), [&](int rank) {
+        return blocked.contains(rank) && !entry.senders.contains(rank) && !joined_.contains(rank);
+      });
+    });
+  }
+  return stuck;
+}
+
+// Withdraws one operation at a time, since the ranks that it frees may free the rest.
+void Negotiator::end_deadlock() {
+  while (awaited_.size() >= 2) {
+    const auto stuck = deadlocked();
+    const auto yielding = std::find_if(stuck.begin(), stuck.end(), [](const Pending* pending) {
+      return (pending->second.signature.params.flags & HVD_YIELDING) != 0;
+    });
+    if (yielding == stuck.end()) return;
+    fail(*awaited_.at((*yielding)->first), Status::withdrawn,
+         concat(describe_ranks(missing((*yielding)->second)), " did not take part"));
+  }
+}
+
+int Negotiator::who_holds_up(std::string_view key) const {
+  std::vector<int> suspects = missing(key);
+  RankSet seen;
+  for (size_t i = 0; i < suspects.size(); ++i) {
+    const int rank = suspects[i];
+    if (seen.contains(rank)) continue;
+    seen.insert(rank);
+    bool is_blocked = false;
+    for (const auto& [other, pending] : awaited_) {
+      const Entry& entry = pending->second;
+      if (!entry.blocked.contains(rank)) continue;
+      is_blocked = true;
+      // Only the first blocked rank of each operation is followed, so that the work is not
+      // quadratic.
+      seen.insert(entry.blocked);
+      std::ranges::copy(missing(entry), std::back_inserter(suspects));
+    }
+    if (!is_blocked) return rank;
+  }
+  return kNobody;
+}
+
+std::string Negotiator::describe_deadlock(int rank) const {
+  constexpr size_t kMostNamed = 8;
+  std::vector<std::string> parts;
+  RankSet named;
+  bool involved = rank == kNobody;
+  const auto stuck = deadlocked();
+  for (const Pending* pending : stuck) {
+    const auto& [key, entry] = *pending;
+    involved = involved || entry.blocked.contains(rank);
+    // A graph is blocked on many at once, and one of them is enough to go by.
+    const size_t named_before = named.size();
+    named.insert(entry.blocked);
+    if (named.size() == named_before || parts.size() == kMostNamed) continue;
+    parts.push_back(concat(describe_with_hosts(entry.blocked.to_vector()), " in ",
+                           describe(entry.signature.params.collective, key), ", which lacks ",
+                           describe_ranks(missing(entry))));
+  }
+  if (stuck.size() > parts.size()) parts.push_back(concat(stuck.size() - parts.size(), " more"));
+  return involved ? join(parts, "; ") : "";
+}
+
+std::string Negotiator::describe_with_hosts(std::span<const int> ranks) const {
+  return topology_ == nullptr ? describe_ranks(ranks) : topology_->describe(ranks);
+}
+
+Outcome Negotiator::describe_leaving(const Leaver& leaver) const {
+  constexpr std::string_view kUsualReasons =
+      " has shut down: its script has ended or called shutdown(); if ranks have unequal amounts of "
+      "work, call join() on each when it has finished";
+  return {Status::peer_lost,
+          concat(describe_with_hosts({&leaver.rank, 1}),
+                 leaver.reason.empty() ? kUsualReasons : " has failed: ", leaver.reason),
+          leaver.rank};
+}
+
+}  // namespace hvd

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "protocol/decision.h"
+#include "protocol/messages.h"
+#include "protocol/topology.h"
+
+namespace hvd {
+
+using Members = std::vector<int>;  // Ranks of the world, ascending.
+
+// Decides which operations are ready, and which have failed.
+//
+// It is plain logic: the decisions depend on nothing but the messages and their order. Every rank
+// feeds one the same messages, so all reach the same decisions, and none need be sent. One thread
+// uses it at a time.
+class Negotiator {
+ public:
+  // process_sets[0] is the world, and the others get the following ids. With a `topology`, messages
+  // also name hosts.
+  explicit Negotiator(const std::vector<Members>& process_sets, const Topology* topology = nullptr);
+
+  // Appends what the message decides. Throws only if it is malformed.
+  void apply(int sender, std::string_view message, std::vector<Decision>& decisions);
+
+  [[nodiscard]] bool has_left(int rank) const { return left_.contains(rank); }
+  [[nodiscard]] Outcome first_leaving() const { return describe_leaving(leavers_.at(0)); }
+  [[nodiscard]] bool has_any_left() const { return !left_.empty(); }
+  [[nodiscard]] const std::map<int, Members>& process_sets() const { return process_sets_; }
+  [[nodiscard]] int world_size() const { return static_cast<int>(process_sets_.at(0).size()); }
+
+  // The ranks that a pending operation still waits for.
+  [[nodiscard]] std::vector<int> missing(std::string_view key) const;
+
+  // A running rank that the operation waits for, directly or through a chain of blocked ranks.
+  // kNobody in a deadlock.
+  [[nodiscard]] int who_holds_up(std::string_view key) const;
+
+  // Describes the deadlock that `rank` is in, or any deadlock for kNobody. Empty if there is none.
+  [[nodiscard]] std::string describe_deadlock(int rank) const;
+
+ private:
+  struct Entry {
+    uint64_t order = 0;
+    const Members* members = nullptr;
+    Members founders;  // Of a private process set that is being added. They are then the members.
+    Signature signature;  // The first sender's.
+    uint64_t layout = 0;
+    bool same_layout = true;
+    int last_sender = 0;
+    RankSet senders;
+    RankSet blocked;
+    RecycledVector<std::byte> values;  // By position, while all senders have given theirs.
+    std::vector<int64_t> rows;
+    std::vector<std::pair<std::vector<int>, Signature>> dissenters;  // By record.
+  };
+  using Entries = std::unordered_map<Key, Entry, KeyHash, std::equal_to<>,
+                                     Recycler<std::pair<const Key, Entry>>>;
+  using Pending = Entries::value_type;
+
+  struct Leaver {
+    int rank;
+    std::string reason;
+  };
+
+  void announce();
+  void record(Entry& entry);
+  void record_values(Entry& entry, size_t position);
+  void set_blocked(int sender, std::string_view key, bool blocked);
+
+  void decide_if_possible(Pending& pending);
+  void decide_all_possible();
+  void decide_complete(Pending& pending);
+  void add_process_set(Pending& pending);
+  void remove_process_set(Pending& pending);
+  Decision& close(Pending& pending);
+  void fail(Pending& pending, Status status, const std::string& reason, int culprit = kNobody);
+
+  [[nodiscard]] std::vector<int> missing(const Entry& entry) const;
+  [[nodiscard]] std::vector<const Pending*> deadlocked() const;
+  void end_deadlock();
+  [[nodiscard]] std::string describe_with_hosts(std::span<const int> ranks) const;
+  [[nodiscard]] Outcome describe_leaving(const Leaver& leaver) const;
+
+  const Topology* topology_;
+  std::map<int, Members> process_sets_;
+  std::set<int> private_sets_;
+  int next_process_set_;
+  Entries entries_;
+  std::map<Key, Pending*, std::less<>> awaited_;  // The entries on which some rank is blocked.
+  uint64_t next_order_ = 0;
+  uint64_t decision_count_ = 0;
+  RankSet joined_;
+  RankSet left_;
+  std::vector<Leaver> leavers_;  // The same ranks, in order of leaving.
+
+  // Valid during apply().
+  RecordReader record_;
+  std::vector<Decision>* decisions_ = nullptr;
+};
+
+}  // namespace hvd

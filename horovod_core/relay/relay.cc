@@ -1,0 +1,355 @@
+#include "relay/relay.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/signals.h"
+
+namespace hvd {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How often held records age and the neighbours are checked.
+constexpr Duration kTick = kPollInterval / 2;
+
+// Several heartbeats fit into the shortest timeout.
+constexpr Duration kHeartbeatInterval = kShortestSilence / 5;
+
+// Relays start at about the same time, which on a busy machine may be seconds apart.
+constexpr Duration kTimeToStart = 5s;
+
+// Readers free space in the channel without signalling, so a full channel is retried this often.
+constexpr Duration kRetry = 1ms;
+
+// How long a closing relay waits for its last messages to be read: one round trip, unless a peer is
+// frozen.
+constexpr Duration kFarewell = 5s;
+
+// The relays that go on after their ranks have shut down. A forked child has none of its parent's.
+std::atomic<int> lingering{0};
+std::atomic<pid_t> lingering_in{0};
+std::atomic<bool> must_hurry{false};
+
+}  // namespace
+
+Relay::Relay(std::shared_ptr<Host> host, Links links, const std::vector<Members>& process_sets)
+    : shared_host_(std::move(host)),
+      host_(*shared_host_),
+      topology_(host_.topology()),
+      is_root_(topology_.rank() == 0),
+      dependants_(is_root_ ? process_sets[0] : topology_.neighbours()),
+      events_(epoll_create1(EPOLL_CLOEXEC)),
+      links_(std::move(links)),
+      channel_(host_),
+      agreed_(process_sets),
+      host_merger_(agreed_, topology_.neighbours(), true),
+      nudge_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  if (!events_ || !nudge_) throw_errno("init: cannot wait for the other hosts");
+  if (is_root_) job_merger_.emplace(agreed_, process_sets[0], false);
+  watch(EPOLL_CTL_ADD, nudge_.get(), kNobody, EPOLLIN);
+  for (const auto& [peer, socket] : links_)
+    watch(EPOLL_CTL_ADD, socket.descriptor(), peer, EPOLLIN);
+  for (const int peer : remote_peers()) heard_at_[peer] = host_.running_time() + kTimeToStart;
+  const SignalsBlocked blocked;
+  thread_ = std::thread([this] { run_thread(); });
+}
+
+Relay::~Relay() {
+  {
+    const Lock lock(mutex_);
+    ending_ = true;
+  }
+  eventfd_write(nudge_.get(), 1);
+  thread_.join();
+}
+
+void Relay::watch(int operation, int descriptor, int peer, uint32_t events) const {
+  epoll_event event{events, {.fd = peer}};
+  if (epoll_ctl(events_.get(), operation, descriptor, &event) != 0) throw_errno("epoll_ctl");
+}
+
+bool Relay::is_neighbour(int rank) const { return topology_.host_of(rank) == topology_.own_host(); }
+
+bool Relay::is_lateral(int rank) const { return !is_root_ && rank != 0 && !is_neighbour(rank); }
+
+std::vector<int> Relay::remote_peers() const {
+  std::vector<int> peers;
+  for (const auto& [peer, socket] : links_) {
+    if (!is_neighbour(peer) && !is_lateral(peer)) peers.push_back(peer);
+  }
+  return peers;
+}
+
+// ---- Moving messages, under the mutex ----
+
+// Runs `step`, and then does all that follows from it.
+template <typename Step>
+void Relay::advance(const Step& step) {
+  try {
+    step();
+    pass_on();
+  } catch (const std::exception& error) {
+    host_.fail_here(error);
+  }
+  if (host_.has_failed() && !std::exchange(told_of_failure_, true)) {
+    const Frame frame = {std::string(kFailure), write_failure(host_.failure())};
+    for (const int peer : remote_peers()) post(peer, frame);
+    for (int local_rank = 0; local_rank < host_.local_size(); ++local_rank)
+      channel_.wake(local_rank);
+  }
+}
+
+void Relay::read_links() {
+  std::array<epoll_event, 64> events;
+  const int count = epoll_wait(events_.get(), events.data(), events.size(), 0);
+  for (const epoll_event& event :
+       std::span(events).first(static_cast<size_t>(std::max(count, 0)))) {
+    const int peer = event.data.fd;
+    if ((event.events & EPOLLOUT) != 0) flush(peer);
+    const auto heard = heard_at_.find(peer);
+    if (heard != heard_at_.end() && (event.events & EPOLLIN) != 0) {
+      heard->second = host_.running_time();
+    }
+    // Handling a frame may drop any link.
+    for (auto link = links_.find(peer); link != links_.end(); link = links_.find(peer)) {
+      std::optional<Frame> frame;
+      try {
+        frame = link->second.try_receive();
+      } catch (const Error& error) {
+        drop(peer, error);
+      }
+      if (!frame) break;
+      handle(peer, *frame);
+    }
+  }
+}
+
+void Relay::handle(int peer, const Frame& frame) {
+  if (frame.at(0) == kHeartbeat) return;
+  if (frame.at(0) == kFailure) {
+    host_.fail(read_failure(frame.at(1), topology_.size()));
+  } else if (frame.at(0) != kRecords) {
+    throw_malformed("a frame's type");
+  } else if (is_neighbour(peer)) {
+    host_merger_.add(peer, frame.at(1));
+  } else if (is_root_) {
+    job_merger_->add(kNobody, frame.at(1));
+  } else {
+    deliver(frame.at(1));
+  }
+}
+
+// A delivery may free more of what the mergers hold.
+void Relay::pass_on() {
+  while (true) {
+    std::string message = host_merger_.take();
+    if (is_root_) {
+      job_merger_->add(kNobody, message);
+      message = job_merger_->take();
+    }
+    if (message.empty()) break;
+    is_root_ ? deliver(message) : post(0, {std::string(kRecords), std::move(message)});
+  }
+  channel_.flush();
+  if (to_wake_.empty()) return;
+  for (const int local_rank : to_wake_.to_vector()) channel_.wake(local_rank);
+  if (!channel_.is_backed_up()) to_wake_ = {};
+}
+
+void Relay::beat() {
+  host_.beat();  // This rank's monitor may have ended with its engine.
+  const Duration now = host_.running_time();
+  if (host_.has_failed() || now < next_heartbeat_) return;
+  next_heartbeat_ = now + kHeartbeatInterval - kTick / 2;
+  const Host::Tolerance limit = host_.tolerance();
+  for (const auto& [peer, heard_at] : heard_at_) {
+    if (!backed_up_.contains(peer)) post(peer, {std::string(kHeartbeat)});
+    if (now - heard_at < limit.time || !is_needed(peer)) continue;
+    host_.fail({Status::timed_out,
+                concat(topology_.describe(peer),
+                       " is frozen or cut off: ", topology_.describe(topology_.rank()),
+                       " has had no heartbeat from it for ", limit.describe()),
+                peer});
+  }
+}
+
+// Whether a rank that is still in the job depends on the link to a peer on another host.
+bool Relay::is_needed(int peer) const {
+  const auto has_left = [this](int rank) { return agreed_.has_left(rank); };
+  const size_t host = topology_.host_of(peer == 0 ? topology_.rank() : peer);
+  return !std::ranges::all_of(topology_.ranks_on(host), has_left);
+}
+
+void Relay::deliver(std::string_view message) {
+  if (is_root_) {
+    const Frame frame = {std::string(kRecords), std::string(message)};
+    for (const int peer : remote_peers()) post(peer, frame);
+  }
+  const bool was_backed_up = channel_.is_backed_up();
+  channel_.send(message);
+  if (channel_.is_backed_up() && !was_backed_up) eventfd_write(nudge_.get(), 1);
+
+  decisions_.clear();
+  agreed_.apply(kNobody, message, decisions_);
+  host_merger_.settle(decisions_);
+  if (is_root_) job_merger_->settle(decisions_);
+  for (int local_rank = 0; local_rank < host_.local_size(); ++local_rank) {
+    const int rank = topology_.neighbours()[static_cast<size_t>(local_rank)];
+    const auto involves = [rank](const Decision& decision) { return decision.involves(rank); };
+    if (agreed_.has_left(rank) || std::ranges::any_of(decisions_, involves))
+      to_wake_.insert(local_rank);
+  }
+}
+
+void Relay::post(int peer, const Frame& frame) {
+  const auto link = links_.find(peer);
+  if (link == links_.end()) return;
+  link->second.post(frame);
+  flush(peer);
+}
+
+void Relay::flush(int peer) {
+  const auto link = links_.find(peer);
+  if (link == links_.end()) return;
+  bool done = true;
+  try {
+    done = link->second.flush();
+  } catch (const Error&) {
+    // Let the reader report the closed connection, after the last messages that came over it.
+    done = true;
+  }
+  if (done != backed_up_.contains(peer)) return;
+  done ? backed_up_.erase(peer) : backed_up_.insert(peer);
+  watch(EPOLL_CTL_MOD, link->second.descriptor(), peer, done ? EPOLLIN : EPOLLIN | EPOLLOUT);
+}
+
+void Relay::drop(int peer, const Error& cause) {
+  watch(EPOLL_CTL_DEL, links_.at(peer).descriptor(), peer, 0);
+  links_.erase(peer);
+  heard_at_.erase(peer);
+  backed_up_.erase(peer);
+  if (is_neighbour(peer)) return host_.check_liveness();  // Its lock tells whether it has died.
+  // If another leader has closed its end, rank 0 reports why. Only a broken path is reported from
+  // here.
+  if (is_lateral(peer) && cause.status() == Status::peer_lost) return;
+  if (!is_needed(peer)) return;
+  host_.fail({Status::peer_lost,
+              concat(topology_.describe(peer), " has died or cannot be reached: ", cause.what(),
+                     " at ", topology_.describe(topology_.rank())),
+              peer, true});
+}
+
+// ---- The threads that do it ----
+
+void Relay::run_thread() {
+  pthread_setname_np(pthread_self(), "horovod-relay");
+  auto next_tick = Clock::now() + kTick;
+  Lock lock(mutex_);
+  while (!ending_) {
+    const Duration timeout = channel_.is_backed_up() ? kRetry : next_tick - Clock::now();
+    lock.unlock();
+    epoll_event event{};
+    epoll_wait(events_.get(), &event, 1, static_cast<int>(std::max<int64_t>(timeout / 1ms + 1, 0)));
+    eventfd_t ignored = 0;
+    if (event.data.fd == kNobody) eventfd_read(nudge_.get(), &ignored);
+    lock.lock();
+    advance([&] {
+      read_links();
+      if (Clock::now() < next_tick) return;
+      next_tick = Clock::now() + kTick;
+      beat();
+      host_merger_.age();
+      if (is_root_) job_merger_->age();
+    });
+    advanced_.notify_all();
+  }
+}
+
+void Relay::send(std::string_view message) {
+  const Lock lock(mutex_);
+  advance([&] { host_merger_.add(topology_.rank(), message); });
+}
+
+void Relay::try_progress() {
+  const Lock lock(mutex_, std::try_to_lock);
+  if (lock) advance([this] { read_links(); });
+}
+
+// This rank keeps its lock on the host until finish(), since its death would still matter.
+void Relay::close() {
+  const Lock lock(mutex_);
+  advance([] {});
+}
+
+bool Relay::others_can_go_on() const {
+  const auto has_left = [this](int rank) { return agreed_.has_left(rank); };
+  const auto depends = [this](int rank) { return std::ranges::binary_search(dependants_, rank); };
+  return std::ranges::any_of(agreed_.process_sets(), [&](const auto& set) {
+    return std::ranges::none_of(set.second, has_left) && std::ranges::any_of(set.second, depends);
+  });
+}
+
+bool Relay::has_delivered_all() const {
+  const auto has_left = [this](int rank) { return agreed_.has_left(rank); };
+  return backed_up_.empty() && (host_.has_failed() || (!channel_.is_backed_up() &&
+                                                       std::ranges::all_of(dependants_, has_left)));
+}
+
+void Relay::finish() {
+  std::call_once(finished_, [this] {
+    const auto is_done = [this] { return must_hurry || host_.has_failed() || !others_can_go_on(); };
+    if (Lock lock(mutex_); is_done()) {
+      lock.unlock();
+      return say_farewell();
+    }
+    if (lingering_in.exchange(getpid()) != getpid()) lingering = 0;
+    const SignalsBlocked blocked;
+    std::thread([this, is_done, self = shared_from_this()]() mutable {
+      {
+        Lock lock(mutex_);
+        advanced_.wait(lock, is_done);
+      }
+      say_farewell();
+      self.reset();
+      --lingering;
+    }).detach();
+    ++lingering;
+  });
+}
+
+void Relay::await_lingering(bool hurry) {
+  must_hurry = hurry;
+  while (lingering_in == getpid() && lingering > 0) std::this_thread::sleep_for(kTick / 5);
+}
+
+// Sends leave records for the ranks that depend on this relay. Operations already decided still
+// run.
+void Relay::say_farewell() {
+  Lock lock(mutex_);
+  advance([this] {
+    std::string message;
+    write_senders(message, dependants_);
+    write_leave(message);
+    if (!host_.has_failed()) host_merger_.add(kNobody, message);
+  });
+  const auto deadline = Clock::now() + kFarewell;
+  if (!advanced_.wait_until(lock, deadline, [this] { return has_delivered_all(); })) {
+    const int rank = topology_.rank();
+    advance([&] {
+      host_.fail({Status::peer_lost, topology_.describe(rank) + " has shut down", rank});
+    });
+  }
+  // Closing a connection that has unread bytes would discard those that are still on their way.
+  for (const int peer : remote_peers()) shutdown(links_.at(peer).descriptor(), SHUT_WR);
+  advanced_.wait_until(lock, host_.has_failed() ? Clock::now() + kTick : deadline,
+                       [this] { return remote_peers().empty(); });
+  host_.leave();
+}
+
+}  // namespace hvd
