@@ -40,6 +40,9 @@ nav:
       - Security: repository/SECURITY.md
   - Internals:
       - Architecture: architecture.md
+      - Glossary: glossary.md
+      - Threads: internals-threads.md
+      - Wire format: internals-wire.md
 
 theme:
   name: material
