@@ -43,6 +43,7 @@ nav:
       - Glossary: glossary.md
       - Threads: internals-threads.md
       - Wire format: internals-wire.md
+      - Contributing: repository/CONTRIBUTING.md
 
 theme:
   name: material
