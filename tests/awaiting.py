@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from horovod.runner.journals import Journal
+from horovod.runner.diagnostics.flight_recorder import RecorderSnapshot
 
 # A line that gives a script these functions.
 IMPORT = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); from awaiting import *\n"
@@ -22,7 +22,7 @@ def until_gone(pid):
 def journal(path=None):
     """This rank's, or the one at another's HOROVOD_JOURNAL."""
     copy = Path(path or os.environ["HOROVOD_JOURNAL"]).read_bytes()
-    return Journal.read(copy, time.monotonic_ns())
+    return RecorderSnapshot.read(copy, time.monotonic_ns())
 
 
 def until_shut_down(path):

@@ -9,13 +9,13 @@ from typing import Any
 
 import ray
 from horovod.common import membership
-from horovod.ray.services import Callbacks, Plan, Services
+from horovod.ray.services import ActorSpec, Callbacks, Services
 from horovod.ray.worker import BaseHorovodWorker
-from horovod.runner import sockets
 from horovod.runner.elastic.discovery import HostDiscovery
 from horovod.runner.elastic.driver import SECONDS_PER_TURN, Driver
 from horovod.runner.elastic.settings import Elasticity
 from horovod.runner.elastic.workers import Worker
+from horovod.runner.transport import sockets
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -59,9 +59,9 @@ def _show_own_gpu_at(slot: int, own: list[str], count: int) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ",".join(others[:slot] + own + others[slot:])} if own else {}
 
 
-def _reserve_on(node: dict[str, Any], plan: Plan) -> Any:
+def _reserve_on(node: dict[str, Any], spec: ActorSpec) -> Any:
     """A placement group for one worker, since a group cannot grow or shrink."""
-    bundle = {"CPU": plan.cpus, "GPU": plan.gpus, f"node:{node['NodeManagerAddress']}": 0.001}
+    bundle = {"CPU": spec.cpus, "GPU": spec.gpus, f"node:{node['NodeManagerAddress']}": 0.001}
     # Older versions know a node only by its address, which several may share.
     has_labels = "bundle_label_selector" in inspect.signature(placement_group).parameters
     by_id = {"bundle_label_selector": [{"ray.io/node-id": node["NodeID"]}]} if has_labels else {}
@@ -71,8 +71,8 @@ def _reserve_on(node: dict[str, Any], plan: Plan) -> Any:
 class ElasticJob:
     """One run of a function. Its own threads only wait for actors, and post the rest."""
 
-    def __init__(self, plan: Plan, function: Callable[[Any], Any]) -> None:
-        self._plan, self._function = plan, function
+    def __init__(self, spec: ActorSpec, function: Callable[[Any], Any]) -> None:
+        self._spec, self._function = spec, function
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._actors: dict[int, tuple[Any, Any]] = {}  # By worker, each with its placement group.
         self._results: dict[int, Any] = {}  # By last rank.
@@ -85,9 +85,9 @@ class ElasticJob:
             how = "cannot start: Ray has no such node"
             self._calls.put(lambda: self._driver.on_exit(worker.number, _KILLED, how))
             return
-        group = _reserve_on(node, self._plan)
+        group = _reserve_on(node, self._spec)
         strategy = PlacementGroupSchedulingStrategy(group, 0)
-        options = {"num_cpus": self._plan.cpus, "num_gpus": self._plan.gpus}
+        options = {"num_cpus": self._spec.cpus, "num_gpus": self._spec.gpus}
         actor = (
             ray.remote(BaseHorovodWorker).options(**options, scheduling_strategy=strategy).remote()
         )
@@ -97,9 +97,9 @@ class ElasticJob:
             try:
                 own = ray.get(actor.get_gpu_ids.remote())
                 gpus = _show_own_gpu_at(worker.slot, own, int(node["Resources"].get("GPU", 0)))
-                actor.update_env_vars.remote(gpus | self._plan.variables | environment)
+                actor.update_env_vars.remote(gpus | self._spec.variables | environment)
                 ray.get(self._services.connect(actor, worker.number))
-                ray.get(actor.start_executable.remote(*self._plan.executable))
+                ray.get(actor.start_executable.remote(*self._spec.executable))
                 outcome = ray.get(actor.run_elastically.remote(self._function))
             except Exception as error:
                 outcome = error
@@ -140,13 +140,13 @@ class ElasticJob:
             cleanup.callback(driver.close)
             services.addresses[membership.ADDRESS_VARIABLE] = driver.address
             driver.start()
-            while driver.ending is None:
+            while driver.result is None:
                 with contextlib.suppress(queue.Empty):
                     self._calls.get(timeout=SECONDS_PER_TURN)()
                 driver.advance()
                 services.deliver_logs(callbacks)
-        ending = driver.ending
-        if ending.status != 0:
-            cause = None if ending.rank is None else self._errors.get(ending.rank)
-            raise RuntimeError(ending.message) from cause
+        result = driver.result
+        if result.status != 0:
+            cause = None if result.rank is None else self._errors.get(result.rank)
+            raise RuntimeError(result.message) from cause
         return [result for _, result in sorted(self._results.items())]

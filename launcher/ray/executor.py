@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from horovod.ray.elastic import ElasticJob, RayHostDiscovery
-from horovod.ray.services import Callbacks, Plan
+from horovod.ray.services import ActorSpec, Callbacks
 from horovod.ray.static import StaticJob
 from horovod.runner.elastic.discovery import HostDiscovery
 from horovod.runner.elastic.settings import Elasticity
@@ -30,12 +30,12 @@ class Settings:
         return variables | ({"HOROVOD_GLOO_IFACE": nics} if nics else {})
 
 
-def _plan(settings: Settings, cpus: float, use_gpu: bool, gpus: float | None) -> Plan:
+def _spec(settings: Settings, cpus: float, use_gpu: bool, gpus: float | None) -> ActorSpec:
     if gpus and not use_gpu:
         raise ValueError("a number of GPUs is given, but use_gpu is False; set it to True")
     if use_gpu and gpus is not None and gpus <= 0:
         raise ValueError(f"use_gpu is True, but each worker is to have {gpus} GPUs")
-    return Plan(cpus, (gpus or 1) if use_gpu else 0, settings.variables())
+    return ActorSpec(cpus, (gpus or 1) if use_gpu else 0, settings.variables())
 
 
 def _calling(
@@ -88,15 +88,15 @@ class RayExecutor:
                 "give exactly one of num_workers, num_hosts and min_workers, and make it at least 1"
             )
         self.settings = settings
-        self._plan = plan = _plan(settings, cpus_per_worker, use_gpu, gpus_per_worker)
+        self._spec = spec = _spec(settings, cpus_per_worker, use_gpu, gpus_per_worker)
         self._uses_current_group = use_current_placement_group
         self._elastic_timeout = elastic_timeout
         self._has_started = False
         self._job: StaticJob | Elasticity
         if least is None:
-            self._job = StaticJob(plan, given[0], num_workers_per_host if num_hosts else None)
+            self._job = StaticJob(spec, given[0], num_workers_per_host if num_hosts else None)
             return
-        own = RayHostDiscovery(use_gpu, plan.cpus, plan.gpus)
+        own = RayHostDiscovery(use_gpu, spec.cpus, spec.gpus)
         discovery = own if override_discovery else settings.discovery
         if discovery is None:
             raise ValueError("override_discovery is False, so settings.discovery must be set")
@@ -112,8 +112,8 @@ class RayExecutor:
         """Starts the actors, and makes an `executable_cls` in each. Elastic ones start in `run`."""
         if self._has_started:
             raise RuntimeError("the executor has been started already")
-        self._plan.executable = executable_cls, executable_args, executable_kwargs
-        self._plan.variables |= {name: str(one) for name, one in (extra_env_vars or {}).items()}
+        self._spec.executable = executable_cls, executable_args, executable_kwargs
+        self._spec.variables |= {name: str(one) for name, one in (extra_env_vars or {}).items()}
         if isinstance(self._job, StaticJob):
             try:
                 self._job.start(self.settings.placement_group_timeout_s, self._uses_current_group)
@@ -140,7 +140,7 @@ class RayExecutor:
         if isinstance(job := self._started(), StaticJob):
             return job.gather(job.call_all(fn, is_watched=True), callbacks)
         timeouts = self._elastic_timeout, self.settings.placement_group_timeout_s
-        return ElasticJob(self._plan, fn).run(job, *timeouts, callbacks)
+        return ElasticJob(self._spec, fn).run(job, *timeouts, callbacks)
 
     def run(
         self,

@@ -4,7 +4,7 @@ import os
 
 import cloudpickle
 
-from horovod.runner import sockets
+from horovod.runner.transport import sockets
 
 SERVICE_VARIABLE = "HOROVOD_RAY_LOG_ADDRESS"
 

@@ -10,17 +10,17 @@ from typing import Any
 
 import ray
 from horovod.ray import ray_logger
-from horovod.runner import descriptors, sockets
-from horovod.runner.gate import Gate
-from horovod.runner.job import STORE_VARIABLE
-from horovod.runner.store import Store
-from horovod.runner.tunnel import Tunnel
+from horovod.runner.process import descriptors
+from horovod.runner.rendezvous.store import STORE_VARIABLE, Store
+from horovod.runner.transport import sockets
+from horovod.runner.transport.auth_tcp import AuthListener
+from horovod.runner.transport.tunnel import Tunnel
 
 Callbacks = Sequence[Callable[[Any], object]] | None
 
 
 @dataclass
-class Plan:
+class ActorSpec:
     """What each actor is to be."""
 
     cpus: float
@@ -42,7 +42,9 @@ class Services:
         logger = self._open(sockets.Server("log", self._take_value))
         self.addresses = {STORE_VARIABLE: self.store.address}
         self.addresses[ray_logger.SERVICE_VARIABLE] = logger.address
-        self._gate = self._open(Gate(ray.util.get_node_ip_address(), self.store.key, self._carry))
+        self._listener = self._open(
+            AuthListener(ray.util.get_node_ip_address(), self.store.key, self._carry)
+        )
 
     def _open(self, server: Any) -> Any:
         return self._cleanup.enter_context(contextlib.closing(server))
@@ -58,7 +60,7 @@ class Services:
         sockets.send_bytes(connection.fileno(), b"")
 
     def connect(self, actor: Any, number: int) -> Any:
-        return actor.connect.remote(self._gate.ticket, number, list(self.addresses))
+        return actor.connect.remote(self._listener.ticket, number, list(self.addresses))
 
     def deliver_logs(self, callbacks: Callbacks) -> None:
         while not self._logged.empty():

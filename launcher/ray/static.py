@@ -6,10 +6,10 @@ from typing import Any
 
 import ray
 from horovod.common.exceptions import HorovodInternalError
-from horovod.ray.services import Callbacks, Plan, Services
+from horovod.ray.services import ActorSpec, Callbacks, Services
 from horovod.ray.worker import BaseHorovodWorker
-from horovod.runner.environment import rank_environments
-from horovod.runner.supervisor import SECONDS_TO_NOTICE
+from horovod.runner.job.supervisor import SECONDS_TO_NOTICE
+from horovod.runner.placement.environment import rank_environments
 from ray.util.placement_group import get_current_placement_group, placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -25,17 +25,17 @@ def _error_of(reference: Any) -> Exception | None:
 
 
 class StaticJob:
-    def __init__(self, plan: Plan, count: int, per_host: int | None) -> None:
+    def __init__(self, spec: ActorSpec, count: int, per_host: int | None) -> None:
         """`count` is of hosts if there is a `per_host`, and else of actors."""
-        self._plan, self._count, self._per_host = plan, count, per_host
+        self._spec, self._count, self._per_host = spec, count, per_host
         self._size = count * (per_host or 1)
         self._own_group: Any = None
         self._services: Services | None = None
         self.workers: list[Any] = []  # By rank.
 
     def _reserve(self, seconds: float) -> Any:
-        plan, factor = self._plan, self._per_host or 1
-        bundle = {"CPU": plan.cpus * factor, "GPU": plan.gpus * factor}
+        spec, factor = self._spec, self._per_host or 1
+        bundle = {"CPU": spec.cpus * factor, "GPU": spec.gpus * factor}
         strategy = "STRICT_SPREAD" if self._per_host else "PACK"
         self._own_group = placement_group([bundle] * self._count, strategy)
         if not self._own_group.wait(seconds):
@@ -46,15 +46,15 @@ class StaticJob:
         return self._own_group
 
     def start(self, seconds: float, uses_current_group: bool) -> None:
-        plan = self._plan
+        spec = self._spec
         group = get_current_placement_group() if uses_current_group and not self._per_host else None
         group = group or self._reserve(seconds)
         for number in range(self._size):
             bundle = number // (self._per_host or 1) if group is self._own_group else -1
             strategy = PlacementGroupSchedulingStrategy(group, bundle)
             options = {
-                "num_cpus": plan.cpus,
-                "num_gpus": plan.gpus,
+                "num_cpus": spec.cpus,
+                "num_gpus": spec.gpus,
                 "scheduling_strategy": strategy,
             }
             self.workers.append(ray.remote(BaseHorovodWorker).options(**options).remote())
@@ -62,7 +62,7 @@ class StaticJob:
         order = sorted(range(self._size), key=lambda number: nodes.index(nodes[number]))
         self.workers, nodes = [self.workers[i] for i in order], [nodes[i] for i in order]
         self._introduce(nodes)
-        self.gather([worker.start_executable.remote(*plan.executable) for worker in self.workers])
+        self.gather([worker.start_executable.remote(*spec.executable) for worker in self.workers])
 
     def _introduce(self, nodes: list[str]) -> None:
         hosts = ray.get([worker.hostname.remote() for worker in self.workers])
@@ -76,16 +76,16 @@ class StaticJob:
         for name, own in zip(names, gpus, strict=True):
             visible.setdefault(name, {}).update(dict.fromkeys(own))
 
-        self._services = Services(self._size, lambda rank: world.rank_exited(rank, "has died"))
-        world = self._services.store.world
-        world.hosts.update(enumerate(names))
+        self._services = Services(self._size, lambda rank: rendezvous.rank_exited(rank, "has died"))
+        rendezvous = self._services.store.rendezvous
+        rendezvous.hosts.update(enumerate(names))
         calls = []
         for rank, place in enumerate(rank_environments(names)):
             own = (
-                {"CUDA_VISIBLE_DEVICES": ",".join(visible[names[rank]])} if self._plan.gpus else {}
+                {"CUDA_VISIBLE_DEVICES": ",".join(visible[names[rank]])} if self._spec.gpus else {}
             )
             calls.append(
-                self.workers[rank].update_env_vars.remote(own | self._plan.variables | place)
+                self.workers[rank].update_env_vars.remote(own | self._spec.variables | place)
             )
             calls.append(self._services.connect(self.workers[rank], rank))
         ray.get(calls)
@@ -96,7 +96,7 @@ class StaticJob:
     def gather(self, references: Sequence[Any], callbacks: Callbacks = None) -> list[Any]:
         """The results, by rank; or else the first cause, once the other ranks have been freed."""
         assert self._services is not None
-        world = self._services.store.world
+        rendezvous = self._services.store.rendezvous
         pending, deadline = list(references), None
         errors: dict[int, Exception] = {}
         freed: list[int] = []
@@ -112,11 +112,11 @@ class StaticJob:
                 break
             freed, deadline = list(errors), deadline + SECONDS_TO_NOTICE
             for rank in freed:
-                world.rank_exited(rank, "has raised an exception")
+                rendezvous.rank_exited(rank, "has raised an exception")
                 self.workers[rank].abandon.remote()
         for rank in () if pending else freed:
             if isinstance(errors[rank], ray.exceptions.RayTaskError):
-                world.rank_is_back(rank)
+                rendezvous.rank_is_back(rank)
         if errors:
             raise min(errors.values(), key=lambda error: isinstance(error, HorovodInternalError))
         return list(ray.get(list(references)))

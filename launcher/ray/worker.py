@@ -7,9 +7,9 @@ from typing import Any
 
 import ray
 from horovod.common import basics
-from horovod.runner import sockets
-from horovod.runner.gate import Ticket
-from horovod.runner.tunnel import Tunnel
+from horovod.runner.transport import sockets
+from horovod.runner.transport.auth_tcp import Ticket
+from horovod.runner.transport.tunnel import Tunnel
 
 
 class BaseHorovodWorker:
@@ -37,7 +37,7 @@ class BaseHorovodWorker:
 
     def connect(self, ticket: Ticket, number: int, variables: Sequence[str]) -> None:
         """Offers the driver's services here, as horovodrun's agent does, each in its variable."""
-        descriptor = ticket.enter(number).detach()
+        descriptor = ticket.connect(number).detach()
         tunnel = Tunnel(descriptor, descriptor)
         for variable in variables:
             listener, os.environ[variable] = sockets.listen("ray")

@@ -13,12 +13,13 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import cloudpickle
 
-from horovod.runner import sockets, task
-from horovod.runner.agent import python_command
+from horovod.runner.job import task
+from horovod.runner.process.spawn import python_command
+from horovod.runner.transport import sockets
 
 if TYPE_CHECKING:
-    from horovod.runner.job import Job
-    from horovod.runner.spec import Ending
+    from horovod.runner.base.job_result import JobResult
+    from horovod.runner.job.lifecycle import Job
 
 Result = TypeVar("Result")
 
@@ -27,7 +28,7 @@ class RankTraceback(Exception):
     """The cause of an exception that a rank raised; its text is the traceback there."""
 
 
-class Call:
+class FunctionCall:
     """Serves a call to the ranks, each from a thread of its own, and keeps their outcomes."""
 
     def __init__(
@@ -39,7 +40,7 @@ class Call:
 
     @staticmethod
     def command(executable: str | os.PathLike[str] | None) -> list[str]:
-        python, *words = python_command("from horovod.runner.task import main; main()")
+        python, *words = python_command("from horovod.runner.job.task import main; main()")
         return [os.fspath(executable or python), *words]
 
     def serve_in(self, job: "Job") -> None:
@@ -60,18 +61,18 @@ class Call:
             self._errors[outcome["first_rank"]] = outcome["traceback"], pickled
         sockets.send_bytes(rank, b"")
 
-    def results(self, ending: "Ending", size: int) -> list[Any]:
-        if ending.rank is None and ending.status == 128 + signal.SIGINT:
+    def results(self, result: "JobResult", size: int) -> list[Any]:
+        if result.rank is None and result.status == 128 + signal.SIGINT:
             raise KeyboardInterrupt
-        if ending.rank is not None and ending.rank in self._errors:
-            text, pickled = self._errors[ending.rank]
+        if result.rank is not None and result.rank in self._errors:
+            text, pickled = self._errors[result.rank]
             try:
                 error = pickle.loads(pickled)
             except Exception:  # Not every exception survives pickling; its text always does.
-                error = RuntimeError(f"{ending.message}: {text.splitlines()[-1]}")
-            raise error from RankTraceback(f"rank {ending.rank}\n{text}")
-        if ending.status != 0:
-            raise RuntimeError(ending.message)
+                error = RuntimeError(f"{result.message}: {text.splitlines()[-1]}")
+            raise error from RankTraceback(f"rank {result.rank}\n{text}")
+        if result.status != 0:
+            raise RuntimeError(result.message)
         if missing := [rank for rank in range(size) if rank not in self._results]:
             raise RuntimeError(f"rank {missing[0]} exited before the function returned")
         return [pickle.loads(result) for _, result in sorted(self._results.items())]
@@ -147,9 +148,9 @@ def run(
     """
     # Here, so that `python -m horovod.runner.launch` does not find its module already imported.
     from horovod.runner.elastic.settings import choose_elasticity
-    from horovod.runner.hosts import choose_hosts, parse_port
+    from horovod.runner.job.job_spec import JobSpec
     from horovod.runner.launch import launch
-    from horovod.runner.spec import JobSpec
+    from horovod.runner.placement.hosts import choose_hosts, parse_port
 
     if np is not None:
         warnings.warn("np is deprecated; pass num_proc", DeprecationWarning, stacklevel=2)
@@ -168,7 +169,7 @@ def run(
     elastic = choose_elasticity(
         *where, script, slots, max(int(count), least or 1), least, most, reset_limit, cooldown_range
     )
-    call = Call(func, args, kwargs)
+    call = FunctionCall(func, args, kwargs)
     spec = JobSpec(
         call.command(executable),
         [] if elastic else choose_hosts(*where, int(count)),

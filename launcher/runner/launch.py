@@ -8,24 +8,26 @@ import sys
 from collections.abc import Callable, Sequence
 
 from horovod.common import _core
-from horovod.runner.arguments import parse, settings_of
-from horovod.runner.controller import choose_controller
-from horovod.runner.elastic.processes import run_elastic
+from horovod.runner.base.console import tell_user
+from horovod.runner.base.job_result import JobResult
+from horovod.runner.cli.arguments import parse, settings_of
+from horovod.runner.cli.controller import choose_controller
 from horovod.runner.elastic.settings import choose_elasticity
-from horovod.runner.hosts import choose_hosts
-from horovod.runner.job import Job, run_job, run_ranks
-from horovod.runner.mpi_dialects import find_mpirun
-from horovod.runner.mpirun import run_through_mpirun
-from horovod.runner.spec import Ending, JobSpec, tell_user
-from horovod.runner.status import show_status
+from horovod.runner.job.elastic_pool import run_elastic
+from horovod.runner.job.job_spec import JobSpec
+from horovod.runner.job.lifecycle import Job, run_job, run_ranks
+from horovod.runner.job.status import show_status
+from horovod.runner.mpi.dialects import find_mpirun
+from horovod.runner.mpi.mpirun import run_through_mpirun
+from horovod.runner.placement.hosts import choose_hosts
 
 
-def launch(spec: JobSpec, prepare: Callable[[Job], None] | None = None) -> Ending:
+def launch(spec: JobSpec, prepare: Callable[[Job], None] | None = None) -> JobResult:
     """Checks what can be checked once, here, rather than by every rank; then runs the job."""
     controller, why = choose_controller(spec)
     for setting in _core.settings():
         _core.parse_setting(setting.variable, spec.settings.get(setting.variable))
-    run: Callable[[Job], Ending] = run_ranks if spec.elastic is None else run_elastic
+    run: Callable[[Job], JobResult] = run_ranks if spec.elastic is None else run_elastic
     if controller == "mpi":
         run = functools.partial(run_through_mpirun, find_mpirun(spec))
     if spec.verbose:
@@ -67,14 +69,14 @@ def spec_of(arguments: argparse.Namespace) -> JobSpec:
     )
 
 
-def _choose_action(arguments: argparse.Namespace) -> tuple[str, Callable[[], Ending]]:
+def _choose_action(arguments: argparse.Namespace) -> tuple[str, Callable[[], JobResult]]:
     # Imported here, so that a job's start does not pay for it.
     if arguments.check_build:
         from horovod.runner.check_build.command import check_build
 
         return "check the build", lambda: check_build(arguments)
     if arguments.summarize_timeline is not None:
-        from horovod.runner.summary import summarize_timeline
+        from horovod.runner.diagnostics.timeline_summary import summarize_timeline
 
         return "read the timeline", lambda: summarize_timeline(arguments.summarize_timeline)
     if arguments.status:
@@ -87,15 +89,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     doing, action = _choose_action(arguments)
     try:
-        ending = action()
+        result = action()
     except ValueError as error:
-        ending = Ending(2, str(error))
+        result = JobResult(2, str(error))
     except OSError as error:
-        ending = Ending(1, f"cannot {doing}: {error}")
+        result = JobResult(1, f"cannot {doing}: {error}")
     except KeyboardInterrupt:  # Before the job, or after it while a slow reader takes its output.
-        ending = Ending(128 + signal.SIGINT, "stopped by SIGINT")
-    tell_user(ending.message)
-    return ending.status
+        result = JobResult(128 + signal.SIGINT, "stopped by SIGINT")
+    tell_user(result.message)
+    return result.status
 
 
 def run_commandline() -> None:

@@ -13,17 +13,21 @@ from typing import IO, Any
 
 import pyspark
 
-from horovod.runner import sites, sockets
-from horovod.runner.agent import Facts, python_command
-from horovod.runner.ending import await_ending
-from horovod.runner.environment import rank_environments, with_defaults
-from horovod.runner.function import Call
-from horovod.runner.gate import Gate, Ticket
-from horovod.runner.hosts import Host
-from horovod.runner.job import STORE_VARIABLE, Job, run_job
-from horovod.runner.machines import Machine
-from horovod.runner.spec import Ending, JobSpec, NotStarted
-from horovod.runner.stdin import no_input
+from horovod.runner.base.job_result import JobResult, NotStarted
+from horovod.runner.function import FunctionCall
+from horovod.runner.job.await_exit import await_exit
+from horovod.runner.job.job_spec import JobSpec
+from horovod.runner.job.lifecycle import Job, run_job
+from horovod.runner.job.machines import Machine
+from horovod.runner.placement.environment import rank_environments, with_defaults
+from horovod.runner.placement.hosts import Host
+from horovod.runner.process.spawn import python_command
+from horovod.runner.remote import handles
+from horovod.runner.remote.agent import HostInfo
+from horovod.runner.rendezvous.store import STORE_VARIABLE
+from horovod.runner.transport import sockets
+from horovod.runner.transport.auth_tcp import AuthListener, Ticket
+from horovod.runner.transport.stdin import no_input
 
 # For the tasks to end once their agents have, so that the next job finds their slots free.
 _SECONDS_FOR_TASKS = 10.0
@@ -40,16 +44,16 @@ class _Arrival:
     host: str
     container: str
     connection: socket.socket
-    facts: Facts
+    info: HostInfo
 
 
 def _task(ticket: Ticket, number: int, _: Iterable[object]) -> list[None]:
     # In a process of its own, since Spark keeps this one for later tasks.
-    with ticket.enter(number) as connection:
+    with ticket.connect(number) as connection:
         descriptor = connection.fileno()
         sockets.send_json(descriptor, [socket.gethostname(), _container()])
         command = python_command(
-            f"import horovod.runner.agent as a; a.serve({descriptor}, {descriptor})"
+            f"import horovod.runner.remote.agent as a; a.serve({descriptor}, {descriptor})"
         )
         path = {
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path))
@@ -72,8 +76,8 @@ class _Stage:
 
     def _serve(self, number: int, connection: socket.socket) -> None:
         host, container = sockets.read_json(connection.fileno())
-        facts = sites.greet(connection, 1, self._job.services, self._job.spec.silence_limit())
-        arrival = _Arrival(host, container, connection.dup(), facts)
+        info = handles.greet(connection, 1, self._job.services, self._job.spec.silence_timeout())
+        arrival = _Arrival(host, container, connection.dup(), info)
         self._job.supervisor.post(functools.partial(self._on_arrival, number, arrival))
 
     def _on_arrival(self, number: int, arrival: _Arrival) -> None:
@@ -95,14 +99,14 @@ class _Stage:
             job.deadline, lambda: self._error or len(self._arrivals) == size
         )
         if self._error is not None:
-            raise NotStarted(Ending(1, f"Spark could not start the tasks: {self._error}"))
+            raise NotStarted(JobResult(1, f"Spark could not start the tasks: {self._error}"))
         if len(self._arrivals) < size:
             seconds = job.spec.number("HOROVOD_START_TIMEOUT")
             message = (
                 f"Spark has started {len(self._arrivals)} of {size} tasks within {seconds:g} s, "
                 "which is start_timeout; it needs a free slot for each at the same time"
             )
-            raise NotStarted(Ending(1, message))
+            raise NotStarted(JobResult(1, message))
 
     def _start_ranks(self) -> None:
         job = self._job
@@ -112,30 +116,34 @@ class _Stage:
         arrivals.sort(key=lambda one: (names.index(one.host), containers.index(one.container)))
         places = rank_environments([one.container for one in arrivals])
         for rank, arrival in enumerate(arrivals):
-            host, connection, facts = arrival.host, arrival.connection, arrival.facts
+            host, connection, info = arrival.host, arrival.connection, arrival.info
             places[rank]["HOROVOD_HOSTNAME"] = host
             files = [[no_input(), *job.output.open_pipes(rank)]]
-            site = sites.RemoteSite(
-                connection, facts, files, job.services, job.spec.silence_limit()
+            reaper = handles.RemoteReaper(
+                connection, info, files, job.services, job.spec.silence_timeout()
             )
-            job.sites[Machine(host, [], is_local=False)] = site
-            ours = job.spec.settings | facts.services | {sockets.KEY_VARIABLE: job.store.key}
-            environment = with_defaults(facts.environment | ours, facts.cores, names.count(host))
-            lost = functools.partial(Ending, 1, f"the Spark task of rank {rank} on {host} was lost")
-            job.supervisor.start_ranks(site, environment, {rank: places[rank]}, host, lost)
+            job.reapers[Machine(host, [], is_local=False)] = reaper
+            ours = job.spec.settings | info.services | {sockets.KEY_VARIABLE: job.store.key}
+            environment = with_defaults(info.environment | ours, info.cores, names.count(host))
+            lost = functools.partial(
+                JobResult, 1, f"the Spark task of rank {rank} on {host} was lost"
+            )
+            job.supervisor.start_ranks(reaper, environment, {rank: places[rank]}, host, lost)
 
-    def run(self) -> Ending:
+    def run(self) -> JobResult:
         job = self._job
         job.services[STORE_VARIABLE] = job.store.address
-        gate = Gate(self._context.getConf().get("spark.driver.host"), job.store.key, self._serve)
-        thread = pyspark.InheritableThread(self._run_tasks, args=[gate.ticket], daemon=True)
+        listener = AuthListener(
+            self._context.getConf().get("spark.driver.host"), job.store.key, self._serve
+        )
+        thread = pyspark.InheritableThread(self._run_tasks, args=[listener.ticket], daemon=True)
         job.cleanup.callback(self._context.cancelJobGroup, self._group)
-        job.cleanup.callback(lambda: thread.join(_SECONDS_FOR_TASKS if job.sites else 0))
-        with contextlib.closing(gate):
+        job.cleanup.callback(lambda: thread.join(_SECONDS_FOR_TASKS if job.reapers else 0))
+        with contextlib.closing(listener):
             thread.start()
             self._await_tasks()
         self._start_ranks()
-        return await_ending(job.supervisor, job.store.world)
+        return await_exit(job.supervisor, job.store.rendezvous)
 
 
 def run(
@@ -173,7 +181,7 @@ def run(
         settings["HOROVOD_START_TIMEOUT"] = str(seconds)
     if nics:
         settings["HOROVOD_GLOO_IFACE"] = ",".join(nics)
-    call = Call(fn, args, kwargs)
+    call = FunctionCall(fn, args, kwargs)
     spec = JobSpec(
         call.command(executable),
         [Host("spark", size)],

@@ -11,8 +11,8 @@ from cluster.jobs import finish, home_file, mounted, run, start
 from cluster.testbed import Testbed
 from elastic.jobs import Job
 from harness import HOROVODRUN, lines_of, succeed
-from horovod.runner.hosts import Host
-from horovod.runner.ssh import HostError, Ssh
+from horovod.runner.placement.hosts import Host
+from horovod.runner.remote.ssh import HostError, Ssh
 
 NODE = "print(os.uname().nodename)"
 
@@ -136,7 +136,7 @@ def test_a_try_that_gets_no_answer_is_ended_and_followed_by_another(tmp_path, mo
     before = psutil.Process().children()
     ssh, answers = Ssh(Host("silent", 1), None, None), [False, True]
     with pytest.raises(HostError, match="it did not answer over ssh"):
-        ssh.meet(1, {}, 1.0, answers.pop, seconds_per_try=0.05)
+        ssh.connect(1, {}, 1.0, answers.pop, seconds_per_try=0.05)
     assert (answers, psutil.Process().children()) == ([], before)
     Ssh.close_all([ssh])
 

@@ -162,8 +162,8 @@ def test_an_ssh_that_runs_its_command_on_this_host(testbed, mpi, tmp_path):
 def test_blame_crosses_hosts_whose_names_mpirun_would_refuse(testbed, mpi, tmp_path):
     source = """
 import horovod
-from horovod.runner.sockets import connect
-from horovod.runner.store import encode_frame, read_frame
+from horovod.runner.transport.sockets import connect
+from horovod.runner.rendezvous.store import encode_frame, read_frame
 if os.environ["HOROVOD_RANK"] == "1":
     until(lambda: os.path.islink("pid"))
     until_gone(os.readlink("pid"))

@@ -17,8 +17,8 @@ from harness import eventually, is_running, lines_of, succeed
 # Speaks to the store as the core does, so that a test chooses each step.
 STORE = """
 import horovod
-from horovod.runner.sockets import connect
-from horovod.runner.store import encode_frame, read_frame
+from horovod.runner.transport.sockets import connect
+from horovod.runner.rendezvous.store import encode_frame, read_frame
 RANK = int(os.environ["HOROVOD_RANK"])
 def tell(store, *fields):
     store.sendall(encode_frame([os.fsencode(field) for field in fields]))

@@ -9,7 +9,7 @@ from elastic.jobs import Job, run
 from harness import eventually, horovodrun
 from horovod.runner.elastic.cooldown import Cooldown
 from horovod.runner.elastic.discovery import HostDiscoveryScript
-from horovod.runner.hosts import Host
+from horovod.runner.placement.hosts import Host
 
 
 def test_workers_come_and_go_at_commits_with_nothing_lost(tmp_path):

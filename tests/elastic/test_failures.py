@@ -8,8 +8,8 @@ from elastic.jobs import Job, run
 from faults.jobs import SETUPS
 from gpu import pretence
 from harness import LAUNCHERS, ROOT, horovodrun, run_script, slow
+from horovod.runner.base.job_result import JobResult
 from horovod.runner.elastic.progress import Loss, Progress
-from horovod.runner.spec import Ending
 
 ONE_LESS = ["--min-np", 2]
 
@@ -247,7 +247,7 @@ train(make_state())
 def test_errors_with_progress_between_them_do_not_add_up():
     def verdicts(commits, bugs):
         progress = Progress()
-        losses = [Loss(Ending(1, "lost"), bug) for bug in bugs]
+        losses = [Loss(JobResult(1, "lost"), bug) for bug in bugs]
         return [progress.judge(n * commits, [loss]) for n, loss in enumerate(losses, 1)]
 
     assert not any(verdicts(3, "a" * 20) + verdicts(1, "ab" * 10) + verdicts(1, [""] * 20))
@@ -331,8 +331,8 @@ count(sizes_end_with(3, 2, 3), before_step)
 def test_a_message_from_an_old_membership_is_ignored():
     source = """
 import horovod
-from horovod.runner import sockets
-from horovod.runner.store import encode_frame, read_frame
+from horovod.runner.transport import sockets
+from horovod.runner.rendezvous.store import encode_frame, read_frame
 def before_step(state):
     if WORKER == 0 and state.step == 1: die()
     if state.step == 2 and WORKER == 1:

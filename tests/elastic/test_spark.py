@@ -12,7 +12,7 @@ from pyspark.sql import SparkSession
 
 import horovod.spark
 from harness import ROOT
-from horovod.runner.gate import Gate, Ticket
+from horovod.runner.transport.auth_tcp import AuthListener, Ticket
 
 
 @pytest.fixture(scope="module")
@@ -93,12 +93,12 @@ def test_the_gate_drops_strangers():
     def serve(number, connection):
         connection.sendall(b"%d" % number)
 
-    with contextlib.closing(Gate("127.0.0.1", "key", serve)) as gate:
+    with contextlib.closing(AuthListener("127.0.0.1", "key", serve)) as gate:
         place = gate.ticket.host, gate.ticket.port
         with pytest.raises(ConnectionError, match="has another key"):
-            Ticket(*place, "another job's").enter(1)
+            Ticket(*place, "another job's").connect(1)
         with socket.create_connection(place, 30), socket.create_connection(place, 30) as forger:
             forger.sendall(bytes(32 + 4 + 32))
             assert len(forger.makefile("rb").read()) == 64  # The challenge, and no more.
-            with gate.ticket.enter(7) as guest:
+            with gate.ticket.connect(7) as guest:
                 assert guest.recv(1) == b"7"

@@ -7,7 +7,7 @@ import pytest
 
 from faults.jobs import HOST, SIZE, Job, on_setups, run
 from harness import LAUNCHERS
-from horovod.runner.world import World
+from horovod.runner.rendezvous.state import RendezvousState
 
 # What the victim does, what the survivors say of it, and what the launcher does.
 ENDINGS = {
@@ -82,7 +82,7 @@ if RANK == 1: time.sleep(300)
 
 
 def test_a_rank_that_has_given_up_waiting_is_not_among_the_late():
-    world = World(3)
+    world = RendezvousState(3)
     world.hosts = {0: "a", 1: "b", 2: "c"}
     first, second = socket.socketpair()
     with first, second:

@@ -13,9 +13,9 @@ import pytest
 import horovod
 from faults.jobs import SETUPS, Job, run
 from harness import eventually
-from horovod.runner import sockets
-from horovod.runner.store import Store, encode_frame, read_frame
-from horovod.runner.tunnel import Tunnel
+from horovod.runner.rendezvous.store import Store, encode_frame, read_frame
+from horovod.runner.transport import sockets
+from horovod.runner.transport.tunnel import Tunnel
 
 JUNK = [
     b"",
@@ -104,7 +104,7 @@ join()
 def test_silent_strangers_who_use_up_the_launchers_descriptors_are_outlasted():
     source = """
 import contextlib, resource
-from horovod.runner import sockets
+from horovod.runner.transport import sockets
 sockets.SECONDS_TO_SAY_HELLO = 0.2
 def serve(connection):
     sockets.admit(connection, "key")

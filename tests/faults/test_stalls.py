@@ -54,7 +54,8 @@ def test_a_rank_is_frozen_where_it_gives_no_heartbeats(setup, when):
 
 # The victim speaks to the store through a thread of its own, which freezes it after so many cards.
 FREEZE_IN_INIT = """
-from horovod.runner import sockets, store
+from horovod.runner.transport import sockets
+from horovod.runner.rendezvous import store
 def relay(inner):
     outer, cards = sockets.connect(address), 0
     while True:

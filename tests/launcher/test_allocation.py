@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 from harness import horovodrun
-from horovod.runner.allocation import allocated_size
-from horovod.runner.hosts import choose_hosts
+from horovod.runner.placement.allocation import allocated_size
+from horovod.runner.placement.hosts import choose_hosts
 
 
 def placed(size, hosts=None, **variables):

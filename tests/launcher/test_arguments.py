@@ -6,8 +6,8 @@ import pytest
 
 from harness import horovodrun, lines_of
 from horovod.common import _core
-from horovod.runner.arguments import parse, settings_of
-from horovod.runner.config import CONFIG_LIMIT
+from horovod.runner.cli.arguments import parse, settings_of
+from horovod.runner.cli.config import CONFIG_LIMIT
 
 EVERY_KEY = """
 controller: MPI

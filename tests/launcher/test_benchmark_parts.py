@@ -11,8 +11,8 @@ from horovod.runner.benchmark import command
 from horovod.runner.benchmark.dtypes import DTYPES
 from horovod.runner.benchmark.options import parse
 from horovod.runner.benchmark.plot import plot
-from horovod.runner.benchmark.puzzle import Puzzle, rounds_needed
 from horovod.runner.benchmark.records import OPS, Row
+from horovod.runner.benchmark.reference_data import ReferenceData, rounds_needed
 
 CASES = [(name, op) for name in DTYPES for op in OPS if op != "average" or DTYPES[name].is_float]
 STEPS = {"min": torch.minimum, "max": torch.maximum, "product": torch.mul}
@@ -20,7 +20,7 @@ STEPS = {"min": torch.minimum, "max": torch.maximum, "product": torch.mul}
 
 def pose(name, op, ranks, count, turn):
     """Rank 0's puzzle, and every rank's input."""
-    puzzles = [Puzzle(DTYPES[name], op, rank, ranks, count, turn) for rank in range(ranks)]
+    puzzles = [ReferenceData(DTYPES[name], op, rank, ranks, count, turn) for rank in range(ranks)]
     inputs = [torch.empty(count, dtype=getattr(torch, name)) for _ in puzzles]
     for puzzle, tensor in zip(puzzles, inputs, strict=True):
         puzzle.write_input(memory_of(tensor))
@@ -65,7 +65,7 @@ def test_more_ranks_than_a_dtype_can_count(name):
 @pytest.mark.parametrize("name", ["float32", "bfloat16", "uint8"])
 def test_stale_misplaced_and_slightly_wrong_results_are_counted(name, monkeypatch):
     count = 4096
-    monkeypatch.setattr("horovod.runner.benchmark.puzzle._BLOCK", count // 2)
+    monkeypatch.setattr("horovod.runner.benchmark.reference_data._BLOCK", count // 2)
     puzzle, inputs = pose(name, "sum", 2, count, 1)
     right = reduce("sum", inputs, 2)
     stale = reduce("sum", pose(name, "sum", 2, count, 0)[1], 2)

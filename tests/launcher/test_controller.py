@@ -7,11 +7,11 @@ import pytest
 from harness import horovodrun, run_script
 from horovod.common import _core, util
 from horovod.runner import launch
-from horovod.runner.controller import choose_controller
-from horovod.runner.hosts import Host
-from horovod.runner.mpi_dialects import Devices, Hydra, choose_devices, find_mpirun
-from horovod.runner.network import Links
-from horovod.runner.spec import JobSpec
+from horovod.runner.cli.controller import choose_controller
+from horovod.runner.job.job_spec import JobSpec
+from horovod.runner.mpi.dialects import Devices, Hydra, choose_devices, find_mpirun
+from horovod.runner.placement.hosts import Host
+from horovod.runner.placement.network import Links
 
 
 @pytest.fixture

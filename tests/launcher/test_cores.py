@@ -2,7 +2,7 @@
 
 import pytest
 
-from horovod.runner.cores import quotas
+from horovod.runner.placement.cores import quotas
 
 V1 = "4:memory:/other\n2:cpu,cpuacct:/a/b\n0::/\n"
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from harness import horovodrun, lines_of
-from horovod.runner.hosts import HOSTFILE_LIMIT, Host, choose_hosts
+from horovod.runner.placement.hosts import HOSTFILE_LIMIT, Host, choose_hosts
 
 A2_B2 = [Host("a", 2), Host("b", 2)]
 

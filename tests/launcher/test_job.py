@@ -12,7 +12,8 @@ import pytest
 
 import horovod
 from harness import HOROVODRUN, eventually, horovodrun, is_running, lines_of, run_script
-from horovod.runner import launch, sites
+from horovod.runner import launch
+from horovod.runner.remote import handles
 
 PRELUDE = """
 import os, signal, subprocess, sys, time
@@ -123,11 +124,11 @@ def test_a_process_that_will_not_end_does_not_hold_the_launcher(monkeypatch, cap
     def dismiss(site):
         keepers.append(site._process)
         site._process.send_signal(signal.SIGSTOP)
-        sites.Site.dismiss(site)
+        handles.ReaperHandle.dismiss(site)
 
     keepers = []
-    monkeypatch.setattr(sites.LocalSite, "dismiss", dismiss)
-    monkeypatch.setattr(sites, "_SECONDS_TO_END", 0.05)
+    monkeypatch.setattr(handles.LocalReaper, "dismiss", dismiss)
+    monkeypatch.setattr(handles, "_SECONDS_TO_END", 0.05)
     assert launch.main(["-np", "1", "true"]) == 0
     keepers[0].send_signal(signal.SIGCONT)
     assert keepers[0].wait(60) == 0

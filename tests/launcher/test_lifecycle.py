@@ -12,7 +12,7 @@ from test_job import PRELUDE
 
 import horovod
 from harness import HOROVODRUN, lines_of, run_script, succeed
-from horovod.runner.store import Store, encode_frame, read_frame
+from horovod.runner.rendezvous.store import Store, encode_frame, read_frame
 
 
 def alone(source, **environment):

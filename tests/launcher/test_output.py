@@ -7,7 +7,7 @@ import time
 import pytest
 
 from harness import HOROVODRUN, horovodrun, lines_of, run_script
-from horovod.runner.output import Screen, Stream
+from horovod.runner.job.output import Screen, Stream
 
 
 def merged(*writes, terminal=False):

@@ -17,10 +17,10 @@ def _start_a_job(plan: Plan, outputs: Outputs, flags: Sequence[str]) -> int:
     spec = started.specify(plan, flags)
     report = Report(plan, outputs)
     with report.showing_progress():
-        ending = started.run(spec, report.add)
+        result = started.run(spec, report.add)
     is_correct = report.finish()
-    complain(ending.message)
-    return ending.status or int(not is_correct)
+    complain(result.message)
+    return result.status or int(not is_correct)
 
 
 def _run_in_place(plan: Plan, outputs: Outputs) -> int:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from horovod.common import _core
+from horovod.runner.base.parse_util import quote, whole_number
 from horovod.runner.benchmark.dtypes import DTYPES
 from horovod.runner.benchmark.records import OPS, Plan
 from horovod.runner.benchmark.units import parse_size, show_size
-from horovod.runner.reading import quote, whole_number
 
 PROGRAM = "horovod-benchmark"
 

@@ -14,12 +14,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Column, Table
 
 import horovod
+from horovod.runner.base.console import list_ranks
 from horovod.runner.benchmark.dtypes import DTYPES
 from horovod.runner.benchmark.options import Outputs, complain
 from horovod.runner.benchmark.plot import plot
 from horovod.runner.benchmark.records import Cluster, Plan, Row
 from horovod.runner.benchmark.units import show_size
-from horovod.runner.world import list_ranks
 
 _COLUMNS = ("size", "elements", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "wrong")
 _MOST_NAMED = 8

@@ -10,14 +10,16 @@ from collections.abc import Callable, Sequence
 
 from horovod.common import basics
 from horovod.common.exceptions import HorovodInternalError
-from horovod.runner import arguments, sockets
-from horovod.runner.agent import python_command
+from horovod.runner.base.job_result import JobResult
+from horovod.runner.base.parse_util import quote
 from horovod.runner.benchmark.records import Cluster, Plan, Row
 from horovod.runner.benchmark.sweep import sweep
-from horovod.runner.job import Job
+from horovod.runner.cli import arguments
+from horovod.runner.job.job_spec import JobSpec
+from horovod.runner.job.lifecycle import Job
 from horovod.runner.launch import launch, spec_of
-from horovod.runner.reading import quote
-from horovod.runner.spec import Ending, JobSpec
+from horovod.runner.process.spawn import python_command
+from horovod.runner.transport import sockets
 
 _SERVICE_VARIABLE = "HOROVOD_BENCHMARK_ADDRESS"
 
@@ -36,7 +38,7 @@ def specify(plan: Plan, flags: Sequence[str]) -> JobSpec:
     return spec_of(given)
 
 
-def run(spec: JobSpec, take: Callable[[Cluster | Row], None]) -> Ending:
+def run(spec: JobSpec, take: Callable[[Cluster | Row], None]) -> JobResult:
     """`take` is called on another thread, while rank 0 waits."""
 
     def prepare(job: Job) -> None:

@@ -11,8 +11,8 @@ from horovod.common import basics
 from horovod.common.collectives import allgather_object, barrier
 from horovod.runner.benchmark import cpu
 from horovod.runner.benchmark.dtypes import DTYPES
-from horovod.runner.benchmark.puzzle import Puzzle, rounds_needed
 from horovod.runner.benchmark.records import Cluster, Plan, Row
+from horovod.runner.benchmark.reference_data import ReferenceData, rounds_needed
 from horovod.runner.benchmark.units import show_size
 
 
@@ -34,8 +34,8 @@ def _measure(plan: Plan, size: int, allreduce: Allreduce) -> Row:
     rounds = rounds_needed(plan.op, ranks, count)
     wrong, seconds = 0, 0.0
     for turn in range(rounds):
-        puzzle = Puzzle(dtype, plan.op, basics.rank(), ranks, count, turn)
-        puzzle.write_input(allreduce.input)
+        reference = ReferenceData(dtype, plan.op, basics.rank(), ranks, count, turn)
+        reference.write_input(allreduce.input)
         allreduce.load()
         if turn < rounds - 1:
             allreduce.repeat(1)
@@ -47,7 +47,7 @@ def _measure(plan: Plan, size: int, allreduce: Allreduce) -> Row:
             allreduce.repeat(plan.iterations)
             seconds = (time.perf_counter() - start) / plan.iterations
             barrier()  # A rank that checked at once would take a core from those still timed.
-        wrong = max(wrong, puzzle.count_wrong(allreduce.output()))
+        wrong = max(wrong, reference.count_wrong(allreduce.output()))
     found = allgather_object((seconds, wrong))
     return Row(size, [one[0] for one in found], [one[1] for one in found])
 

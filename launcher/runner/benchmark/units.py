@@ -2,7 +2,7 @@
 
 import re
 
-from horovod.runner.reading import quote
+from horovod.runner.base.parse_util import quote
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from horovod.common import _core
-from horovod.runner.agent import python_command
-from horovod.runner.keeper import memory_file
-from horovod.runner.sockets import start_thread
-from horovod.runner.verdict import describe_status
+from horovod.runner.process.exit_status import describe_status
+from horovod.runner.process.reaper import memory_file
+from horovod.runner.process.spawn import python_command
+from horovod.runner.transport.sockets import start_thread
 
 Result = TypeVar("Result")
 

@@ -11,7 +11,7 @@ _Value = tuple[str, ...]
 _WIDEST_NAMES = 30
 
 
-class Group(TypedDict):
+class HostGroup(TypedDict):
     hosts: list[str]
     lines: list[str]
 
@@ -20,7 +20,7 @@ class Comparison(TypedDict):
     format: int
     hosts: dict[str, Report]
     unchecked: dict[str, str]  # Why each of these has no report.
-    differences: dict[str, list[Group]]  # By subject, the largest group first.
+    differences: dict[str, list[HostGroup]]  # By subject, the largest group first.
 
 
 def _findings(findings: list[Finding]) -> _Value:
@@ -47,11 +47,11 @@ def _subjects(report: Report) -> dict[str, _Value]:
     return found
 
 
-def _grouped(values: dict[str, _Value]) -> list[Group]:
+def _grouped(values: dict[str, _Value]) -> list[HostGroup]:
     hosts: dict[_Value, list[str]] = {}
     for host, value in values.items():
         hosts.setdefault(tuple(filter(None, value)), []).append(host)
-    groups = [Group(hosts=names, lines=list(value)) for value, names in hosts.items()]
+    groups = [HostGroup(hosts=names, lines=list(value)) for value, names in hosts.items()]
     return sorted(groups, key=lambda group: -len(group["hosts"]))
 
 
@@ -65,7 +65,7 @@ def compare(reports: dict[str, Report], unchecked: dict[str, str]) -> Comparison
     return Comparison(format=FORMAT, hosts=reports, unchecked=unchecked, differences=differences)
 
 
-def _rows(groups: list[Group]) -> list[Row]:
+def _rows(groups: list[HostGroup]) -> list[Row]:
     rows: list[Row] = []
     for group in groups:
         names, lines = ", ".join(group["hosts"]), group["lines"] or ["nothing"]

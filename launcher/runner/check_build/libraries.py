@@ -12,7 +12,7 @@ from horovod.runner.check_build import children
 from horovod.runner.check_build.build import Build
 from horovod.runner.check_build.facts import Status, split_message, status
 from horovod.runner.check_build.frameworks import NOT_BUILT
-from horovod.runner.mpi_dialects import locate_mpirun
+from horovod.runner.mpi.dialects import locate_mpirun
 
 PARTS = ("gloo", "mpi", "cuda", "nccl")
 

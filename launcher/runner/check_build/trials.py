@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Callable
 
-from horovod.runner.agent import python_command
 from horovod.runner.check_build import children
 from horovod.runner.check_build.facts import Status, Trial, split_message
 from horovod.runner.check_build.frameworks import MODULES, Framework
 from horovod.runner.check_build.summing_rank import FAILURE_MARK
+from horovod.runner.process.spawn import python_command
 
 # For each: the controller, the back end for host memory, and that for GPUs.
 _BACK_ENDS = {

@@ -4,7 +4,7 @@ import signal
 from typing import NamedTuple
 
 from horovod.runner.elastic.workers import Worker
-from horovod.runner.world import BlameKind, World
+from horovod.runner.rendezvous.state import BlameKind, RendezvousState
 
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 
@@ -21,11 +21,11 @@ class Culprits(NamedTuple):
     is_grave: bool  # Their host is at fault.
 
 
-def explain_exit(world: World, rank: int | None, status: int, how: str) -> Exit:
+def explain_exit(rendezvous: RendezvousState, rank: int | None, status: int, how: str) -> Exit:
     reason, is_mismatch = None, False
     if rank is not None:
-        blame = world.last_words(rank) if 0 < status < 128 else None
-        reason = world.confession_of(rank)
+        blame = rendezvous.last_words(rank) if 0 < status < 128 else None
+        reason = rendezvous.own_failure_of(rank)
         if blame and blame.kind is BlameKind.MISMATCH:
             reason, is_mismatch = blame.message, True
     if reason:
@@ -35,14 +35,16 @@ def explain_exit(world: World, rank: int | None, status: int, how: str) -> Exit:
     return Exit(f"it {how}", how * (status - 128 in _CRASHES), is_mismatch)
 
 
-def find_culprits(world: World, members: list[Worker], is_overdue: bool) -> Culprits | None:
+def find_culprits(
+    rendezvous: RendezvousState, members: list[Worker], is_overdue: bool
+) -> Culprits | None:
     """Those that are alive and yet cannot stay. A stuck one is spared until it `is_overdue`."""
     by_rank = {one.rank: one for one in members if one.rank is not None}
     for rank, accuser in by_rank.items():
-        blame = world.blame_by(rank)
+        blame = rendezvous.blame_by(rank)
         if blame is None or blame.culprit is None or blame.culprit not in by_rank:
             continue
-        culprit, retort = by_rank[blame.culprit], world.blame_by(blame.culprit)
+        culprit, retort = by_rank[blame.culprit], rendezvous.blame_by(blame.culprit)
         # Each end of a cut link blames the other, and no membership could have both.
         if retort and retort.culprit == rank < blame.culprit and culprit.host != accuser.host:
             neighbours = [one for one in members if one.host == culprit.host]

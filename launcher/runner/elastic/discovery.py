@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from horovod.runner.hosts import HOSTFILE_LIMIT, Host, hosts_in
-from horovod.runner.keeper import memory_file
-from horovod.runner.verdict import describe_status
+from horovod.runner.placement.hosts import HOSTFILE_LIMIT, Host, hosts_in
+from horovod.runner.process.exit_status import describe_status
+from horovod.runner.process.reaper import memory_file
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 # A list with fewer slots may be a file that was caught being rewritten, so it is asked for again.

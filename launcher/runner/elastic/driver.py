@@ -10,20 +10,21 @@ from collections.abc import Callable
 from typing import Any
 
 from horovod.common import membership
-from horovod.runner import sockets
+from horovod.runner.base.console import tell_user
+from horovod.runner.base.job_result import JobResult
 from horovod.runner.elastic.culprits import explain_exit, find_culprits
 from horovod.runner.elastic.discovery import watch_hosts
 from horovod.runner.elastic.progress import Loss, Progress
 from horovod.runner.elastic.settings import Elasticity
-from horovod.runner.elastic.workers import Crew, Pool, Request, Worker
-from horovod.runner.environment import rank_environments
-from horovod.runner.hosts import Host
-from horovod.runner.spec import Ending, tell_user
-from horovod.runner.store import Store
+from horovod.runner.elastic.workers import JoinRequest, Pool, Worker, WorkerSet
+from horovod.runner.placement.environment import rank_environments
+from horovod.runner.placement.hosts import Host
+from horovod.runner.rendezvous.store import Store
+from horovod.runner.transport import sockets
 
 SECONDS_PER_TURN = 0.05
 # A new worker's imports take a core for seconds, so the survivors get going first.
-_SECONDS_BEFORE_HIRING = 1.0
+_SECONDS_BEFORE_SPAWNING = 1.0
 # Newcomers that were started together should cost one reset.
 _SECONDS_FOR_OTHER_NEWCOMERS = 3.0
 # A worker that was blamed for standing still may have been about to come by itself.
@@ -54,10 +55,10 @@ class Driver:
         pool: Pool,
         post: Callable[[Callable[[], None]], None],
     ) -> None:
-        self.ending: Ending | None = None
+        self.result: JobResult | None = None
         self._elasticity, self._timeout, self._store = elasticity, timeout, store
         self._start_timeout, self._pool, self._post = start_timeout, pool, post
-        self._crew = Crew(elasticity)
+        self._workers = WorkerSet(elasticity)
         self._number = 0  # Of the present membership.
         self._formed_at = self._now = 0.0
         self._looked_at = time.monotonic()
@@ -77,11 +78,11 @@ class Driver:
 
     def start(self) -> None:
         def on_hosts(hosts: list[Host]) -> None:
-            self._post(functools.partial(self._crew.set_hosts, hosts))
+            self._post(functools.partial(self._workers.set_hosts, hosts))
 
         def on_trouble(text: str, is_fatal: bool) -> None:
             if is_fatal:
-                self._post(lambda: self._end(Ending(1, f"cannot discover the hosts: {text}")))
+                self._post(lambda: self._end(JobResult(1, f"cannot discover the hosts: {text}")))
             else:
                 tell_user(f"warning: cannot discover the hosts, so the last list stays: {text}")
 
@@ -92,27 +93,27 @@ class Driver:
         self._stop.set()
         self._elasticity.discovery.close()
         self._server.close()
-        for worker in self._crew:
+        for worker in self._workers:
             if worker.link is not None:
                 sockets.hang_up(worker.link)
 
     def slots_of(self, host: Host) -> int:
-        return min(self._crew.slots.get(host, 1), self._elasticity.most or sys.maxsize)
+        return min(self._workers.slots.get(host, 1), self._elasticity.most or sys.maxsize)
 
     def is_held_back_by_late_hosts(self) -> bool:
         """Whether giving up workers that have not started would help. Any thread may ask.
 
         Enough others may be waiting for the first membership, or --max-np may keep a slot empty.
         """
-        crew = list(self._crew)
-        present = sum(one.request is not None or one.rank is not None for one in crew)
+        workers = list(self._workers)
+        present = sum(one.request is not None or one.rank is not None for one in workers)
         if self._number == 0 and present >= self._elasticity.least:
             return True
-        has_spare_slot = sum(self._crew.slots.values()) > len(crew)
-        return present > 0 and has_spare_slot and len(crew) == self._elasticity.most
+        has_spare_slot = sum(self._workers.slots.values()) > len(workers)
+        return present > 0 and has_spare_slot and len(workers) == self._elasticity.most
 
-    def _end(self, ending: Ending) -> None:
-        self.ending = self.ending or ending
+    def _end(self, result: JobResult) -> None:
+        self.result = self.result or result
 
     # ---- What the workers say and do ----
 
@@ -126,7 +127,7 @@ class Driver:
                 )
 
     def _on_message(self, number: int, link: socket.socket, message: dict[str, Any]) -> None:
-        worker = self._crew.workers.get(number)
+        worker = self._workers.workers.get(number)
         if worker is not None:
             worker.link = worker.link or link
         if worker is None or worker.link is not link:
@@ -136,7 +137,7 @@ class Driver:
             )
             Worker(number, Host("", 0), 0, link=link).tell(refusal=refusal)
         elif "join" in message:
-            self._on_request(worker, Request(**message["join"]))
+            self._on_request(worker, JoinRequest(**message["join"]))
         elif "error" in message:
             self._error = self._error or message["error"]
         else:
@@ -145,39 +146,43 @@ class Driver:
             self._has_trained = True
             self._is_done = "is_done" in message
 
-    def _on_request(self, worker: Worker, request: Request) -> None:
+    def _on_request(self, worker: Worker, request: JoinRequest) -> None:
         worker.request, worker.asked_at = request, self._now
         if worker.rank is not None:
-            self._store.world.rank_exited(worker.rank, "has left for the next membership")
+            self._store.rendezvous.rank_exited(worker.rank, "has left for the next membership")
         elif request.is_starting and self._has_trained:
             worker.answer(environment=self._expected_environment(worker))
 
     def _expected_environment(self, worker: Worker) -> dict[str, str]:
         """Its local rank is its slot, so that it pins a GPU which no other worker has."""
-        everyone = [*self._crew.members(), *(one for one in self._crew if one.rank is None)]
+        everyone = [*self._workers.members(), *(one for one in self._workers if one.rank is None)]
         place = _environments(everyone, 0)[everyone.index(worker)]
         return place | {"HOROVOD_LOCAL_RANK": str(worker.slot)}
 
     def on_exit(self, number: int, status: int, how: str) -> None:
         """`how` follows "it". `status` is what the launcher would exit with."""
-        if (worker := self._crew.workers.get(number)) is None:
+        if (worker := self._workers.workers.get(number)) is None:
             return
-        reason, bug, is_mismatch = explain_exit(self._store.world, worker.rank, status, how)
+        reason, bug, is_mismatch = explain_exit(self._store.rendezvous, worker.rank, status, how)
         if is_mismatch:
-            self._end(Ending(status, f"the ranks disagree, as they would again: {reason}", number))
-        self._lose(worker, Ending(status, f"{worker}: {reason}", number), bug)
+            self._end(
+                JobResult(status, f"the ranks disagree, as they would again: {reason}", number)
+            )
+        self._lose(worker, JobResult(status, f"{worker}: {reason}", number), bug)
 
-    def _lose(self, worker: Worker, ending: Ending, bug: str = "", is_grave: bool = False) -> None:
+    def _lose(
+        self, worker: Worker, result: JobResult, bug: str = "", is_grave: bool = False
+    ) -> None:
         self._drop(worker)
         is_member = worker.rank is not None or self._number == 0
         if is_member:
-            self._lost.append(Loss(ending, bug, worker.rank))
+            self._lost.append(Loss(result, bug, worker.rank))
         if worker.rank is not None:
-            self._store.world.rank_exited(worker.rank, "is no longer in the job")
-        if self.ending or (ending.status == 0 and is_member):
+            self._store.rendezvous.rank_exited(worker.rank, "is no longer in the job")
+        if self.result or (result.status == 0 and is_member):
             return
-        tell_user(f"lost {ending.message}")
-        cooldown = self._crew.cooldown_of(worker.host)
+        tell_user(f"lost {result.message}")
+        cooldown = self._workers.cooldown_of(worker.host)
         if not self._is_done and (seconds := cooldown.note_failure(self._now, is_grave)):
             tell_user(
                 f"{worker.host_name} keeps failing, and gets no new worker for {seconds:g} s, "
@@ -185,12 +190,12 @@ class Driver:
             )
 
     def _drop(self, worker: Worker) -> None:
-        del self._crew.workers[worker.number]
+        del self._workers.workers[worker.number]
         self._pool.end(worker)
 
     def _evict(self, worker: Worker, why: str, is_grave: bool = False) -> None:
-        if worker.number in self._crew.workers:
-            self._lose(worker, Ending(1, f"{worker}: {why}"), is_grave=is_grave)
+        if worker.number in self._workers.workers:
+            self._lose(worker, JobResult(1, f"{worker}: {why}"), is_grave=is_grave)
 
     # ---- Deciding ----
 
@@ -198,14 +203,14 @@ class Driver:
         # Its own clock, which leaves out the time for which the launcher was suspended.
         looked_at, self._looked_at = self._looked_at, time.monotonic()
         self._now += min(self._looked_at - looked_at, 10 * SECONDS_PER_TURN)
-        if self.ending:
+        if self.result:
             return
-        crew = self._crew
-        crew.mark_leavers()
-        for worker in crew:
+        workers = self._workers
+        workers.mark_leavers()
+        for worker in workers:
             if worker.is_leaving and worker.rank is None:
                 self._drop(worker)
-        members = crew.members() if self._number else list(crew)
+        members = workers.members() if self._number else list(workers)
         if not self._has_started:
             self._start_first()
         elif not members:
@@ -220,42 +225,42 @@ class Driver:
             self._waiting_since = self._now
         return self._now - self._waiting_since >= self._timeout
 
-    def _hire(self, is_needed: bool) -> None:
-        for worker in list(self._crew.hire(self._now, is_needed)):
+    def _spawn(self, is_needed: bool) -> None:
+        for worker in list(self._workers.spawn(self._now, is_needed)):
             environment = self._expected_environment(worker)
             self._pool.start(worker, environment | {membership.WORKER_VARIABLE: str(worker.number)})
 
     def _start_first(self) -> None:
-        slots, needed = sum(self._crew.slots.values()), self._elasticity.first
+        slots, needed = sum(self._workers.slots.values()), self._elasticity.first
         if slots >= needed:
             self._has_started, self._waiting_since = True, None
-            self._hire(is_needed=True)
+            self._spawn(is_needed=True)
         elif self._has_waited_out():
             self._time_out(f"the hosts have {slots} slots, and -np is {needed}")
 
     def _time_out(self, shortfall: str) -> None:
         waited = f"timed out after {self._timeout:g} s, which is --elastic-timeout"
-        self._end(Ending(1, f"{waited}: {shortfall}"))
+        self._end(JobResult(1, f"{waited}: {shortfall}"))
 
     def _conclude(self) -> None:
         """No member is left."""
-        endings = [loss.ending for loss in self._lost]
-        failures = [ending for ending in endings if ending.status != 0]
-        if not endings and self._number == 0:  # Their hosts were withdrawn before they met.
+        results = [loss.result for loss in self._lost]
+        failures = [result for result in results if result.status != 0]
+        if not results and self._number == 0:  # Their hosts were withdrawn before they met.
             self._has_started = False
-        elif self._is_done or (endings and endings[-1].status == 0):  # The script has ended.
-            self._end(failures[0] if failures else Ending())
+        elif self._is_done or (results and results[-1].status == 0):  # The script has ended.
+            self._end(failures[0] if failures else JobResult())
         else:
-            cause = failures[0] if failures else Ending(1, "they were all dismissed")
+            cause = failures[0] if failures else JobResult(1, "they were all dismissed")
             state = "that held the state " * self._has_trained
             message = f"every worker {state}is lost; the first was {cause.message}"
-            self._end(Ending(cause.status, message, cause.rank))
+            self._end(JobResult(cause.status, message, cause.rank))
 
     def _prepare_change(self, members: list[Worker]) -> None:
         """While the members train."""
-        if self._now - self._formed_at >= _SECONDS_BEFORE_HIRING:
-            self._hire(is_needed=False)
-        newcomers = [one for one in self._crew if one.rank is None]
+        if self._now - self._formed_at >= _SECONDS_BEFORE_SPAWNING:
+            self._spawn(is_needed=False)
+        newcomers = [one for one in self._workers if one.rank is None]
         ready = [one.asked_at for one in newcomers if one.request]
         has_waited = self._now - min(ready, default=self._now) >= _SECONDS_FOR_OTHER_NEWCOMERS
         is_due = (
@@ -277,11 +282,13 @@ class Driver:
             return
         if self._release_the_finished(members):
             return
-        ready = {one: one.request for one in (*members, *self._crew) if one.request}
+        ready = {one: one.request for one in (*members, *self._workers) if one.request}
         source = max(ready, key=lambda one: (ready[one].version or [-1], not one.is_leaving))
         if ready[source].version is None and self._has_trained:
-            cause = self._lost[0].ending.message if self._lost else self._error
-            self._end(Ending(1, f"every worker that held the state is lost; the first was {cause}"))
+            cause = self._lost[0].result.message if self._lost else self._error
+            self._end(
+                JobResult(1, f"every worker that held the state is lost; the first was {cause}")
+            )
             return
         # The function's last lines, which may save the result, are rank 0's as a rule.
         is_unfinished = any(loss.rank == 0 or loss.bug for loss in self._lost)
@@ -291,11 +298,11 @@ class Driver:
         for worker in members:
             if worker not in chosen and worker is not source:
                 tell_user(f"{worker} leaves, since its slot is no longer listed")
-                del self._crew.workers[worker.number]
+                del self._workers.workers[worker.number]
                 worker.answer(is_dismissed=True)
         if len(chosen) < self._elasticity.least and not have_finished:
             self._wait_for_more(len(chosen), has_waited_out)
-        elif not self.ending:
+        elif not self.result:
             # One that alone holds the newest state stays until the others have it.
             workers = _in_rank_order(list(dict.fromkeys([*chosen, source])), source)
             self._form(workers, ready[source], have_finished)
@@ -305,7 +312,7 @@ class Driver:
             if worker.rank is not None and has_waited_out:
                 self._waiting_since = None
                 self._evict(worker, f"it did not come within {self._timeout:g} s of the others")
-            elif worker.rank is None and self._now - worker.hired_at >= self._start_timeout:
+            elif worker.rank is None and self._now - worker.spawned_at >= self._start_timeout:
                 what = "it did not call init()"
                 if worker.why_not_started:
                     what = f"it cannot start: {worker.why_not_started}; its host did not come up"
@@ -321,42 +328,42 @@ class Driver:
     def _evict_the_blamed(self, members: list[Worker]) -> bool:
         assert self._waiting_since is not None
         is_overdue = self._now - self._waiting_since >= _SECONDS_FOR_THE_BLAMED
-        if culprits := find_culprits(self._store.world, members, is_overdue):
+        if culprits := find_culprits(self._store.rendezvous, members, is_overdue):
             for worker in culprits.workers:
                 self._evict(worker, culprits.reason, culprits.is_grave)
         return culprits is not None
 
-    def _judge(self, source: Request, has_failed: bool) -> None:
+    def _judge(self, source: JoinRequest, has_failed: bool) -> None:
         """Ends a job that gets nowhere."""
         if self._is_judged or self._number == 0:
             return
         self._is_judged = True
-        losses = self._lost or [Loss(Ending(1, self._error), "an error")] * has_failed
+        losses = self._lost or [Loss(JobResult(1, self._error), "an error")] * has_failed
         limit = self._elasticity.reset_limit
-        if ending := self._progress.judge((source.version or [0])[0], losses):
-            self._end(ending)
+        if result := self._progress.judge((source.version or [0])[0], losses):
+            self._end(result)
         elif limit is not None and self._number > limit:
             self._end(
-                Ending(1, f"the job needs reset {self._number}, and --reset-limit is {limit}")
+                JobResult(1, f"the job needs reset {self._number}, and --reset-limit is {limit}")
             )
 
     def _wait_for_more(self, count: int, has_waited_out: bool) -> None:
         shortfall = f"the job has {count} of the {self._elasticity.least} workers of --min-np"
         if has_waited_out:
             self._time_out(shortfall)
-        elif not self._has_said_waiting and not self.ending:
+        elif not self._has_said_waiting and not self.result:
             self._has_said_waiting = True
             tell_user(f"{shortfall}, and waits for more")
-        if not self.ending:
-            self._hire(is_needed=True)
+        if not self.result:
+            self._spawn(is_needed=True)
 
-    def _form(self, workers: list[Worker], source: Request, have_finished: bool) -> None:
+    def _form(self, workers: list[Worker], source: JoinRequest, have_finished: bool) -> None:
         self._number = self._store.renew(len(workers))
         if self._number > 1:
             tell_user(f"membership {self._number} has the size {len(workers)}")
         places = _environments(workers, self._number)
         for rank, (worker, place) in enumerate(zip(workers, places, strict=True)):
-            self._store.world.hosts[rank] = worker.host_name
+            self._store.rendezvous.hosts[rank] = worker.host_name
             worker.rank = rank
             if self._number == 1:  # None has yet pinned a GPU.
                 worker.slot = int(place["HOROVOD_LOCAL_RANK"])

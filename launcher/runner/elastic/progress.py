@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from horovod.runner.spec import Ending
+from horovod.runner.base.job_result import JobResult
 
 # So many resets in a row with no progress between them end the job. An exception, a crash or a
 # deadlock that keeps coming back is a bug; workers that keep being killed may only be bad luck.
@@ -14,7 +14,7 @@ _REPEATED_COMMITS = 2
 
 @dataclass(frozen=True)
 class Loss:
-    ending: Ending
+    result: JobResult
     bug: str = ""  # Its kind, such as an exception's class; empty if it may be bad luck.
     rank: int | None = None
 
@@ -25,7 +25,7 @@ class Progress:
         self._bugs = self._losses = 0  # In a row.
         self._last_bug = ""
 
-    def judge(self, commits: int, losses: list[Loss]) -> Ending | None:
+    def judge(self, commits: int, losses: list[Loss]) -> JobResult | None:
         """At the end of each membership. Returns why to give up, if it is time to."""
         new, self._commits = commits - self._commits, commits
         cause = max(losses, key=lambda loss: bool(loss.bug), default=None)
@@ -41,6 +41,6 @@ class Progress:
         self._last_bug = cause.bug or self._last_bug
         if self._bugs < _BUGS_TO_GIVE_UP and self._losses < _LOSSES_TO_GIVE_UP:
             return None
-        count, ending = max(self._bugs, self._losses), cause.ending
+        count, result = max(self._bugs, self._losses), cause.result
         message = f"giving up after {count} failures with no progress between them"
-        return Ending(ending.status or 1, f"{message}: {ending.message}", ending.rank)
+        return JobResult(result.status or 1, f"{message}: {result.message}", result.rank)

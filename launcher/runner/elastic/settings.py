@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from horovod.runner.base.console import tell_user
 from horovod.runner.elastic.discovery import FixedHosts, HostDiscovery, HostDiscoveryScript
-from horovod.runner.hosts import choose_hosts, listed_hosts
-from horovod.runner.spec import tell_user
+from horovod.runner.placement.hosts import choose_hosts, listed_hosts
 
 _COOLDOWN = (5.0, 300.0)
 

@@ -10,11 +10,11 @@ from typing import Protocol
 
 from horovod.runner.elastic.cooldown import Cooldown
 from horovod.runner.elastic.settings import Elasticity
-from horovod.runner.hosts import Host
+from horovod.runner.placement.hosts import Host
 
 
 @dataclass
-class Request:
+class JoinRequest:
     """To be in the next membership. `horovod.common.membership` has the protocol."""
 
     version: list[int] | None  # Higher for a newer state. None if it holds none.
@@ -31,8 +31,8 @@ class Worker:
     slot: int  # Its own among the host's workers.
     rank: int | None = None  # In the present membership.
     link: socket.socket | None = None
-    request: Request | None = None
-    hired_at: float = 0.0
+    request: JoinRequest | None = None
+    spawned_at: float = 0.0
     asked_at: float = 0.0
     is_leaving: bool = False
     why_not_started: str = ""  # While its host is coming up.
@@ -64,7 +64,7 @@ class Pool(Protocol):
         """Kills it, if it has not exited, and whatever it has left."""
 
 
-class Crew:
+class WorkerSet:
     """The workers that are alive, and the hosts that they may be on. It is plain logic."""
 
     def __init__(self, elasticity: Elasticity) -> None:
@@ -72,7 +72,7 @@ class Crew:
         self.slots: dict[Host, int] = {}
         self._elasticity = elasticity
         self._cooldowns: dict[Host, Cooldown] = {}
-        self._hired = 0
+        self._spawned = 0
 
     def __iter__(self) -> Iterator[Worker]:
         return iter(list(self.workers.values()))
@@ -95,7 +95,7 @@ class Crew:
             worker.is_leaving = not has_slot or kept.total() == self._elasticity.most
             kept[worker.host] += not worker.is_leaving
 
-    def hire(self, now: float, is_needed: bool) -> Iterator[Worker]:
+    def spawn(self, now: float, is_needed: bool) -> Iterator[Worker]:
         """A new worker for each free slot, up to the most that the job may have."""
         staying = sum(not one.is_leaving for one in self)
         taken = {(one.host, one.slot) for one in self}
@@ -108,6 +108,8 @@ class Crew:
                 if self._elasticity.most is not None and staying >= self._elasticity.most:
                     return
                 staying += 1
-                worker = self.workers[self._hired] = Worker(self._hired, host, slot, hired_at=now)
-                self._hired += 1
+                worker = self.workers[self._spawned] = Worker(
+                    self._spawned, host, slot, spawned_at=now
+                )
+                self._spawned += 1
                 yield worker

@@ -1,0 +1,1 @@
+"""Small things that every part of the launcher uses."""

@@ -1,0 +1,19 @@
+"""How a job ended."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class JobResult:
+    status: int = 0  # For the launcher to exit with.
+    message: str = ""
+    rank: int | None = None  # The first to fail.
+    details: str = ""  # To be shown before the message.
+
+
+class NotStarted(Exception):
+    """The job has ended before its ranks could start."""
+
+    def __init__(self, result: JobResult) -> None:
+        super().__init__(result.message)
+        self.result = result

@@ -1,0 +1,1 @@
+"""Reads horovodrun's flags and config file."""

@@ -1,0 +1,1 @@
+"""Explains what a job did, and why it failed."""

@@ -1,0 +1,1 @@
+"""Runs a job on the hosts, from its specification to its result."""

@@ -1,0 +1,60 @@
+"""Sees a job with a fixed set of ranks to its end."""
+
+import time
+
+from horovod.runner.base.console import tell_user
+from horovod.runner.base.job_result import JobResult
+from horovod.runner.diagnostics.flight_recorder import describe_failure
+from horovod.runner.diagnostics.root_cause import SECONDS_FOR_CULPRIT, RankStatuses, find_root_cause
+from horovod.runner.job.supervisor import SECONDS_TO_NOTICE, Supervisor
+from horovod.runner.rendezvous.state import BlameKind, RendezvousState
+
+
+def _accuser(ranks: RankStatuses, rendezvous: RendezvousState) -> int | None:
+    """A rank that has exited, if all that remain are stuck by its account or another's."""
+    accusers = {}
+    for rank in ranks.statuses:
+        if (blame := rendezvous.blame_by(rank)) and blame.kind is BlameKind.STUCK:
+            accusers[blame.culprit] = rank
+    remaining = ranks.hosts.keys() - ranks.statuses.keys()
+    return accusers[min(remaining)] if remaining and remaining <= accusers.keys() else None
+
+
+def _await_failure(supervisor: Supervisor, rendezvous: RendezvousState) -> int | None:
+    """Returns the rank from which to trace a failure, if there is one."""
+    statuses = supervisor.ranks.statuses
+
+    def is_over() -> bool:
+        return bool(supervisor.stop) or supervisor.have_all_exited() or any(statuses.values())
+
+    while not is_over():
+        supervisor.take_turn(is_over)
+        # Scripts that catch the error and exit 0 do not bring a frozen rank back.
+        accuser = None if is_over() else _accuser(supervisor.ranks, rendezvous)
+        if accuser is not None and not supervisor.wait(SECONDS_FOR_CULPRIT, is_over):
+            return accuser
+    return next((rank for rank, status in statuses.items() if status != 0), None)
+
+
+def _warn_of_a_death(ranks: RankStatuses, rendezvous: RendezvousState) -> None:
+    """A script that catches the error, or a pipeline around it, hides it from the statuses."""
+    blames = filter(None, map(rendezvous.blame_by, ranks.statuses))
+    if death := next((blame for blame in blames if blame.kind is BlameKind.DIED), None):
+        tell_user(f"warning: every rank has exited with status 0, but {death.message}")
+
+
+def await_exit(supervisor: Supervisor, rendezvous: RendezvousState) -> JobResult:
+    """Returns when the ranks have exited, or have had their time to."""
+    failed = _await_failure(supervisor, rendezvous)
+    if supervisor.stop is not None:
+        supervisor.let_ranks_save()
+        return supervisor.stop
+    if failed is None:
+        _warn_of_a_death(supervisor.ranks, rendezvous)
+        return JobResult()
+    noticed_by = time.monotonic() + SECONDS_TO_NOTICE
+    result = find_root_cause(failed, supervisor.ranks, rendezvous, supervisor.wait_for_ranks)
+    supervisor.wait_for_ranks(noticed_by - time.monotonic(), supervisor.only_stopped_remain)
+    result.details = describe_failure(supervisor.read_recorders())
+    supervisor.terminate_ranks()
+    return result

@@ -1,0 +1,46 @@
+"""What a job is asked to be, and how it ended."""
+
+import os
+from dataclasses import dataclass, field
+from typing import IO, TYPE_CHECKING
+
+from horovod.common import _core
+
+if TYPE_CHECKING:
+    from horovod.runner.elastic.settings import Elasticity
+    from horovod.runner.placement.hosts import Host
+
+
+@dataclass
+class JobSpec:
+    command: list[str]
+    hosts: "list[Host]"
+    settings: dict[str, str] = field(default_factory=dict)  # Variables, over the launcher's own.
+    output_directory: str | None = None
+    timestamps: bool = False
+    verbose: bool = False
+    ssh_port: int | None = None
+    ssh_identity_file: str | None = None
+    mpi_args: str | None = None
+    binding_args: str | None = None
+    tcp: bool = False
+    elastic: "Elasticity | None" = None  # With it, `hosts` is empty.
+    streams: dict[int, IO[str]] = field(default_factory=dict)  # In place of descriptors 1 and 2.
+
+    @property
+    def size(self) -> int:
+        return sum(host.slots for host in self.hosts)
+
+    def text(self, variable: str) -> str:
+        """A setting as the ranks will see it; empty if it is not set."""
+        return self.settings.get(variable, os.environ.get(variable, "")).strip()
+
+    def number(self, variable: str) -> float:
+        return _core.parse_setting(variable, self.settings.get(variable))
+
+    def silence_timeout(self) -> float:
+        """Seconds after which a rank that is frozen counts as lost, as the core has it."""
+        limit = self.number("HOROVOD_GLOO_TIMEOUT_SECONDS")
+        if not self.number("HOROVOD_STALL_CHECK_DISABLE"):
+            limit = min(limit, self.number("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS") or limit)
+        return max(limit, 1.0)

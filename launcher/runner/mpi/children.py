@@ -1,0 +1,42 @@
+"""The two programs that mpirun starts for us. Each calls the launcher with one message."""
+
+import os
+import sys
+
+from horovod.runner.remote import agent
+from horovod.runner.transport import sockets
+
+SERVICE_VARIABLE = "HOROVOD_MPIRUN_ADDRESS"
+MACHINE_VARIABLE = "HOROVOD_MPIRUN_MACHINE"
+PYTHON_VARIABLE = "HOROVOD_MPIRUN_PYTHON"
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK")
+
+
+def _call(**message: object) -> int:
+    try:
+        launcher = sockets.dial(SERVICE_VARIABLE).detach()
+    except (KeyError, OSError) as error:
+        sys.exit(
+            f"cannot reach horovodrun from {os.uname().nodename} ({error!r}); --mpi-args must not "
+            "change mpirun's hosts, or how it reaches them"
+        )
+    sockets.send_json(launcher, message)
+    return launcher
+
+
+def remote_shell() -> None:
+    """Stands in for ssh: the launcher runs the command, through the connection that it has."""
+    launcher = _call(shell=sys.argv[1:])
+    try:
+        sys.exit(sockets.read_json(launcher))
+    except (EOFError, ConnectionError):  # The job is over.
+        return
+
+
+def rank() -> None:
+    """Stands where a rank would, and is its agent. The rank inherits what MPI has given us."""
+    names = [name for name in _RANK_VARIABLES if name in os.environ]
+    if not names:
+        sys.exit(f"this mpirun sets none of {', '.join(_RANK_VARIABLES)}")
+    launcher = _call(rank=int(os.environ[names[0]]), machine=os.environ[MACHINE_VARIABLE])
+    agent.serve(launcher, launcher, pass_on_descriptors=True)

@@ -1,0 +1,302 @@
+"""Starts a job's ranks through mpirun, and keeps them as it does any others.
+
+The hosts are reached as without MPI. mpirun runs under this host's reaper, with a stand-in for ssh
+that has each other host's reaper start MPI's daemon. For each rank mpirun starts an agent, which
+calls the launcher and starts the real rank. So the ranks descend from MPI's processes, and yet
+their output, signals and statuses do not pass through MPI.
+"""
+
+import contextlib
+import functools
+import os
+import pwd
+import queue
+import shlex
+import socket
+import threading
+from dataclasses import dataclass
+
+from horovod.runner.base.job_result import JobResult, NotStarted
+from horovod.runner.job import machines
+from horovod.runner.job.await_exit import await_exit
+from horovod.runner.job.lifecycle import Job
+from horovod.runner.job.machines import Machine
+from horovod.runner.job.supervisor import SECONDS_TO_NOTICE
+from horovod.runner.mpi import children, hosts
+from horovod.runner.mpi.dialects import (
+    Devices,
+    Dialect,
+    MpiPlacement,
+    choose_devices,
+    with_users_paths,
+    without_other_hosts,
+    without_outer_job,
+)
+from horovod.runner.process import unnamed_files
+from horovod.runner.process.exit_status import describe_status, exit_status
+from horovod.runner.process.reaper import ignored_signals
+from horovod.runner.process.spawn import python_command
+from horovod.runner.remote import handles
+from horovod.runner.remote.agent import HostInfo
+from horovod.runner.remote.handles import Event, RemoteReaper
+from horovod.runner.transport import sockets
+from horovod.runner.transport.stdin import no_input
+
+# The store's address. Ranks do not meet there, but a rank that fails says there whom it blames.
+BLAME_VARIABLE = "HOROVOD_BLAME_ADDRESS"
+# Once its last rank has gone, mpirun removes its files and stops its daemons.
+_SECONDS_FOR_MPIRUN = 10.0
+# An mpirun that has killed some ranks exits when it has killed the rest; but Hydra may never.
+_SECONDS_FOR_CAUSE = 4.0
+_SECONDS_TO_RELEASE = 2 * SECONDS_TO_NOTICE
+
+
+@dataclass
+class _Arrival:
+    """An agent that mpirun has started, and that waits for its rank."""
+
+    machine: Machine
+    connection: socket.socket
+    info: HostInfo
+
+
+def _child_command(function: str) -> list[str]:
+    return python_command(f"from horovod.runner.mpi.children import {function}; {function}()")
+
+
+def _daemons_shell() -> str:
+    """Open MPI writes its daemon's command in the language of the user's login shell."""
+    with contextlib.suppress(KeyError):
+        if (shell := pwd.getpwuid(os.geteuid()).pw_shell).endswith("csh"):
+            return shell
+    return "/bin/sh"
+
+
+class _Mpirun:
+    """Other threads run `_serve`, and it posts the rest to the thread that runs the job."""
+
+    def __init__(self, job: Job, dialect: Dialect) -> None:
+        self._job = job
+        self._supervisor = job.supervisor
+        self._dialect = dialect
+        self._machines = job.locate_machines()
+        if not any(machine.is_local for machine in self._machines):
+            self._machines.append(Machine(socket.gethostname(), [], is_local=True))
+        self._here = next(machine for machine in self._machines if machine.is_local)
+        self._arrivals: dict[int, _Arrival] = {}
+        self._ranks: dict[int, RemoteReaper] = {}
+        self._shells: dict[Machine, queue.SimpleQueue[int]] = {}  # Each awaits its daemon's status.
+        self._status: int | None = None  # mpirun's.
+        self._fault: JobResult | None = None
+        self._is_over = False
+
+    def _choose_devices(self) -> dict[str, Devices | None]:
+        asked = self._job.spec.text("HOROVOD_GLOO_IFACE").replace(",", " ").split()
+        links = {
+            one.name: reaper.info.links for one, reaper in self._job.reapers.items() if one.hosts
+        }
+        return choose_devices(asked, links)
+
+    def _make_file(self, text: str) -> str:
+        return self._job.cleanup.enter_context(unnamed_files.readable(text))
+
+    def _make_stand_in(self) -> str:
+        script = f'#!/bin/sh\nexec {shlex.join(_child_command("remote_shell"))} "$@"\n'
+        return self._job.cleanup.enter_context(unnamed_files.executable(script))
+
+    def _start_tool(self, machine: Machine, command: list[str], defaults: dict[str, str]) -> None:
+        users = without_other_hosts(without_outer_job(self._job.environment(machine)))
+        environment = defaults | users
+        environment[children.MACHINE_VARIABLE] = str(self._machines.index(machine))
+        environment[children.PYTHON_VARIABLE] = self._job.reapers[machine].info.python
+        only = [{"rank": 0, "environment": {}}]
+        self._job.reapers[machine].order(
+            command=command, environment=environment, ranks=only, ignored=ignored_signals()
+        )
+
+    def _start_mpirun(self) -> None:
+        slots = {hosts.name_of(one): one.slots for one in self._machines if one.hosts}
+        addresses = self._job.reapers[self._here].info.links.addresses.values()
+        placement = MpiPlacement(
+            slots,
+            self._here.name,
+            hosts.own_address(self._machines, addresses),
+            self._make_stand_in(),
+            self._make_file,
+        )
+        # mpirun has one command for all hosts, and each has its own Python.
+        python = ["/bin/sh", "-c", f'exec "${children.PYTHON_VARIABLE}" "$@"', "sh"]
+        command = [*self._dialect.command(placement), *python, *_child_command("rank")[1:]]
+        self._supervisor.say(f"running {shlex.join(command)}")
+        self._start_tool(self._here, command, self._dialect.mpirun_variables(placement))
+
+    def _start_daemon(self, words: list[str], status: "queue.SimpleQueue[int]") -> None:
+        """`words` are ssh's options, a host and a command."""
+        remote = {hosts.name_of(one): one for one in self._machines if not one.is_local}
+        position = next((n for n, word in enumerate(words) if word in remote), None)
+        if position is None or (machine := remote[words[position]]) in self._shells:
+            self._fail(f"mpirun asks for a host that is not in the job: {shlex.join(words[:3])}")
+            status.put(1)
+            return
+        self._shells[machine] = status
+        self._start_tool(machine, [_daemons_shell(), "-c", " ".join(words[position + 1 :])], {})
+
+    def _serve(self, connection: socket.socket) -> None:
+        sockets.admit(connection, self._job.store.key)
+        message = sockets.read_json(connection.fileno())
+        if "shell" in message:
+            status: queue.SimpleQueue[int] = queue.SimpleQueue()
+            self._supervisor.post(functools.partial(self._start_daemon, message["shell"], status))
+            sockets.send_json(connection.fileno(), status.get())
+            return
+        machine = self._machines[int(message["machine"])]
+        arrival = _Arrival(machine, connection.dup(), handles.greet(connection, 1, {}))
+        self._supervisor.post(functools.partial(self._on_arrival, message["rank"], arrival))
+
+    def _on_arrival(self, rank: int, arrival: _Arrival) -> None:
+        is_new = rank in range(self._job.spec.size) and rank not in self._arrivals
+        if is_new and arrival.machine.hosts and not self._is_over:
+            self._arrivals[rank] = arrival
+            return
+        arrival.connection.close()
+        self._fail(
+            f"mpirun has started a rank {rank} on {arrival.machine.name} that is not in the job; "
+            "--mpi-args must not change the hosts or the number of ranks"
+        )
+
+    def _fail(self, message: str, status: int = 1) -> None:
+        self._fault = self._fault or JobResult(status or 1, message)
+
+    def _on_tool_event(self, machine: Machine, event: Event | None) -> None:
+        if event is None:
+            self._fault = self._fault or self._job.explain_loss(machine, self._ranks_on(machine))
+        elif "status" not in event:
+            return
+        status = 255 if event is None else event["status"]
+        how = (event or {}).get("error") or describe_status(status)
+        if machine.is_local:
+            self._status = status
+            if not self._ranks:
+                self._fail(f"mpirun did not start the ranks: it {how}", exit_status(status))
+            return
+        if machine in self._shells:
+            self._shells[machine].put(exit_status(status))
+        if status != 0 and not self._ranks:
+            self._fail(
+                f"cannot start on {machine.name}: MPI's daemon {how}; every host needs the MPI of "
+                f"{self._dialect.program} at the same path, and must reach this one"
+            )
+
+    def _ranks_on(self, machine: Machine) -> list[int]:
+        return sorted(rank for rank, one in self._arrivals.items() if one.machine is machine)
+
+    def _await_arrivals(self) -> None:
+        size = self._job.spec.size
+        in_time = self._supervisor.wait_while_starting(
+            self._job.deadline, lambda: self._fault or len(self._arrivals) == size
+        )
+        if self._fault is not None:
+            raise NotStarted(self._fault)
+        if not in_time:
+            late = [one.name for one in self._machines if len(self._ranks_on(one)) < one.slots]
+            why = machines.too_slow(self._job.spec, "mpirun did not start the ranks")
+            raise NotStarted(JobResult(1, f"cannot start on {', '.join(late)}: {why}"))
+
+    def _start_rank(self, rank: int, place: dict[str, str], devices: Devices | None) -> None:
+        arrival = self._arrivals[rank]
+        files = [self._job.open_files(rank, is_local=False)]
+        reaper = self._ranks[rank] = RemoteReaper(arrival.connection, arrival.info, files, {})
+        host = self._job.reapers[arrival.machine].info
+        given = with_users_paths(arrival.info.environment, self._job.environment(arrival.machine))
+        crowded = len(self._ranks_on(arrival.machine)) > host.cores
+        environment = self._dialect.rank_variables(given, devices, crowded) | given
+        # An mpirun may pass on those of its own host.
+        environment |= host.services | {"HOROVOD_CONTROLLER": "mpi"}
+        self._supervisor.start_ranks(
+            reaper,
+            environment,
+            {rank: place},
+            arrival.machine.name,
+            functools.partial(self._explain_loss, rank),
+            on_success=functools.partial(self._release_later, reaper),
+        )
+
+    def _release_later(self, reaper: RemoteReaper) -> None:
+        """Only mpirun can tell whether MPI still needs a rank. If so it kills the others, which
+        must first have the time to raise an error of their own."""
+        timer = threading.Timer(_SECONDS_TO_RELEASE, self._supervisor.post, [reaper.release])
+        timer.daemon = True
+        timer.start()
+        self._job.cleanup.callback(timer.cancel)
+
+    def _explain_loss(self, rank: int) -> JobResult:
+        self._supervisor.wait(_SECONDS_FOR_CAUSE, lambda: self._fault or self._status is not None)
+        if self._fault is not None:
+            return self._fault
+        usual = "as it does when a rank aborts, or exits without MPI_Init or MPI_Finalize"
+        if self._status is None:
+            place = f"rank {rank} on {self._arrivals[rank].machine.name}"
+            return JobResult(1, f"{place} was killed, probably by MPI, {usual}")
+        message = f"mpirun ended the job, {usual}: it {describe_status(self._status)}"
+        return JobResult(exit_status(self._status) or 1, message)
+
+    def _await_output(self, seconds: float | None) -> None:
+        """mpirun kills every agent when one has failed, with any output that it still holds."""
+        arrived: list[bool] = []
+
+        def wait() -> None:
+            for reaper in self._ranks.values():
+                reaper.wait_for_output()
+            self._supervisor.post(lambda: arrived.append(True))
+
+        sockets.start_thread(wait)
+        self._supervisor.wait(seconds, lambda: arrived or self._supervisor.stop)
+        self._supervisor.wait(SECONDS_TO_NOTICE, lambda: arrived)
+
+    def _wind_up(self, result: JobResult) -> JobResult:
+        handles.end_all(list(self._ranks.values()))
+        is_ranks_doing = result.status == 0 or result.rank is not None
+        self._await_output(None if is_ranks_doing else 0)
+        if result.status == 0 and self._supervisor.stop is not None:
+            result = self._supervisor.stop
+        if result.rank is not None or (result.status != 0 and self._status is None):
+            self._job.output.mute_tools()  # They would only guess at what has been reported.
+        for reaper in self._ranks.values():
+            reaper.close()
+        self._supervisor.wait(_SECONDS_FOR_MPIRUN, lambda: self._status is not None)
+        if result.status == 0 and self._status:
+            message = f"the ranks succeeded, but mpirun {describe_status(self._status)}"
+            return JobResult(exit_status(self._status), message)
+        return result
+
+    def _close(self) -> None:
+        self._is_over = True
+        for status in self._shells.values():
+            status.put(0)
+        for rank, arrival in self._arrivals.items():
+            (self._ranks.get(rank) or arrival.connection).close()
+
+    def run(self) -> JobResult:
+        job = self._job
+        hosts.check_names(self._machines)
+        server = job.cleanup.enter_context(contextlib.closing(sockets.Server("mpi", self._serve)))
+        job.services[children.SERVICE_VARIABLE] = server.address
+        job.services[BLAME_VARIABLE] = job.store.address
+        job.connect(list(self._machines), lambda _: 1)
+        hosts.merge_aliases(self._machines, self._here)
+        job.cleanup.callback(self._close)
+        for machine in self._machines:
+            pipes = job.output.open_tool_pipes("mpirun" if machine.is_local else machine.name)
+            handle = functools.partial(self._on_tool_event, machine)
+            job.open_reaper(machine, [[no_input(), *pipes]]).watch(self._supervisor.posting(handle))
+        devices = self._choose_devices()
+        self._start_mpirun()
+        self._await_arrivals()
+        ranks = {machine: self._ranks_on(machine) for machine in self._machines}
+        for rank, place in enumerate(hosts.places(job.spec.hosts, ranks)):
+            self._start_rank(rank, place, devices[self._arrivals[rank].machine.name])
+        return self._wind_up(await_exit(self._supervisor, job.store.rendezvous))
+
+
+def run_through_mpirun(dialect: Dialect, job: Job) -> JobResult:
+    return _Mpirun(job, dialect).run()

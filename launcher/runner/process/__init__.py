@@ -1,0 +1,1 @@
+"""Local processes and their files: starting, reaping and exit statuses."""

@@ -1,0 +1,299 @@
+"""The parent of a host's ranks, which makes sure that nothing outlives the job.
+
+`start` runs this file by its path, in isolated mode, so it uses the standard library only.
+It is a process of its own so that it survives even a SIGKILL of the launcher, and it adopts every
+orphaned descendant, so that none escapes by starting a session. It talks in lines of JSON on the
+socket whose descriptor is its first argument; the others are three descriptors for each rank:
+
+    from the launcher   {"command", "environment", "ranks": [{"rank", "environment"}]},
+                        perhaps with the signals that are to be "ignored"; then any number of
+                        {"signal", "stops"} and {"report"}; closing the socket ends everything
+    to the launcher     {"rank", "pid"}, {"rank", "is_stopped"}, {"rank", "status", "last_words"}
+                        or {"rank", "status", "error"}; each order back when it has been obeyed;
+                        and {"rank", "journal", "time"}, for a report and before a status
+
+It holds each rank's journal, a memory file, which so outlives the rank. Behind it come the rank's
+last words: a line on the exception that has ended its script.
+"""
+
+import base64
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+JOURNAL_NAME = "horovod-journal"
+_LARGEST_JOURNAL = 1 << 16
+_LONGEST_LAST_WORDS = 1 << 10
+_PROCESS_IN_JOURNAL = 32  # The offset of the id of the process that has called init().
+_MFD_CLOEXEC = 1
+_PR_SET_CHILD_SUBREAPER = 36
+# Helpers that end with their parent, such as a `tee` or multiprocessing's resource tracker, get a
+# moment to finish before they are asked to, and another before they are killed.
+_SECONDS_TO_FINISH = 0.5
+_SECONDS_TO_END = 1.5
+# A scheduler that signals every process of a job reaches the ranks and the launcher by itself.
+_IGNORED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+
+
+def memory_file(name: str = "horovod") -> int:
+    # Not os.memfd_create, which a Python built for an old C library lacks.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+def _processes() -> dict[int, tuple[bytes, int]]:
+    """The state and the parent of each."""
+    found = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as stat:
+            state, parent, *_ = stat.read().rpartition(b")")[2].split()
+            found[int(name)] = state, int(parent)
+    return found
+
+
+def _children() -> list[int]:
+    return [pid for pid, (_, parent) in _processes().items() if parent == os.getpid()]
+
+
+def has_stopped_descendant() -> bool:
+    processes = _processes()
+    for state, parent in processes.values():
+        ancestor = parent
+        while state == b"T" and ancestor in processes and ancestor != os.getpid():
+            ancestor = processes[ancestor][1]
+        if state == b"T" and ancestor == os.getpid():
+            return True
+    return False
+
+
+def adopt_orphans() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def survive_signals() -> None:
+    for name in _IGNORED:
+        signal.signal(signal.Signals[name], lambda *_: None)  # The ranks would inherit SIG_IGN.
+
+
+def ignored_signals() -> list[int]:
+    """Those that this process ignores, as under nohup, and that its ranks should ignore too."""
+    # Python itself ignores the first two, and a reaper needs the third.
+    others = signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD}
+    return [int(number) for number in others if signal.getsignal(number) == signal.SIG_IGN]
+
+
+def _kill(targets: list[int], number: int) -> None:
+    for target in targets:
+        with contextlib.suppress(OSError):
+            os.kill(target, number)
+
+
+def _reap(on_change: Callable[[int, int], None]) -> bool:
+    """Returns whether any child is left."""
+    try:
+        while (changed := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0] != 0:
+            on_change(*changed)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def end_descendants(at_once: bool = True) -> None:
+    # Only our own children are signalled, whose ids cannot be reused before we reap them. As
+    # each dies, its children become ours.
+    start = time.monotonic()
+    asked: set[int] = set()
+    while _reap(lambda *_: None):
+        waited = time.monotonic() - start
+        overdue = waited > _SECONDS_TO_END
+        for pid in _children() if waited > _SECONDS_TO_FINISH or at_once else ():
+            if overdue or pid not in asked:
+                asked.add(pid)
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGKILL if overdue else signal.SIGTERM)
+                    os.kill(pid, signal.SIGCONT)
+        time.sleep(0.01)
+
+
+class Reaper:
+    def __init__(self, launcher: socket.socket, files: list[int]) -> None:
+        self._launcher = launcher
+        self._files = files
+        self._ranks: dict[int, int] = {}  # Those still running, by process id.
+        self._processes: list[subprocess.Popen[bytes]] = []  # A dropped one would reap itself.
+        self._recorders: dict[int, int] = {}  # Descriptors, by rank.
+        self._signalled: set[int] = set()
+        self._signalled_programs: dict[int, int] = {}  # By the id of the rank's first process.
+        self._outlived: dict[int, int] = {}  # Statuses that are yet to be reported.
+
+    def _tell(self, **event: object) -> None:
+        with contextlib.suppress(OSError):
+            self._launcher.sendall(json.dumps(event).encode() + b"\n")
+
+    def _start(self, job: dict[str, Any]) -> None:
+        for number in job.get("ignored", ()):
+            signal.signal(number, signal.SIG_IGN)
+        for rank in job["ranks"]:
+            stdin, stdout, stderr, *self._files = self._files
+            try:
+                recorder = self._recorders[rank["rank"]] = memory_file(JOURNAL_NAME)
+                path = {"HOROVOD_JOURNAL": f"/proc/{os.getpid()}/fd/{recorder}"}
+                process = subprocess.Popen(
+                    job["command"],
+                    env=job["environment"] | rank["environment"] | path,
+                    stdin=stdin,
+                    stdout=stdout,
+                    stderr=stderr,
+                    close_fds=False,  # Those that can be inherited are meant for the ranks.
+                    start_new_session=True,
+                )
+            except OSError as error:
+                status = 127 if isinstance(error, FileNotFoundError) else 126
+                self._tell(rank=rank["rank"], status=status, error=error.strerror)
+            else:
+                self._processes.append(process)
+                self._ranks[process.pid] = rank["rank"]
+                self._tell(rank=rank["rank"], pid=process.pid)
+            for descriptor in (stdin, stdout, stderr):
+                os.close(descriptor)
+
+    def _on_change(self, pid: int, status: int) -> None:
+        if pid not in self._ranks:
+            return
+        if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
+            self._tell(rank=self._ranks[pid], is_stopped=os.WIFSTOPPED(status))
+        else:
+            self._outlived[pid] = os.waitstatus_to_exitcode(status)
+
+    def _report(self, rank: int) -> None:
+        copy = os.pread(self._recorders[rank], _LARGEST_JOURNAL, 0)
+        self._tell(rank=rank, recorder=base64.b64encode(copy).decode(), time=time.monotonic_ns())
+
+    def _report_exits(self) -> None:
+        for pid, status in list(self._outlived.items()):
+            # A wrapper script dies of the signal at once, while its program saves a checkpoint.
+            with contextlib.suppress(OSError):
+                if -status in self._signalled:
+                    if (program := self._signalled_programs.get(pid)) is None:
+                        os.killpg(pid, 0)
+                    else:
+                        os.kill(program, 0)
+                    continue
+            del self._outlived[pid]
+            self._report(rank := self._ranks.pop(pid))
+            text = os.pread(self._recorders[rank], _LONGEST_LAST_WORDS, _LARGEST_JOURNAL)
+            words = text.partition(b"\n")[0].decode(errors="replace")
+            has_timed_out = words and status == -signal.SIGALRM  # Its own limit on its exit.
+            self._tell(rank=rank, status=1 if has_timed_out else status, last_words=words)
+
+    def _program_and_wrappers(self, pid: int, parents: dict[int, tuple[bytes, int]]) -> list[int]:
+        """The process that has called init(), and its ancestors up to `pid`; or none."""
+        word = os.pread(self._recorders[self._ranks[pid]], 4, _PROCESS_IN_JOURNAL)
+        line = [int.from_bytes(word, sys.byteorder)]
+        while line[-1] != pid and line[-1] in parents:
+            line.append(parents[line[-1]][1])
+        return line if line[-1] == pid else []
+
+    def _signal(self, number: int, stops: bool) -> None:
+        self._signalled.add(number)
+        # A data loader's workers must outlast the script's handler, or their deaths would end it.
+        spares_children = number not in (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT)
+        parents = _processes() if spares_children else {}
+        for pid, rank in self._ranks.items():
+            line = self._program_and_wrappers(pid, parents) if spares_children else []
+            if line:
+                self._signalled_programs[pid] = line[0]
+            _kill(line or [-pid], number)
+            if stops:
+                os.pwrite(self._recorders[rank], b"\1", 0)
+                _kill([-pid, *line], signal.SIGCONT)  # Or its handler would not run.
+
+    def _obey(self, order: dict[str, Any]) -> None:
+        if "command" in order:
+            self._start(order)
+            return
+        if "report" in order:
+            for rank in self._ranks.values():
+                self._report(rank)
+        else:
+            self._signal(order["signal"], order["stops"])
+        self._tell(**order)
+
+    def serve(self) -> None:
+        wakeups, waker = socket.socketpair()
+        waker.setblocking(False)
+        signal.set_wakeup_fd(waker.detach(), warn_on_full_buffer=False)
+        self._wakeups = wakeups  # Open for as long as signals can come.
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        poller = select.poll()
+        poller.register(self._launcher, select.POLLIN)
+        poller.register(wakeups, select.POLLIN)
+        pending = b""
+        while True:
+            for descriptor, _ in poller.poll():
+                if descriptor == wakeups.fileno():
+                    wakeups.recv(4096)
+                    _reap(self._on_change)
+                    self._report_exits()
+                    continue
+                try:
+                    data = self._launcher.recv(1 << 16)
+                except ConnectionError:
+                    return
+                if not data:
+                    return
+                *lines, pending = (pending + data).split(b"\n")
+                for line in lines:
+                    self._obey(json.loads(os.fsdecode(line)))
+
+    def end_everything(self) -> None:
+        end_descendants(at_once=bool(self._ranks))
+
+
+def start(
+    files: Sequence[Sequence[int]], inherited: Sequence[int] = ()
+) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+    """Hands `files` over to a new reaper. Each of its ranks will also inherit `inherited`."""
+    ours, theirs = socket.socketpair()
+    handed = [theirs.detach(), *(descriptor for three in files for descriptor in three)]
+    try:
+        process = subprocess.Popen(
+            [sys.executable, "-I", "-S", __file__, *map(str, handed)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[*handed, *inherited],
+            start_new_session=True,
+        )
+    finally:
+        for descriptor in handed:
+            os.close(descriptor)
+    ours.setblocking(True)
+    return process, ours
+
+
+def main() -> None:
+    adopt_orphans()
+    survive_signals()
+    launcher, *files = map(int, sys.argv[1:])
+    for descriptor in (launcher, *files):
+        os.set_inheritable(descriptor, False)
+    reaper = Reaper(socket.socket(fileno=launcher), files)
+    try:
+        reaper.serve()
+    finally:
+        reaper.end_everything()
+
+
+if __name__ == "__main__":
+    main()

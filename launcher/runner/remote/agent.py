@@ -1,0 +1,107 @@
+"""The launcher's other half, on the far side of a tunnel: it starts a reaper and carries its files.
+
+    from the launcher   {"slots", "services": [the variable for each service's address], "patience"}
+    to the launcher     its `Facts`
+
+After that the connection is a tunnel, and when it closes or falls silent everything here ends.
+Stream 0 is the reaper's socket, and the next are standard input, output and error for each slot.
+"""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from dataclasses import dataclass
+
+from horovod.runner.placement.cores import usable_cores
+from horovod.runner.placement.network import Links, identity
+from horovod.runner.process import descriptors, reaper
+from horovod.runner.transport import sockets
+from horovod.runner.transport.tunnel import Tunnel
+
+REAPER_STREAM = 0
+# An agent's one slot may be MPI's daemon, and both then hold files for every rank of the host.
+_RANKS_OF_A_DAEMON = 256
+
+
+@dataclass
+class HostInfo:
+    """What the launcher needs to know of a place where processes run."""
+
+    environment: dict[str, str]
+    services: dict[str, str]  # Their addresses there, by variable.
+    cores: int
+    links: Links
+    identity: str | None
+    python: str
+
+    @classmethod
+    def here(cls, services: dict[str, str]) -> "HostInfo":
+        cores, links = usable_cores(), Links.here()
+        return cls(dict(os.environ), services, cores, links, identity(), sys.executable)
+
+
+def streams_of(slot: int) -> range:
+    return range(1 + 3 * slot, 4 + 3 * slot)
+
+
+def _open_slot(tunnel: Tunnel, slot: int) -> list[int]:
+    stdin, *outputs = streams_of(slot)
+    reader, writer = os.pipe()
+    tunnel.borrow(stdin, writer)
+    files = [reader]
+    for stream in outputs:
+        reader, writer = os.pipe()
+        tunnel.send(stream, reader)
+        files.append(writer)
+    return files
+
+
+def _inherited_descriptors() -> list[int]:
+    found = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                found.append(descriptor)
+    return found
+
+
+def serve(reader: int, writer: int, pass_on_descriptors: bool = False) -> None:
+    reaper.adopt_orphans()
+    reaper.survive_signals()
+    try:
+        plan = sockets.read_json(reader)
+    except (EOFError, ConnectionError):  # The job has ended before it began.
+        return
+    descriptors.allow_for(max(plan["slots"], _RANKS_OF_A_DAEMON))
+    tunnel = Tunnel(reader, writer)
+    services = {}
+    for variable in plan["services"]:
+        listener, services[variable] = sockets.listen("agent")
+        tunnel.offer(listener)
+    inherited = _inherited_descriptors() if pass_on_descriptors else []
+    files = [_open_slot(tunnel, slot) for slot in range(plan["slots"])]
+    process, connection = reaper.start(files, inherited)
+    tunnel.attach(REAPER_STREAM, connection)
+    sockets.send_json(writer, dataclasses.asdict(HostInfo.here(services)))
+
+    def is_excused() -> bool:
+        """The launcher may still be reaching other hosts, or be suspended with the job."""
+        return not tunnel.has_heard or reaper.has_stopped_descendant()
+
+    # Later than the launcher gives up on us, and than the ranks on one another.
+    silence_timeout = plan["patience"] and 2 * plan["patience"] + 1
+    carrier = sockets.start_thread(lambda: tunnel.run(silence_timeout, is_excused))
+    if process.wait() != 0:  # Its ranks are now our children.
+        reaper.end_descendants()
+    carrier.join()
+
+
+def serve_over_ssh(greeting: str) -> None:
+    # Nothing else may take the tunnel's input, or print into its output.
+    reader, writer = os.dup(0), os.dup(1)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    os.write(writer, f"{greeting}\n".encode())
+    serve(reader, writer)

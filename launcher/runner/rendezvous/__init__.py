@@ -1,0 +1,1 @@
+"""The store through which ranks find one another, and report failures."""

@@ -1,0 +1,1 @@
+"""How bytes travel between the launcher's processes."""

@@ -1,0 +1,79 @@
+"""How a process that Ray or Spark has started reaches the launcher, where there is no ssh.
+
+It is a TCP connection on which each end has proved that it knows the job's key, without showing it.
+"""
+
+import contextlib
+import hmac
+import secrets
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from horovod.runner.transport import sockets
+
+_NONCE = 32  # Bytes, as many as a proof has.
+
+
+def _proof(key: str, role: bytes, nonces: bytes) -> bytes:
+    return hmac.digest(key.encode(), role + nonces, "sha256")
+
+
+def _check(connection: socket.socket, proof: bytes) -> None:
+    if not hmac.compare_digest(sockets.read_exactly(connection, len(proof)), proof):
+        raise PermissionError("what is there has another key")
+
+
+def _make_ready(connection: socket.socket) -> None:
+    connection.settimeout(None)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+@dataclass(frozen=True)
+class Ticket:
+    host: str
+    port: int
+    key: str
+
+    def connect(self, number: int) -> socket.socket:
+        """`number` says which of the job's processes this is."""
+        try:
+            place = self.host, self.port
+            with socket.create_connection(place, sockets.SECONDS_TO_SAY_HELLO) as connection:
+                connection.sendall(nonce := secrets.token_bytes(_NONCE))
+                nonces = nonce + sockets.read_exactly(connection, _NONCE)
+                _check(connection, _proof(self.key, b"gate", nonces))
+                greeting = number.to_bytes(4, "little")
+                connection.sendall(greeting + _proof(self.key, b"caller", nonces + greeting))
+                _make_ready(connection)
+                return connection.dup()
+        except (OSError, EOFError) as error:
+            raise ConnectionError(
+                f"{socket.gethostname()} cannot reach the driver at {self.host}:{self.port} "
+                f"({error!r}); the driver must accept TCP connections from the cluster"
+            ) from None
+
+
+class AuthListener(sockets.Server):
+    """Calls `serve` with each number and connection, in a thread of its own. Drops strangers."""
+
+    def __init__(self, host: str, key: str, serve: Callable[[int, socket.socket], None]) -> None:
+        def admit(connection: socket.socket) -> None:
+            connection.settimeout(sockets.SECONDS_TO_SAY_HELLO)
+            nonces = sockets.read_exactly(connection, _NONCE) + secrets.token_bytes(_NONCE)
+            connection.sendall(nonces[_NONCE:] + _proof(key, b"gate", nonces), socket.MSG_NOSIGNAL)
+            greeting = sockets.read_exactly(connection, 4)
+            _check(connection, _proof(key, b"caller", nonces + greeting))
+            _make_ready(connection)
+            serve(int.from_bytes(greeting, "little"), connection)
+
+        family, *_, place = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        listener = None
+        # The name by which the cluster knows us may be a gateway's, or a Kubernetes service's.
+        with contextlib.suppress(OSError):
+            listener = socket.create_server(place, family=family, backlog=socket.SOMAXCONN)
+        listener = listener or socket.create_server(
+            ("", 0), family=family, backlog=socket.SOMAXCONN
+        )
+        self.ticket = Ticket(host, listener.getsockname()[1], key)
+        super().__init__("gate", admit, listener)

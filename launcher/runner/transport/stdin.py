@@ -1,0 +1,116 @@
+"""The launcher's standard input, for a rank 0 that cannot simply inherit it.
+
+A file, pipe or socket is peeked at, and only what the rank has read is then taken from it. So the
+rest stays for whatever shares the input, such as a shell's `while read` loop. A terminal allows no
+peeking, and is copied.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import select
+import socket
+import stat
+import sys
+import termios
+import time
+from collections.abc import Iterator
+
+from horovod.runner.transport.sockets import start_thread
+
+_SECONDS_BETWEEN_LOOKS = 0.2
+_PIPE_CAPACITY = 1 << 16
+_SPLICE_F_NONBLOCK = 2
+
+
+def no_input() -> int:
+    return os.open(os.devnull, os.O_RDONLY)
+
+
+def unread_bytes(descriptor: int) -> int:
+    """How many wait in a socket, or in the pipe of which this is either end."""
+    return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
+def _peek_at_pipe(descriptor: int) -> bytes:
+    reader, writer = os.pipe()
+    try:
+        tee = ctypes.CDLL(None, use_errno=True).tee
+        count = tee(descriptor, writer, ctypes.c_size_t(_PIPE_CAPACITY), _SPLICE_F_NONBLOCK)
+        if count < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return os.read(reader, count)
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
+def peek(descriptor: int) -> bytes:
+    """The next bytes, which stay there; none at the end. It raises rather than wait."""
+    mode = os.fstat(descriptor).st_mode
+    if stat.S_ISREG(mode):
+        return os.pread(descriptor, _PIPE_CAPACITY, os.lseek(descriptor, 0, os.SEEK_CUR))
+    if not stat.S_ISSOCK(mode):
+        return _peek_at_pipe(descriptor)
+    # Not socket.socket(fileno=), which makes it non-blocking if there is a default timeout.
+    buffer = ctypes.create_string_buffer(_PIPE_CAPACITY)
+    flags = int(socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    receive = ctypes.CDLL(None, use_errno=True).recv
+    if (count := receive(descriptor, buffer, ctypes.c_size_t(len(buffer)), flags)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return buffer.raw[:count]
+
+
+def can_peek(descriptor: int) -> bool:
+    try:
+        peek(descriptor)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return True
+
+
+def skip(descriptor: int, count: int) -> None:
+    """Takes bytes that `peek` has shown. It does not wait, even if another reader has had them."""
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.lseek(descriptor, count, os.SEEK_CUR)
+    elif count := min(count, unread_bytes(descriptor)):
+        os.read(descriptor, count)
+
+
+def _is_in_background() -> bool:
+    """Reading the terminal from there would suspend the launcher."""
+    with contextlib.suppress(OSError):
+        return os.tcgetpgrp(0) != os.getpgrp()
+    return False
+
+
+def _copy(writer: int, stop: int) -> None:
+    def wait(descriptor: int, event: int) -> bool:
+        poller = select.poll()
+        poller.register(descriptor, event)
+        poller.register(stop, select.POLLIN)
+        return stop not in dict(poller.poll())
+
+    with contextlib.suppress(OSError):
+        while wait(writer, select.POLLOUT) and wait(0, select.POLLIN):
+            if _is_in_background():
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+            elif data := os.read(0, select.PIPE_BUF):  # So much fits without waiting.
+                os.write(writer, data)
+            else:
+                break
+    os.close(writer)
+    os.close(stop)
+
+
+@contextlib.contextmanager
+def copied_input() -> Iterator[int]:
+    """A pipe, the caller's to close, that gets the input until the context ends."""
+    reader, writer = os.pipe()
+    stop, stopper = os.pipe()
+    start_thread(lambda: _copy(writer, stop))
+    try:
+        yield reader
+    finally:
+        os.close(stopper)
