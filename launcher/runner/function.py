@@ -51,15 +51,16 @@ class FunctionCall:
         server = job.cleanup.enter_context(contextlib.closing(sockets.Server("run", serve)))
         job.services[task.SERVICE_VARIABLE] = server.address
 
-    def _serve(self, rank: int) -> None:
-        sockets.send_json(rank, {"python": sys.executable, "path": list(map(str, sys.path))})
-        sockets.send_bytes(rank, self._pickled)
-        outcome, pickled = sockets.read_json(rank), sockets.read_bytes(rank)
-        if outcome["traceback"] is None:
-            self._results[outcome["rank"]] = pickled
+    def _serve(self, connection: int) -> None:
+        sockets.send_message(connection, task.Caller(sys.executable, list(map(str, sys.path))))
+        sockets.send_bytes(connection, self._pickled)
+        outcome: task.Outcome = sockets.read_message(connection, task.Outcome)
+        pickled = sockets.read_bytes(connection)
+        if outcome.traceback is None:
+            self._results[outcome.rank] = pickled
         else:
-            self._errors[outcome["first_rank"]] = outcome["traceback"], pickled
-        sockets.send_bytes(rank, b"")
+            self._errors[outcome.first_rank] = outcome.traceback, pickled
+        sockets.send_bytes(connection, b"")
 
     def results(self, result: "JobResult", size: int) -> list[Any]:
         if result.rank is None and result.status == 128 + signal.SIGINT:
@@ -75,7 +76,7 @@ class FunctionCall:
             raise RuntimeError(result.message)
         if missing := [rank for rank in range(size) if rank not in self._results]:
             raise RuntimeError(f"rank {missing[0]} exited before the function returned")
-        return [pickle.loads(result) for _, result in sorted(self._results.items())]
+        return [pickle.loads(pickled) for _, pickled in sorted(self._results.items())]
 
 
 def _settings(

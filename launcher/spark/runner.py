@@ -23,7 +23,7 @@ from horovod.runner.placement.environment import rank_environments, with_default
 from horovod.runner.placement.hosts import Host
 from horovod.runner.process.spawn import python_command
 from horovod.runner.remote import handles
-from horovod.runner.remote.agent import HostInfo
+from horovod.runner.remote.agent import HostInfo, greet
 from horovod.runner.rendezvous.store import STORE_VARIABLE
 from horovod.runner.transport import sockets
 from horovod.runner.transport.auth_tcp import AuthListener, Ticket
@@ -76,7 +76,7 @@ class _Stage:
 
     def _serve(self, number: int, connection: socket.socket) -> None:
         host, container = sockets.read_json(connection.fileno())
-        info = handles.greet(connection, 1, self._job.services, self._job.spec.silence_timeout())
+        info = greet(connection, 1, self._job.services, self._job.spec.silence_timeout())
         arrival = _Arrival(host, container, connection.dup(), info)
         self._job.supervisor.post(functools.partial(self._on_arrival, number, arrival))
 

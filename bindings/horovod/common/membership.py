@@ -1,20 +1,12 @@
-"""A worker's side of an elastic job: it asks the launcher which ranks there are now.
-
-They talk in lines of JSON, on a Unix socket that is opened with the job's key:
-
-    to the launcher     {"worker"} first; then {"join"}, {"error"}, {"is_running"} or {"is_done"}
-    from the launcher   {"environment", ...}, {"is_dismissed"} or {"refusal"} for each join; and
-                        {"notice"} when it wants the membership of that number to end
-"""
+"""A worker's side of an elastic job: it asks the launcher which ranks there are now."""
 
 import contextlib
-import json
 import os
 import socket
 import sys
-from typing import Any
 
 from horovod.common import _core
+from horovod.common import elastic_protocol as protocol
 from horovod.common import process_sets as sets
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.job import Job, Place
@@ -47,13 +39,13 @@ class _Link:
             self._socket.sendall(os.environ["HOROVOD_SECRET_KEY"].encode())
         except OSError as error:
             raise RuntimeError(f"init: cannot reach this elastic job's launcher: {error}") from None
-        self.tell(worker=int(os.environ[WORKER_VARIABLE]))
+        self.tell(protocol.Hello(int(os.environ[WORKER_VARIABLE])))
 
-    def tell(self, **message: object) -> None:
+    def tell(self, message: protocol.Hello | protocol.Report) -> None:
         with contextlib.suppress(ConnectionError):  # Reading says so.
-            self._socket.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
+            self._socket.sendall(protocol.encode(message), socket.MSG_NOSIGNAL)
 
-    def read(self, flags: int = 0) -> dict[str, Any]:
+    def read(self, flags: int = 0) -> protocol.Answer:
         """The next message that is not a notice."""
         while True:
             while b"\n" not in self._unread:
@@ -64,10 +56,12 @@ class _Link:
                     raise RuntimeError("this elastic job's launcher has ended, or given it up")
                 self._unread += data
             line, _, self._unread = self._unread.partition(b"\n")
-            message: dict[str, Any] = json.loads(line)
-            if "notice" not in message:
+            message: protocol.Answer | protocol.ResetNotice = protocol.decode(
+                line, protocol.Answer | protocol.ResetNotice
+            )
+            if not isinstance(message, protocol.ResetNotice):
                 return message
-            self._noticed = message["notice"]
+            self._noticed = message.membership
 
     def has_notice(self) -> bool:
         with contextlib.suppress(BlockingIOError):
@@ -119,33 +113,31 @@ def join(
     """
     link = _link()
     while True:
-        request: dict[str, Any] = {
-            "version": link.version,
-            "sets": [one.ranks for one in process_sets],
-            "is_starting": is_starting,
-            "has_failed": has_failed,
-            "has_finished": has_finished,
-        }
-        link.tell(join=request)
+        own_sets = [one.ranks for one in process_sets]
+        request = protocol.JoinRequest(
+            link.version, own_sets, is_starting, has_failed, has_finished
+        )
+        link.tell(request)
         answer = link.read()
-        if "refusal" in answer:
-            raise ValueError(f"init: {answer['refusal']}")
-        if "is_dismissed" in answer:
+        if isinstance(answer, protocol.Refusal):
+            raise ValueError(f"init: {answer.reason}")
+        if isinstance(answer, protocol.Dismissal):
             sys.exit(0)
-        os.environ.update(answer["environment"])
+
+        os.environ.update(answer.environment)
         link.number = int(os.environ[NUMBER_VARIABLE])
-        link.commits_of_source = answer.get("commits", 0)
-        link.is_handover = answer.get("is_handover", False)
-        if answer.get("is_founding"):
+        link.commits_of_source = answer.commits
+        link.is_handover = answer.is_handover
+        if answer.is_founding:
             link.version = [0, 0]
         Job.is_alone = link.number == 0
         try:
-            _start_core(process_sets, answer.get("sets", request["sets"]))
+            _start_core(process_sets, own_sets if answer.sets is None else answer.sets)
         except HorovodInternalError as error:
             has_failed = True
-            link.tell(error=str(error))
+            note_error(error)
         else:
-            return bool(answer.get("have_finished"))
+            return answer.have_finished
 
 
 def has_notice() -> bool:
@@ -160,11 +152,11 @@ def is_handover() -> bool:
 
 def note_running(is_running: bool) -> None:
     if is_elastic() and not Job.is_alone:
-        _link().tell(**{"is_running" if is_running else "is_done": True})
+        _link().tell(protocol.RunState(is_done=not is_running))
 
 
 def note_error(error: Exception) -> None:
-    _link().tell(error=str(error))
+    _link().tell(protocol.ErrorCaught(str(error)))
 
 
 def note_synced() -> None:

@@ -7,23 +7,42 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
-from horovod.common import _core
+from horovod.common import _core, flight_recorder
+from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.job import Job
 
-# Where, in a rank's journal, the launcher's keeper looks for the exception that ended its script.
-_LAST_WORDS_AT = 1 << 16
 _LEAST_SECONDS_TO_EXIT = 5.0
 _BEFORE_OTHER_FINALIZERS = 1000
+
+_RAISED = "it raised "
 
 Leave = Callable[[BaseException | None], None]
 
 
 def describe(error: BaseException) -> str:
-    reason = f"it raised {type(error).__name__}"
+    reason = f"{_RAISED}{type(error).__name__}"
     with contextlib.suppress(Exception):  # Its __str__ may be broken.
         reason += f": {text}" if (text := str(error).strip()) else ""
     return reason
+
+
+class Raised(NamedTuple):
+    """An exception's class and text, read back from the line that `describe` has written."""
+
+    class_name: str
+    text: str
+
+    @classmethod
+    def parse(cls, reason: str) -> "Raised | None":
+        """None if the reason is not an exception."""
+        class_name, _, text = reason.removeprefix(_RAISED).partition(": ")
+        return cls(class_name, text) if reason.startswith(_RAISED) else None
+
+    @property
+    def is_mismatch(self) -> bool:
+        return self.class_name == HorovodMismatchError.__name__
 
 
 def _uncaught() -> BaseException | None:
@@ -31,13 +50,13 @@ def _uncaught() -> BaseException | None:
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
-def _leave_last_words(error: Exception) -> None:
-    path = os.environ.get("HOROVOD_JOURNAL", "")
+def _record_exception(error: Exception) -> None:
+    path = os.environ.get(flight_recorder.PATH_VARIABLE, "")
     with contextlib.suppress(OSError):
-        if os.readlink(path).startswith("/memfd:horovod-journal"):
-            with open(path, "r+b", buffering=0) as journal:
+        if os.readlink(path).startswith(f"/memfd:{flight_recorder.FILE_NAME}"):
+            with open(path, "r+b", buffering=0) as recorder:
                 line = describe(error).partition("\n")[0].encode(errors="backslashreplace")
-                os.pwrite(journal.fileno(), line + b"\n", _LAST_WORDS_AT)
+                os.pwrite(recorder.fileno(), line + b"\n", flight_recorder.EXCEPTION_OFFSET)
 
 
 def _limit_the_exit() -> None:
@@ -70,7 +89,7 @@ def watch(leave: Leave) -> None:
     def on_script_end() -> None:
         try:
             if isinstance(error := _uncaught(), Exception) and Job.process == os.getpid():
-                _leave_last_words(error)
+                _record_exception(error)
                 if Job.has_had_peers or (Job.place and Job.place.size > 1):
                     _limit_the_exit()
                 leave(error)

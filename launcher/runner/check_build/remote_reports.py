@@ -15,10 +15,10 @@ from horovod.runner.placement import network
 from horovod.runner.placement.environment import forwarded, with_python
 from horovod.runner.placement.hosts import Host
 from horovod.runner.process import descriptors
-from horovod.runner.process.reaper import memory_file
+from horovod.runner.process.reaper import Event, Exited, StartFailed, StartRanks, memory_file
 from horovod.runner.process.spawn import python_command
 from horovod.runner.remote.agent import HostInfo
-from horovod.runner.remote.handles import Event, RemoteReaper
+from horovod.runner.remote.handles import RemoteReaper
 from horovod.runner.remote.ssh import HostError, Ssh
 from horovod.runner.transport.stdin import no_input
 
@@ -67,16 +67,13 @@ class _HostCheck:
             files = [no_input(), *map(os.dup, outputs)]
             reaper = RemoteReaper(ssh.connection, info, [files], {}, self._spec.silence_timeout())
             reaper.watch(events.put)
-            reaper.order(
-                command=[info.python, *python_command(source)[1:]],
-                environment=with_python(
-                    info.environment | forwarded(dict(os.environ)), info.python
-                ),
-                ranks=[{"rank": 0, "environment": {}}],
-            )
+            command = [info.python, *python_command(source)[1:]]
+            environment = with_python(info.environment | forwarded(dict(os.environ)), info.python)
+            reaper.send(StartRanks(command, environment, [(0, {})]))
             try:
-                while (event := events.get(timeout=_SECONDS_TO_REPORT)) and "status" not in event:
-                    pass
+                event = events.get(timeout=_SECONDS_TO_REPORT)
+                while not isinstance(event, Exited | StartFailed | None):
+                    event = events.get(timeout=_SECONDS_TO_REPORT)
             except queue.Empty:
                 raise HostError(f"it gave no report within {_SECONDS_TO_REPORT:g} s") from None
             if event is None:
@@ -84,7 +81,7 @@ class _HostCheck:
                 raise HostError(silence if reaper.tunnel.fell_silent else ssh.why_closed())
             reaper.release()
             reaper.wait_for_output()
-            ended = children.Ended(event["status"], *map(children.written_to, outputs))
+            ended = children.Ended(event.status, *map(children.written_to, outputs))
         try:
             report: Report = ended.answer()
         except children.ChildError as error:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from horovod.common import _core
 from horovod.runner.base.console import list_ranks
@@ -20,7 +21,7 @@ class RecorderSnapshot:
     size: int
     process: int
     host: str
-    state: str  # "running", "left" or "failed".
+    state: Literal["running", "left", "failed"]
     silence: float  # Seconds since its last heartbeat.
     events: list[tuple[str, bool, float]]  # An operation, whether it failed, and its age.
     transfer: str

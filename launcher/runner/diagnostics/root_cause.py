@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from horovod.common.script_end import Raised
 from horovod.runner.base.job_result import JobResult
 from horovod.runner.process.exit_status import describe_status, exit_status
 from horovod.runner.rendezvous.state import Blame, BlameKind, RendezvousState
@@ -25,7 +26,7 @@ class RankStatuses:
     statuses: dict[int, int] = field(default_factory=dict)  # In order of exit.
     # Why the launcher has given a rank up, which then counts as having exited with status 1.
     given_up: dict[int, Callable[[], JobResult]] = field(default_factory=dict)
-    last_words: dict[int, str] = field(default_factory=dict)  # The exception that ended its script.
+    exceptions: dict[int, str] = field(default_factory=dict)  # The one that ended its script.
     noun: str = "rank"  # In an elastic job, they are numbered as workers.
 
     def name(self, rank: int) -> str:
@@ -38,7 +39,7 @@ def find_root_cause(
     """Follows the blame from `rank`, which has exited, to a rank that has nobody to blame."""
     chain = [rank]
     while rank not in ranks.given_up:
-        blame = rendezvous.last_words(rank)
+        blame = rendezvous.final_blame_by(rank)
         status = exit_status(ranks.statuses[rank]) or 1
         # After a mismatch the job can go on, so the rank may have failed for another reason.
         if blame is None or (
@@ -67,23 +68,24 @@ def find_root_cause(
 
 
 def _raised_another(rank: int, blame: Blame, ranks: RankStatuses) -> bool:
-    words = ranks.last_words.get(rank, "")
-    return bool(words) and "Mismatch" not in words and blame.message[:80] not in words
+    """Whether the rank's script ended with an exception other than the mismatch in `blame`."""
+    raised = Raised.parse(ranks.exceptions.get(rank, ""))
+    # A framework may wrap the mismatch in an exception of its own, which then quotes it.
+    return raised is not None and not raised.is_mismatch and blame.message[:80] not in raised.text
 
 
 def _own_failure(rank: int, ranks: RankStatuses, rendezvous: RendezvousState) -> JobResult:
     status = ranks.statuses[rank]
-    reason = ranks.last_words.get(rank) or f"it {describe_status(status)}"
+    reason = ranks.exceptions.get(rank) or f"it {describe_status(status)}"
     # It may have handled the exception with which it shut down, and have ended much later.
-    if not ranks.last_words.get(rank) and (own_failure := rendezvous.own_failure_of(rank)):
+    if not ranks.exceptions.get(rank) and (own_failure := rendezvous.own_failure_of(rank)):
         reason = own_failure if status == 1 else f"{reason}, after {own_failure}"
-    elif (blame := rendezvous.blame_by(rank)) and not ranks.last_words.get(rank):
+    elif (blame := rendezvous.blame_by(rank)) and not ranks.exceptions.get(rank):
         reason += f", after this: {blame.message}"
-    # Every rank raises this one, and its text says which of them is at fault.
-    _, is_mismatch, difference = reason.partition("it raised HorovodMismatchError: ")
     message = f"{ranks.name(rank)} failed first: {reason}"
-    if is_mismatch and status == 1:
-        message = f"the job failed: {difference}"
+    # Every rank raises a mismatch, and its text says which of them is at fault.
+    if status == 1 and (raised := Raised.parse(reason)) and raised.is_mismatch:
+        message = f"the job failed: {raised.text}"
     return JobResult(exit_status(status), message, rank)
 
 

@@ -3,6 +3,7 @@
 import signal
 from typing import NamedTuple
 
+from horovod.common.script_end import Raised
 from horovod.runner.elastic.workers import Worker
 from horovod.runner.rendezvous.state import BlameKind, RendezvousState
 
@@ -22,17 +23,14 @@ class Culprits(NamedTuple):
 
 
 def explain_exit(rendezvous: RendezvousState, rank: int | None, status: int, how: str) -> Exit:
-    reason, is_mismatch = None, False
     if rank is not None:
-        blame = rendezvous.last_words(rank) if 0 < status < 128 else None
-        reason = rendezvous.own_failure_of(rank)
+        blame = rendezvous.final_blame_by(rank) if 0 < status < 128 else None
         if blame and blame.kind is BlameKind.MISMATCH:
-            reason, is_mismatch = blame.message, True
-    if reason:
-        return Exit(
-            reason, reason.partition(":")[0], is_mismatch or "HorovodMismatchError" in reason
-        )
-    return Exit(f"it {how}", how * (status - 128 in _CRASHES), is_mismatch)
+            return Exit(blame.message, blame.kind.value, is_mismatch=True)
+        if reason := rendezvous.own_failure_of(rank):
+            raised = Raised.parse(reason) or Raised(reason, "")
+            return Exit(reason, raised.class_name, raised.is_mismatch)
+    return Exit(f"it {how}", how * (status - 128 in _CRASHES), is_mismatch=False)
 
 
 def find_culprits(

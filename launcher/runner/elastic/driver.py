@@ -1,22 +1,34 @@
 """Decides an elastic job's memberships: who is in each, in what order, and when the job is over."""
 
+import enum
 import functools
-import json
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
 
 from horovod.common import membership
+from horovod.common.elastic_protocol import (
+    Assignment,
+    Dismissal,
+    ErrorCaught,
+    Hello,
+    JoinRequest,
+    Refusal,
+    Report,
+    ResetNotice,
+    RunState,
+    decode,
+)
+from horovod.runner.base.clock import AwakeClock
 from horovod.runner.base.console import tell_user
 from horovod.runner.base.job_result import JobResult
 from horovod.runner.elastic.culprits import explain_exit, find_culprits
 from horovod.runner.elastic.discovery import watch_hosts
 from horovod.runner.elastic.progress import Loss, Progress
 from horovod.runner.elastic.settings import Elasticity
-from horovod.runner.elastic.workers import JoinRequest, Pool, Worker, WorkerSet
+from horovod.runner.elastic.workers import Pool, Worker, WorkerSet
 from horovod.runner.placement.environment import rank_environments
 from horovod.runner.placement.hosts import Host
 from horovod.runner.rendezvous.store import Store
@@ -43,6 +55,44 @@ def _in_rank_order(workers: list[Worker], first: Worker) -> list[Worker]:
     return sorted(workers, key=lambda one: (one is not first, hosts[one.host], one.slot))
 
 
+class Phase(enum.Enum):
+    """What the driver is doing. `Driver._phase` takes the first row that applies.
+
+    phase           when                                 each `advance`
+    AWAITING_HOSTS  no worker has been spawned           spawns them, once there are -np slots
+    DESERTED        no member is left                    ends the job, or awaits hosts again
+    REGROUPING      there is no membership yet, or a     evicts the blamed and the late, and forms
+                    member has asked for the next one    the next membership when all have asked
+    STARTING        no member has entered `elastic.run`  waits
+    FINISHING       the members' function is done        waits for them to exit
+    FAILING         a member is lost                     waits for the others to notice
+    TRAINING        otherwise                            spawns workers for free slots, and asks for
+                                                         a reset when workers are to come or go
+    """
+
+    AWAITING_HOSTS = enum.auto()
+    DESERTED = enum.auto()
+    REGROUPING = enum.auto()
+    STARTING = enum.auto()
+    FINISHING = enum.auto()
+    FAILING = enum.auto()
+    TRAINING = enum.auto()
+
+
+@dataclass
+class _Membership:
+    """What the driver knows of the present membership. Before the first, its number is 0."""
+
+    number: int = 0
+    formed_at: float = 0.0
+    losses: list[Loss] = field(default_factory=list)
+    first_error: str = ""  # That a member has caught.
+    is_done: bool = False  # The members have finished the function of `elastic.run`.
+    has_sent_notice: bool = False
+    has_reported_shortfall: bool = False  # The user knows that the job waits for more workers.
+    is_judged: bool = False  # `Progress` has counted its end.
+
+
 class Driver:
     """One thread makes the calls that it posts, and calls `advance` after each and now and then."""
 
@@ -59,19 +109,12 @@ class Driver:
         self._elasticity, self._timeout, self._store = elasticity, timeout, store
         self._start_timeout, self._pool, self._post = start_timeout, pool, post
         self._workers = WorkerSet(elasticity)
-        self._number = 0  # Of the present membership.
-        self._formed_at = self._now = 0.0
-        self._looked_at = time.monotonic()
-        self._waiting_since: float | None = 0.0  # For workers to come, or to be enough.
-        self._has_started = False  # Any worker.
-        self._has_trained = False  # A member has entered elastic.run.
-        self._is_done = False  # The members have all finished its function.
-        self._has_noticed = False
-        self._has_said_waiting = False
-        self._lost: list[Loss] = []  # In this membership.
-        self._error = ""  # The first that a member has caught.
+        self._membership = _Membership()
+        self._clock = AwakeClock(10 * SECONDS_PER_TURN)
+        self._waiting_since: float | None = 0.0  # For members to ask, or for enough workers.
+        self._has_spawned = False
+        self._has_trained = False  # A member has entered `elastic.run`.
         self._progress = Progress()
-        self._is_judged = False  # This membership's end has been counted in that.
         self._stop = threading.Event()
         self._server = sockets.Server("elastic", self._serve)
         self.address = self._server.address
@@ -107,7 +150,7 @@ class Driver:
         """
         workers = list(self._workers)
         present = sum(one.request is not None or one.rank is not None for one in workers)
-        if self._number == 0 and present >= self._elasticity.least:
+        if self._membership.number == 0 and present >= self._elasticity.least:
             return True
         has_spare_slot = sum(self._workers.slots.values()) > len(workers)
         return present > 0 and has_spare_slot and len(workers) == self._elasticity.most
@@ -120,14 +163,13 @@ class Driver:
     def _serve(self, connection: socket.socket) -> None:
         sockets.admit(connection, self._store.key)
         with connection.makefile("rb") as lines:
-            number = json.loads(lines.readline(_LONGEST_MESSAGE))["worker"]
+            hello: Hello = decode(lines.readline(_LONGEST_MESSAGE), Hello)
             while line := lines.readline(_LONGEST_MESSAGE):
-                self._post(
-                    functools.partial(self._on_message, number, connection, json.loads(line))
-                )
+                report = decode(line, Report)
+                self._post(functools.partial(self._on_report, hello.worker, connection, report))
 
-    def _on_message(self, number: int, link: socket.socket, message: dict[str, Any]) -> None:
-        worker = self._workers.workers.get(number)
+    def _on_report(self, number: int, link: socket.socket, report: Report) -> None:
+        worker = self._workers.by_number.get(number)
         if worker is not None:
             worker.link = worker.link or link
         if worker is None or worker.link is not link:
@@ -135,23 +177,25 @@ class Driver:
                 f"another process is worker {number}, or it has been given up; if this is its "
                 "child, call init() under `if __name__ == '__main__':`"
             )
-            Worker(number, Host("", 0), 0, link=link).tell(refusal=refusal)
-        elif "join" in message:
-            self._on_request(worker, JoinRequest(**message["join"]))
-        elif "error" in message:
-            self._error = self._error or message["error"]
-        else:
-            if "is_done" in message and not self._is_done:
-                self._lost = []  # Those did not keep the others from finishing.
-            self._has_trained = True
-            self._is_done = "is_done" in message
+            Worker(number, Host("", 0), 0, link=link).tell(Refusal(refusal))
+            return
+        current = self._membership
+        match report:
+            case JoinRequest():
+                self._on_request(worker, report)
+            case ErrorCaught(text):
+                current.first_error = current.first_error or text
+            case RunState(is_done):
+                if is_done and not current.is_done:
+                    current.losses = []  # They did not keep the other members from finishing.
+                self._has_trained, current.is_done = True, is_done
 
     def _on_request(self, worker: Worker, request: JoinRequest) -> None:
-        worker.request, worker.asked_at = request, self._now
+        worker.request, worker.asked_at = request, self._clock.now
         if worker.rank is not None:
             self._store.rendezvous.rank_exited(worker.rank, "has left for the next membership")
         elif request.is_starting and self._has_trained:
-            worker.answer(environment=self._expected_environment(worker))
+            worker.answer(Assignment(self._expected_environment(worker)))
 
     def _expected_environment(self, worker: Worker) -> dict[str, str]:
         """Its local rank is its slot, so that it pins a GPU which no other worker has."""
@@ -161,7 +205,7 @@ class Driver:
 
     def on_exit(self, number: int, status: int, how: str) -> None:
         """`how` follows "it". `status` is what the launcher would exit with."""
-        if (worker := self._workers.workers.get(number)) is None:
+        if (worker := self._workers.by_number.get(number)) is None:
             return
         reason, bug, is_mismatch = explain_exit(self._store.rendezvous, worker.rank, status, how)
         if is_mismatch:
@@ -174,66 +218,82 @@ class Driver:
         self, worker: Worker, result: JobResult, bug: str = "", is_grave: bool = False
     ) -> None:
         self._drop(worker)
-        is_member = worker.rank is not None or self._number == 0
+        is_member = worker.rank is not None or self._membership.number == 0
         if is_member:
-            self._lost.append(Loss(result, bug, worker.rank))
+            self._membership.losses.append(Loss(result, bug, worker.rank))
         if worker.rank is not None:
             self._store.rendezvous.rank_exited(worker.rank, "is no longer in the job")
         if self.result or (result.status == 0 and is_member):
             return
         tell_user(f"lost {result.message}")
         cooldown = self._workers.cooldown_of(worker.host)
-        if not self._is_done and (seconds := cooldown.note_failure(self._now, is_grave)):
+        if not self._membership.is_done and (
+            seconds := cooldown.note_failure(self._clock.now, is_grave)
+        ):
             tell_user(
                 f"{worker.host_name} keeps failing, and gets no new worker for {seconds:g} s, "
                 "unless the job has too few"
             )
 
     def _drop(self, worker: Worker) -> None:
-        del self._workers.workers[worker.number]
+        del self._workers.by_number[worker.number]
         self._pool.end(worker)
 
     def _evict(self, worker: Worker, why: str, is_grave: bool = False) -> None:
-        if worker.number in self._workers.workers:
+        if worker.number in self._workers.by_number:
             self._lose(worker, JobResult(1, f"{worker}: {why}"), is_grave=is_grave)
 
     # ---- Deciding ----
 
     def advance(self) -> None:
-        # Its own clock, which leaves out the time for which the launcher was suspended.
-        looked_at, self._looked_at = self._looked_at, time.monotonic()
-        self._now += min(self._looked_at - looked_at, 10 * SECONDS_PER_TURN)
+        self._clock.advance()
         if self.result:
             return
-        workers = self._workers
-        workers.mark_leavers()
-        for worker in workers:
+        self._workers.mark_leavers()
+        for worker in self._workers:
             if worker.is_leaving and worker.rank is None:
                 self._drop(worker)
-        members = workers.members() if self._number else list(workers)
-        if not self._has_started:
-            self._start_first()
-        elif not members:
-            self._conclude()
-        elif self._number == 0 or any(one.request for one in members):
-            self._regroup(members)
-        elif self._has_trained and not self._is_done and not self._lost:
-            self._prepare_change(members)
+        members = self._workers.members() if self._membership.number else list(self._workers)
+
+        match self._phase(members):
+            case Phase.AWAITING_HOSTS:
+                self._start_first()
+            case Phase.DESERTED:
+                self._conclude()
+            case Phase.REGROUPING:
+                self._regroup(members)
+            case Phase.TRAINING:
+                self._prepare_change(members)
+            case Phase.STARTING | Phase.FINISHING | Phase.FAILING:
+                pass
+
+    def _phase(self, members: list[Worker]) -> Phase:
+        if not self._has_spawned:
+            return Phase.AWAITING_HOSTS
+        if not members:
+            return Phase.DESERTED
+        if self._membership.number == 0 or any(one.request for one in members):
+            return Phase.REGROUPING
+        if not self._has_trained:
+            return Phase.STARTING
+        if self._membership.is_done:
+            return Phase.FINISHING
+        return Phase.FAILING if self._membership.losses else Phase.TRAINING
 
     def _has_waited_out(self) -> bool:
         if self._waiting_since is None:
-            self._waiting_since = self._now
-        return self._now - self._waiting_since >= self._timeout
+            self._waiting_since = self._clock.now
+        return self._clock.now - self._waiting_since >= self._timeout
 
     def _spawn(self, is_needed: bool) -> None:
-        for worker in list(self._workers.spawn(self._now, is_needed)):
+        for worker in list(self._workers.spawn(self._clock.now, is_needed)):
             environment = self._expected_environment(worker)
             self._pool.start(worker, environment | {membership.WORKER_VARIABLE: str(worker.number)})
 
     def _start_first(self) -> None:
         slots, needed = sum(self._workers.slots.values()), self._elasticity.first
         if slots >= needed:
-            self._has_started, self._waiting_since = True, None
+            self._has_spawned, self._waiting_since = True, None
             self._spawn(is_needed=True)
         elif self._has_waited_out():
             self._time_out(f"the hosts have {slots} slots, and -np is {needed}")
@@ -244,11 +304,15 @@ class Driver:
 
     def _conclude(self) -> None:
         """No member is left."""
-        results = [loss.result for loss in self._lost]
+        results = [loss.result for loss in self._membership.losses]
         failures = [result for result in results if result.status != 0]
-        if not results and self._number == 0:  # Their hosts were withdrawn before they met.
-            self._has_started = False
-        elif self._is_done or (results and results[-1].status == 0):  # The script has ended.
+        if (
+            not results and self._membership.number == 0
+        ):  # Their hosts were withdrawn before they met.
+            self._has_spawned = False
+        elif self._membership.is_done or (
+            results and results[-1].status == 0
+        ):  # The script has ended.
             self._end(failures[0] if failures else JobResult())
         else:
             cause = failures[0] if failures else JobResult(1, "they were all dismissed")
@@ -258,18 +322,20 @@ class Driver:
 
     def _prepare_change(self, members: list[Worker]) -> None:
         """While the members train."""
-        if self._now - self._formed_at >= _SECONDS_BEFORE_SPAWNING:
+        if self._clock.now - self._membership.formed_at >= _SECONDS_BEFORE_SPAWNING:
             self._spawn(is_needed=False)
         newcomers = [one for one in self._workers if one.rank is None]
         ready = [one.asked_at for one in newcomers if one.request]
-        has_waited = self._now - min(ready, default=self._now) >= _SECONDS_FOR_OTHER_NEWCOMERS
+        has_waited = (
+            self._clock.now - min(ready, default=self._clock.now) >= _SECONDS_FOR_OTHER_NEWCOMERS
+        )
         is_due = (
             has_waited or 0 < len(ready) == len(newcomers) or any(m.is_leaving for m in members)
         )
-        if is_due and not self._has_noticed:
-            self._has_noticed = True
+        if is_due and not self._membership.has_sent_notice:
+            self._membership.has_sent_notice = True
             for member in members:
-                member.tell(notice=self._number)
+                member.tell(ResetNotice(self._membership.number))
 
     def _regroup(self, members: list[Worker]) -> None:
         """A member has asked for the next membership."""
@@ -285,21 +351,25 @@ class Driver:
         ready = {one: one.request for one in (*members, *self._workers) if one.request}
         source = max(ready, key=lambda one: (ready[one].version or [-1], not one.is_leaving))
         if ready[source].version is None and self._has_trained:
-            cause = self._lost[0].result.message if self._lost else self._error
+            cause = (
+                self._membership.losses[0].result.message
+                if self._membership.losses
+                else self._membership.first_error
+            )
             self._end(
                 JobResult(1, f"every worker that held the state is lost; the first was {cause}")
             )
             return
         # The function's last lines, which may save the result, are rank 0's as a rule.
-        is_unfinished = any(loss.rank == 0 or loss.bug for loss in self._lost)
+        is_unfinished = any(loss.rank == 0 or loss.bug for loss in self._membership.losses)
         have_finished = not is_unfinished and all(ready[one].has_finished for one in members)
         chosen = members if have_finished else [one for one in ready if not one.is_leaving]
         self._judge(ready[source], any(request.has_failed for request in ready.values()))
         for worker in members:
             if worker not in chosen and worker is not source:
                 tell_user(f"{worker} leaves, since its slot is no longer listed")
-                del self._workers.workers[worker.number]
-                worker.answer(is_dismissed=True)
+                del self._workers.by_number[worker.number]
+                worker.answer(Dismissal())
         if len(chosen) < self._elasticity.least and not have_finished:
             self._wait_for_more(len(chosen), has_waited_out)
         elif not self.result:
@@ -312,7 +382,7 @@ class Driver:
             if worker.rank is not None and has_waited_out:
                 self._waiting_since = None
                 self._evict(worker, f"it did not come within {self._timeout:g} s of the others")
-            elif worker.rank is None and self._now - worker.spawned_at >= self._start_timeout:
+            elif worker.rank is None and self._clock.now - worker.spawned_at >= self._start_timeout:
                 what = "it did not call init()"
                 if worker.why_not_started:
                     what = f"it cannot start: {worker.why_not_started}; its host did not come up"
@@ -321,13 +391,13 @@ class Driver:
     def _release_the_finished(self, members: list[Worker]) -> bool:
         """Some have gone on to the rest of their script, so there will be no next membership."""
         finished = [one for one in members if one.request and one.request.has_finished]
-        for worker in finished if self._is_done else ():
-            worker.answer(environment={membership.NUMBER_VARIABLE: "0"}, have_finished=True)
-        return bool(finished) and self._is_done
+        for worker in finished if self._membership.is_done else ():
+            worker.answer(Assignment({membership.NUMBER_VARIABLE: "0"}, have_finished=True))
+        return bool(finished) and self._membership.is_done
 
     def _evict_the_blamed(self, members: list[Worker]) -> bool:
         assert self._waiting_since is not None
-        is_overdue = self._now - self._waiting_since >= _SECONDS_FOR_THE_BLAMED
+        is_overdue = self._clock.now - self._waiting_since >= _SECONDS_FOR_THE_BLAMED
         if culprits := find_culprits(self._store.rendezvous, members, is_overdue):
             for worker in culprits.workers:
                 self._evict(worker, culprits.reason, culprits.is_grave)
@@ -335,40 +405,47 @@ class Driver:
 
     def _judge(self, source: JoinRequest, has_failed: bool) -> None:
         """Ends a job that gets nowhere."""
-        if self._is_judged or self._number == 0:
+        if self._membership.is_judged or self._membership.number == 0:
             return
-        self._is_judged = True
-        losses = self._lost or [Loss(JobResult(1, self._error), "an error")] * has_failed
+        self._membership.is_judged = True
+        losses = (
+            self._membership.losses
+            or [Loss(JobResult(1, self._membership.first_error), "an error")] * has_failed
+        )
         limit = self._elasticity.reset_limit
         if result := self._progress.judge((source.version or [0])[0], losses):
             self._end(result)
-        elif limit is not None and self._number > limit:
+        elif limit is not None and self._membership.number > limit:
             self._end(
-                JobResult(1, f"the job needs reset {self._number}, and --reset-limit is {limit}")
+                JobResult(
+                    1,
+                    f"the job needs reset {self._membership.number}, and --reset-limit is {limit}",
+                )
             )
 
     def _wait_for_more(self, count: int, has_waited_out: bool) -> None:
         shortfall = f"the job has {count} of the {self._elasticity.least} workers of --min-np"
         if has_waited_out:
             self._time_out(shortfall)
-        elif not self._has_said_waiting and not self.result:
-            self._has_said_waiting = True
+        elif not self._membership.has_reported_shortfall and not self.result:
+            self._membership.has_reported_shortfall = True
             tell_user(f"{shortfall}, and waits for more")
         if not self.result:
             self._spawn(is_needed=True)
 
     def _form(self, workers: list[Worker], source: JoinRequest, have_finished: bool) -> None:
-        self._number = self._store.renew(len(workers))
-        if self._number > 1:
-            tell_user(f"membership {self._number} has the size {len(workers)}")
-        places = _environments(workers, self._number)
+        self._membership = _Membership(self._store.renew(len(workers)), self._clock.now)
+        self._waiting_since = None
+        if self._membership.number > 1:
+            tell_user(f"membership {self._membership.number} has the size {len(workers)}")
+        places = _environments(workers, self._membership.number)
         for rank, (worker, place) in enumerate(zip(workers, places, strict=True)):
             self._store.rendezvous.hosts[rank] = worker.host_name
             worker.rank = rank
-            if self._number == 1:  # None has yet pinned a GPU.
+            if self._membership.number == 1:  # None has yet pinned a GPU.
                 worker.slot = int(place["HOROVOD_LOCAL_RANK"])
         for worker, place in zip(workers, places, strict=True):
-            worker.answer(
+            assignment = Assignment(
                 environment=place,
                 sets=source.sets,
                 commits=(source.version or [0])[0],
@@ -376,5 +453,4 @@ class Driver:
                 have_finished=have_finished,
                 is_handover=workers[0].is_leaving,
             )
-        self._formed_at, self._waiting_since, self._lost, self._error = self._now, None, [], ""
-        self._has_noticed = self._has_said_waiting = self._is_judged = self._is_done = False
+            worker.answer(assignment)

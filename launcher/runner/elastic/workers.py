@@ -1,27 +1,16 @@
 """An elastic job's workers: which there should be on each host, and what each has asked for."""
 
 import contextlib
-import json
 import socket
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from horovod.common.elastic_protocol import Answer, JoinRequest, ResetNotice, encode
 from horovod.runner.elastic.cooldown import Cooldown
 from horovod.runner.elastic.settings import Elasticity
 from horovod.runner.placement.hosts import Host
-
-
-@dataclass
-class JoinRequest:
-    """To be in the next membership. `horovod.common.membership` has the protocol."""
-
-    version: list[int] | None  # Higher for a newer state. None if it holds none.
-    sets: list[list[int]]
-    is_starting: bool
-    has_failed: bool
-    has_finished: bool
 
 
 @dataclass(eq=False)
@@ -45,14 +34,14 @@ class Worker:
         rank = "" if self.rank is None else f" (rank {self.rank})"
         return f"worker {self.number}{rank} on {self.host_name}"
 
-    def tell(self, **message: object) -> None:
+    def tell(self, message: Answer | ResetNotice) -> None:
         with contextlib.suppress(OSError):  # Its exit is reported by the pool.
             if self.link is not None:
-                self.link.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
+                self.link.sendall(encode(message), socket.MSG_NOSIGNAL)
 
-    def answer(self, **message: object) -> None:
+    def answer(self, message: Answer) -> None:
         self.request = None
-        self.tell(**message)
+        self.tell(message)
 
 
 class Pool(Protocol):
@@ -68,14 +57,14 @@ class WorkerSet:
     """The workers that are alive, and the hosts that they may be on. It is plain logic."""
 
     def __init__(self, elasticity: Elasticity) -> None:
-        self.workers: dict[int, Worker] = {}
+        self.by_number: dict[int, Worker] = {}
         self.slots: dict[Host, int] = {}
         self._elasticity = elasticity
         self._cooldowns: dict[Host, Cooldown] = {}
         self._spawned = 0
 
     def __iter__(self) -> Iterator[Worker]:
-        return iter(list(self.workers.values()))
+        return iter(list(self.by_number.values()))
 
     def members(self) -> list[Worker]:
         found = {one.rank: one for one in self if one.rank is not None}
@@ -108,7 +97,7 @@ class WorkerSet:
                 if self._elasticity.most is not None and staying >= self._elasticity.most:
                     return
                 staying += 1
-                worker = self.workers[self._spawned] = Worker(
+                worker = self.by_number[self._spawned] = Worker(
                     self._spawned, host, slot, spawned_at=now
                 )
                 self._spawned += 1

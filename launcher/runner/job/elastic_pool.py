@@ -20,6 +20,7 @@ from horovod.runner.placement import network
 from horovod.runner.placement.hosts import Host
 from horovod.runner.process import descriptors
 from horovod.runner.process.exit_status import exit_status
+from horovod.runner.process.reaper import SignalRanks
 from horovod.runner.remote.ssh import HostError, Ssh
 from horovod.runner.rendezvous.store import STORE_VARIABLE
 from horovod.runner.transport import sockets
@@ -35,7 +36,7 @@ _SECONDS_TO_COME_UP = 10.0
 _SECONDS_TO_CLEAR = 12.0
 
 
-class _Processes:
+class _ProcessPool:
     """Its own threads only reach hosts, and post the rest to the thread that runs the job."""
 
     def __init__(self, job: Job) -> None:
@@ -152,7 +153,7 @@ class _Processes:
         """A long job must not gather the descriptors of the workers that it has lost."""
         reaper = self._job.reapers.get(machine)
         if reaper is not None:
-            reaper.order(signal=signal.SIGKILL, stops=False)
+            reaper.send(SignalRanks(signal.SIGKILL, ends_job=False))
             reaper.dismiss()
 
         def close() -> None:
@@ -184,8 +185,8 @@ class _Processes:
 
 
 def run_elastic(job: Job) -> JobResult:
-    processes = _Processes(job)
+    pool = _ProcessPool(job)
     job.services[STORE_VARIABLE] = job.store.address
-    job.services[membership.ADDRESS_VARIABLE] = processes.driver.address
-    with contextlib.closing(processes.driver):
-        return processes.run()
+    job.services[membership.ADDRESS_VARIABLE] = pool.driver.address
+    with contextlib.closing(pool.driver):
+        return pool.run()

@@ -15,19 +15,25 @@ import shlex
 import socket
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from horovod.common import flight_recorder
 from horovod.runner.base.job_result import JobResult
 from horovod.runner.diagnostics.flight_recorder import RecorderSnapshot, describe_now
 from horovod.runner.job.job_spec import JobSpec
 from horovod.runner.job.supervisor import Supervisor
-from horovod.runner.process import reaper
 from horovod.runner.process.reaper import memory_file
 from horovod.runner.transport import sockets
 
 _LAUNCHERS_FILE = "horovod-launcher"
-_LARGEST_FILE = 1 << 16
 # A launcher gives its hosts 2 s, and may be busy ending the job.
 _SECONDS_TO_ANSWER = 5.0
+
+
+class _Report(NamedTuple):
+    command: str
+    jobs: list[int]  # The ids that its ranks' flight recorders have.
+    lines: list[str]
 
 
 @contextlib.contextmanager
@@ -41,8 +47,9 @@ def answering(spec: JobSpec, supervisor: Supervisor) -> Iterator[None]:
         supervisor.post(lambda: answer.put(supervisor.describe_ranks()))
         with contextlib.suppress(queue.Empty):
             jobs, lines = answer.get(timeout=_SECONDS_TO_ANSWER)
-            report = {"command": shlex.join(spec.command), "jobs": jobs, "lines": lines}
-            sockets.send_json(connection.fileno(), report)
+            sockets.send_message(
+                connection.fileno(), _Report(shlex.join(spec.command), jobs, lines)
+            )
 
     server = sockets.Server("status", serve)
     with contextlib.closing(server), open(memory_file(_LAUNCHERS_FILE), "w") as notice:
@@ -58,23 +65,26 @@ def _memory_files(name: str) -> Iterator[bytes]:
             if os.readlink(path) != f"/memfd:{name} (deleted)":
                 continue
             with open(path, "rb") as file:
-                stat, contents = os.fstat(file.fileno()), file.read(_LARGEST_FILE)
+                stat, contents = (
+                    os.fstat(file.fileno()),
+                    file.read(flight_recorder.EXCEPTION_OFFSET),
+                )
             if stat.st_uid == os.geteuid() and stat.st_ino not in seen:
                 seen.add(stat.st_ino)
                 yield contents
 
 
-def _ask(address: str, key: str) -> tuple[str, list[int], list[str]]:
+def _ask(address: str, key: str) -> _Report:
     try:
         with sockets.connect(address) as connection:
             connection.sendall(key.encode(), socket.MSG_NOSIGNAL)
             connection.settimeout(_SECONDS_TO_ANSWER)
             connection.recv(1, socket.MSG_PEEK)
             connection.settimeout(None)
-            report = sockets.read_json(connection.fileno())
+            report: _Report = sockets.read_message(connection.fileno(), _Report)
     except (OSError, EOFError):
-        return "it does not answer; it is suspended, or ending", [], []
-    return report["command"], report["jobs"], report["lines"]
+        return _Report("it does not answer; it is suspended, or ending", [], [])
+    return report
 
 
 def show_status(process: int | None) -> JobResult:
@@ -89,7 +99,7 @@ def show_status(process: int | None) -> JobResult:
         reports.append(({launcher}, [f"horovodrun (process {launcher}): {title}", *lines]))
 
     others: dict[int, list[RecorderSnapshot]] = {}
-    for copy in _memory_files(reaper.JOURNAL_NAME):
+    for copy in _memory_files(flight_recorder.FILE_NAME):
         snapshot = RecorderSnapshot.read(copy, time.monotonic_ns())
         if snapshot is not None and snapshot.job not in covered:
             others.setdefault(snapshot.job, []).append(snapshot)

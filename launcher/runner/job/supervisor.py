@@ -12,14 +12,29 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from horovod.runner.base.clock import AwakeClock
 from horovod.runner.base.console import tell_user
 from horovod.runner.base.job_result import JobResult, NotStarted
 from horovod.runner.diagnostics.flight_recorder import RecorderSnapshot, describe_now
 from horovod.runner.diagnostics.root_cause import RankStatuses
 from horovod.runner.job.job_spec import JobSpec
 from horovod.runner.process.exit_status import describe_status, signal_name
-from horovod.runner.process.reaper import ignored_signals
-from horovod.runner.remote.handles import Event, ReaperHandle
+from horovod.runner.process.reaper import (
+    Event,
+    Exited,
+    RankEvent,
+    ReadRecorders,
+    RecorderCopy,
+    RecordersRead,
+    Signalled,
+    SignalRanks,
+    Started,
+    StartFailed,
+    StartRanks,
+    StopChanged,
+    ignored_signals,
+)
+from horovod.runner.remote.handles import ReaperHandle
 from horovod.runner.rendezvous.state import RendezvousState
 
 # Time for the survivors to raise and print an error of their own.
@@ -54,7 +69,7 @@ class Supervisor:
         self._reaper_of: dict[int, ReaperHandle] = {}
         self._pids: dict[int, int] = {}
         self._stopped: dict[int, float] = {}  # For how many seconds.
-        self._snapshots: dict[int, tuple[bytes, int]] = {}  # The last copy, and its time.
+        self._recorders: dict[int, tuple[bytes, int]] = {}  # The last copy, and its time.
         self._reported: dict[
             ReaperHandle, int
         ] = {}  # When the report that it last sent was asked for.
@@ -109,61 +124,66 @@ class Supervisor:
                     self._on_exit(rank, 1, "cannot be reached")
                 return
             self._on_event(reaper, event)
-            if on_success and event.get("status") == 0:
+            if on_success and isinstance(event, Exited) and event.status == 0:
                 on_success()
 
         self._reapers.append(reaper)
         self.ranks.hosts |= dict.fromkeys(places, host)
         self._reaper_of |= dict.fromkeys(places, reaper)
         reaper.watch(self.posting(handle))
-        ranks = [{"rank": rank, "environment": place} for rank, place in places.items()]
         program, *arguments = self._spec.command
         command = [reaper.info.python if program == sys.executable else program, *arguments]
-        reaper.order(command=command, environment=environment, ranks=ranks, ignored=self._ignored)
+        reaper.send(StartRanks(command, environment, list(places.items()), self._ignored))
 
     def _on_event(self, reaper: ReaperHandle, event: Event) -> None:
-        if event.get("signal") == signal.SIGSTOP:
-            self._suspended.add(reaper)
-        elif "report" in event:
-            self._reported[reaper] = event["report"]
-        if (rank := event.get("rank")) is None or rank in self.ranks.statuses:
-            return
-        if "pid" in event:
-            self._pids[rank] = event["pid"]
-            self.say(
-                f"{self.ranks.noun} {rank} is process {event['pid']} on {self.ranks.hosts[rank]}"
-            )
-        elif "journal" in event:
-            self._snapshots[rank] = base64.b64decode(event["journal"]), event["time"]
-        elif "status" in event:
-            self.ranks.last_words[rank] = event.get("last_words", "")
-            self._on_exit(rank, event["status"], describe_status(event["status"]))
-        elif event["is_stopped"]:
-            self._stopped[rank] = 0.0
-        else:
-            self._stopped.pop(rank, None)
-        if "error" in event:
-            program = self._spec.command[0]
-            message = f"cannot run '{program}': {event['error']}"
-            if len(self._spec.hosts) > 1:
-                message += f", on {self.ranks.hosts[rank]}"
-            if program.endswith(".py"):
-                message += "; put `python` before a script's name"
-            self._request_stop(JobResult(event["status"], message), signal.SIGKILL)
+        if isinstance(event, Signalled):
+            if event.number == signal.SIGSTOP:
+                self._suspended.add(reaper)
+        elif isinstance(event, RecordersRead):
+            self._reported[reaper] = event.token
+        elif event.rank not in self.ranks.statuses:
+            self._on_rank_event(event.rank, event)
+
+    def _on_rank_event(self, rank: int, event: RankEvent) -> None:
+        match event:
+            case Started(pid=pid):
+                self._pids[rank] = pid
+                self.say(f"{self.ranks.noun} {rank} is process {pid} on {self.ranks.hosts[rank]}")
+            case StartFailed(status=status, error=error):
+                self._on_exit(rank, status, describe_status(status))
+                self._request_stop(JobResult(status, self._cannot_run(rank, error)), signal.SIGKILL)
+            case StopChanged(is_stopped=True):
+                self._stopped[rank] = 0.0
+            case StopChanged():
+                self._stopped.pop(rank, None)
+            case RecorderCopy(data=data, nanoseconds=nanoseconds):
+                self._recorders[rank] = base64.b64decode(data), nanoseconds
+            case Exited(status=status, exception=exception):
+                self.ranks.exceptions[rank] = exception
+                self._on_exit(rank, status, describe_status(status))
+
+    def _cannot_run(self, rank: int, error: str) -> str:
+        program = self._spec.command[0]
+        message = f"cannot run '{program}': {error}"
+        if len(self._spec.hosts) > 1:
+            message += f", on {self.ranks.hosts[rank]}"
+        if program.endswith(".py"):
+            message += "; put `python` before a script's name"
+        return message
 
     def _on_exit(self, rank: int, status: int, how: str) -> None:
         self.ranks.statuses[rank] = status
         self._stopped.pop(rank, None)
         self.on_exit(rank, how)
 
-    def _signal_ranks(self, number: int, stops: bool = False) -> None:
+    def _signal_ranks(self, number: int, ends_job: bool = False) -> None:
         for reaper in self._reapers:
-            reaper.order(signal=number, stops=stops)
+            reaper.send(SignalRanks(number, ends_job))
 
     def _request_stop(self, result: JobResult, number: int) -> None:
         if self.stop is None:
             self.stop = result
-            self._signal_ranks(number, stops=True)
+            self._signal_ranks(number, ends_job=True)
 
     def on_output_error(self, error: Exception) -> None:
         # As for any program, a reader that has seen enough (`| head`) ends it without a word.
@@ -213,12 +233,12 @@ class Supervisor:
     def read_recorders(self) -> dict[int, RecorderSnapshot]:
         token = time.monotonic_ns()
         for reaper in self._reapers:
-            reaper.order(report=token)
+            reaper.send(ReadRecorders(token))
         self.wait(
             _SECONDS_TO_REPORT,
             lambda: all(self._reported.get(s, 0) >= token for s in self._reapers),
         )
-        found = {rank: RecorderSnapshot.read(*copy) for rank, copy in self._snapshots.items()}
+        found = {rank: RecorderSnapshot.read(*copy) for rank, copy in self._recorders.items()}
         return {rank: snapshot for rank, snapshot in found.items() if snapshot is not None}
 
     def describe_ranks(self) -> tuple[list[int], list[str]]:
@@ -245,9 +265,9 @@ class Supervisor:
 
         Heartbeats do not cover one that is stopped before init(), or after its shutdown.
         """
-        start = time.monotonic()
+        clock = AwakeClock(seconds)
         self.wait(seconds, lambda: self.stop or until())
-        passed = min(time.monotonic() - start, seconds)  # Any more, and we were suspended.
+        passed = clock.advance()
         is_elastic = self._spec.elastic is not None
         if self.only_stopped_remain() and (is_elastic or not self.ranks.statuses):  # All suspended.
             self._stopped = dict.fromkeys(self._stopped, 0.0)
@@ -268,5 +288,5 @@ class Supervisor:
         self.wait_for_ranks(_SECONDS_TO_SAVE)
 
     def terminate_ranks(self) -> None:
-        self._signal_ranks(signal.SIGTERM, stops=True)
+        self._signal_ranks(signal.SIGTERM, ends_job=True)
         self.wait_for_ranks(_SECONDS_TO_TERMINATE)

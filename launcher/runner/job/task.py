@@ -1,8 +1,7 @@
-"""What each rank of `horovod.run` runs. It gets the call from the launcher, and sends the outcome.
+"""What each rank of `horovod.run` runs: it fetches the call, makes it, and sends the outcome.
 
-An outcome is {"first_rank", "rank", "traceback"} and then the pickled result or exception. The two
-ranks differ only in an elastic job. The launcher answers with an empty message, so it knows the
-outcome before it sees the rank exit.
+The launcher sends `Caller` and the pickled call. The rank sends `Outcome` and the pickled result or
+exception, and waits for an empty message, so that the launcher has the outcome before it exits.
 """
 
 import contextlib
@@ -10,6 +9,7 @@ import os
 import pickle
 import sys
 import traceback
+from typing import NamedTuple
 
 import cloudpickle
 
@@ -19,9 +19,20 @@ from horovod.runner.transport import sockets
 SERVICE_VARIABLE = "HOROVOD_RUN_ADDRESS"
 
 
+class Caller(NamedTuple):
+    python: str
+    path: list[str]  # Its `sys.path`.
+
+
+class Outcome(NamedTuple):
+    first_rank: int  # In an elastic job, the worker's number.
+    rank: int
+    traceback: str | None  # None if the function returned.
+
+
 def _report(launcher: int, rank: int, failure: str | None, pickled: bytes) -> None:
     now = int(os.environ["HOROVOD_RANK"]) if membership.is_elastic() else rank
-    sockets.send_json(launcher, {"first_rank": rank, "rank": now, "traceback": failure})
+    sockets.send_message(launcher, Outcome(rank, now, failure))
     sockets.send_bytes(launcher, pickled)
     sockets.read_bytes(launcher)
 
@@ -32,9 +43,9 @@ def main() -> None:
         launcher = connection.fileno()
         # A name must lead to the module that it does for the caller. But another Python's own
         # libraries come before the caller's, which may not suit it.
-        caller = sockets.read_json(launcher)
-        is_same = caller["python"] == sys.executable
-        sys.path = list(dict.fromkeys(caller["path"] * is_same + sys.path + caller["path"]))
+        caller: Caller = sockets.read_message(launcher, Caller)
+        is_same = caller.python == sys.executable
+        sys.path = list(dict.fromkeys(caller.path * is_same + sys.path + caller.path))
         call = sockets.read_bytes(launcher)
         try:
             func, args, kwargs = pickle.loads(call)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import NamedTuple
 
 from horovod.runner.remote import agent
 from horovod.runner.transport import sockets
@@ -12,7 +13,23 @@ PYTHON_VARIABLE = "HOROVOD_MPIRUN_PYTHON"
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK")
 
 
-def _call(**message: object) -> int:
+class ShellRequest(NamedTuple):
+    """From the stand-in for ssh. The launcher answers with the command's exit status."""
+
+    words: list[str]  # ssh's options, a host and a command.
+
+
+class RankArrival(NamedTuple):
+    """From a rank's agent. The launcher answers by greeting the agent."""
+
+    rank: int
+    machine: int  # An index among the job's machines.
+
+
+Request = ShellRequest | RankArrival
+
+
+def _call(message: Request) -> int:
     try:
         launcher = sockets.dial(SERVICE_VARIABLE).detach()
     except (KeyError, OSError) as error:
@@ -20,13 +37,13 @@ def _call(**message: object) -> int:
             f"cannot reach horovodrun from {os.uname().nodename} ({error!r}); --mpi-args must not "
             "change mpirun's hosts, or how it reaches them"
         )
-    sockets.send_json(launcher, message)
+    sockets.send_message(launcher, message)
     return launcher
 
 
 def remote_shell() -> None:
     """Stands in for ssh: the launcher runs the command, through the connection that it has."""
-    launcher = _call(shell=sys.argv[1:])
+    launcher = _call(ShellRequest(sys.argv[1:]))
     try:
         sys.exit(sockets.read_json(launcher))
     except (EOFError, ConnectionError):  # The job is over.
@@ -38,5 +55,5 @@ def rank() -> None:
     names = [name for name in _RANK_VARIABLES if name in os.environ]
     if not names:
         sys.exit(f"this mpirun sets none of {', '.join(_RANK_VARIABLES)}")
-    launcher = _call(rank=int(os.environ[names[0]]), machine=os.environ[MACHINE_VARIABLE])
+    launcher = _call(RankArrival(int(os.environ[names[0]]), int(os.environ[MACHINE_VARIABLE])))
     agent.serve(launcher, launcher, pass_on_descriptors=True)

@@ -34,11 +34,11 @@ from horovod.runner.mpi.dialects import (
 )
 from horovod.runner.process import unnamed_files
 from horovod.runner.process.exit_status import describe_status, exit_status
-from horovod.runner.process.reaper import ignored_signals
+from horovod.runner.process.reaper import Event, Exited, StartFailed, StartRanks, ignored_signals
 from horovod.runner.process.spawn import python_command
 from horovod.runner.remote import handles
-from horovod.runner.remote.agent import HostInfo
-from horovod.runner.remote.handles import Event, RemoteReaper
+from horovod.runner.remote.agent import HostInfo, greet
+from horovod.runner.remote.handles import RemoteReaper
 from horovod.runner.transport import sockets
 from horovod.runner.transport.stdin import no_input
 
@@ -109,10 +109,8 @@ class _Mpirun:
         environment = defaults | users
         environment[children.MACHINE_VARIABLE] = str(self._machines.index(machine))
         environment[children.PYTHON_VARIABLE] = self._job.reapers[machine].info.python
-        only = [{"rank": 0, "environment": {}}]
-        self._job.reapers[machine].order(
-            command=command, environment=environment, ranks=only, ignored=ignored_signals()
-        )
+        order = StartRanks(command, environment, [(0, {})], ignored_signals())
+        self._job.reapers[machine].send(order)
 
     def _start_mpirun(self) -> None:
         slots = {hosts.name_of(one): one.slots for one in self._machines if one.hosts}
@@ -143,15 +141,15 @@ class _Mpirun:
 
     def _serve(self, connection: socket.socket) -> None:
         sockets.admit(connection, self._job.store.key)
-        message = sockets.read_json(connection.fileno())
-        if "shell" in message:
+        message: children.Request = sockets.read_message(connection.fileno(), children.Request)
+        if isinstance(message, children.ShellRequest):
             status: queue.SimpleQueue[int] = queue.SimpleQueue()
-            self._supervisor.post(functools.partial(self._start_daemon, message["shell"], status))
+            self._supervisor.post(functools.partial(self._start_daemon, message.words, status))
             sockets.send_json(connection.fileno(), status.get())
             return
-        machine = self._machines[int(message["machine"])]
-        arrival = _Arrival(machine, connection.dup(), handles.greet(connection, 1, {}))
-        self._supervisor.post(functools.partial(self._on_arrival, message["rank"], arrival))
+        machine = self._machines[message.machine]
+        arrival = _Arrival(machine, connection.dup(), greet(connection, 1, {}))
+        self._supervisor.post(functools.partial(self._on_arrival, message.rank, arrival))
 
     def _on_arrival(self, rank: int, arrival: _Arrival) -> None:
         is_new = rank in range(self._job.spec.size) and rank not in self._arrivals
@@ -170,10 +168,10 @@ class _Mpirun:
     def _on_tool_event(self, machine: Machine, event: Event | None) -> None:
         if event is None:
             self._fault = self._fault or self._job.explain_loss(machine, self._ranks_on(machine))
-        elif "status" not in event:
+        elif not isinstance(event, Exited | StartFailed):
             return
-        status = 255 if event is None else event["status"]
-        how = (event or {}).get("error") or describe_status(status)
+        status = 255 if event is None else event.status
+        how = event.error if isinstance(event, StartFailed) else describe_status(status)
         if machine.is_local:
             self._status = status
             if not self._ranks:

@@ -1,19 +1,12 @@
-"""The parent of a host's ranks, which makes sure that nothing outlives the job.
+"""The reaper: the parent of a host's ranks, which makes sure that nothing outlives the job.
 
-`start` runs this file by its path, in isolated mode, so it uses the standard library only.
-It is a process of its own so that it survives even a SIGKILL of the launcher, and it adopts every
-orphaned descendant, so that none escapes by starting a session. It talks in lines of JSON on the
-socket whose descriptor is its first argument; the others are three descriptors for each rank:
+It is a process of its own so that it survives even a SIGKILL of the launcher. It adopts every
+orphaned descendant, so that none escapes by starting a session. It holds each rank's flight
+recorder, a memory file, which therefore outlives the rank.
 
-    from the launcher   {"command", "environment", "ranks": [{"rank", "environment"}]},
-                        perhaps with the signals that are to be "ignored"; then any number of
-                        {"signal", "stops"} and {"report"}; closing the socket ends everything
-    to the launcher     {"rank", "pid"}, {"rank", "is_stopped"}, {"rank", "status", "last_words"}
-                        or {"rank", "status", "error"}; each order back when it has been obeyed;
-                        and {"rank", "journal", "time"}, for a report and before a status
-
-It holds each rank's journal, a memory file, which so outlives the rank. Behind it come the rank's
-last words: a line on the exception that has ended its script.
+`spawn.start_reaper` runs this file by its path, with `-I -S`, so it may import only the standard
+library. It reads an `Order` from each line on its socket, and writes an `Event` on each, in the
+form of `horovod.common.messages`. When the socket closes, it ends every descendant and exits.
 """
 
 import base64
@@ -28,12 +21,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple, get_args
 
-JOURNAL_NAME = "horovod-journal"
-_LARGEST_JOURNAL = 1 << 16
-_LONGEST_LAST_WORDS = 1 << 10
-_PROCESS_IN_JOURNAL = 32  # The offset of the id of the process that has called init().
+_LONGEST_EXCEPTION = 1 << 10
+_PID_OFFSET = 32  # Where a flight recorder has the id of the process that called init().
 _MFD_CLOEXEC = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # Helpers that end with their parent, such as a `tee` or multiprocessing's resource tracker, get a
@@ -42,6 +33,83 @@ _SECONDS_TO_FINISH = 0.5
 _SECONDS_TO_END = 1.5
 # A scheduler that signals every process of a job reaches the ranks and the launcher by itself.
 _IGNORED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+
+
+class StartRanks(NamedTuple):
+    command: list[str]
+    environment: dict[str, str]
+    ranks: list[tuple[int, dict[str, str]]]  # Each rank, with the variables that only it gets.
+    ignored_signals: Sequence[int] = ()
+
+
+class SignalRanks(NamedTuple):
+    number: int
+    ends_job: bool  # The ranks are told that the job is ending, and are resumed if stopped.
+
+
+class ReadRecorders(NamedTuple):
+    token: int
+
+
+Order = StartRanks | SignalRanks | ReadRecorders
+
+
+class Started(NamedTuple):
+    rank: int
+    pid: int
+
+
+class StartFailed(NamedTuple):
+    rank: int
+    status: int
+    error: str
+
+
+class StopChanged(NamedTuple):
+    """A signal has stopped the rank, or has resumed it."""
+
+    rank: int
+    is_stopped: bool
+
+
+class RecorderCopy(NamedTuple):
+    """Sent for each running rank on `ReadRecorders`, and before a rank's `Exited`."""
+
+    rank: int
+    data: str  # In base64.
+    nanoseconds: int  # This host's monotonic time.
+
+
+class Exited(NamedTuple):
+    rank: int
+    status: int  # Negative for a signal.
+    exception: str  # The uncaught one that ended its script, if any.
+
+
+class Signalled(NamedTuple):
+    """`SignalRanks` has been carried out."""
+
+    number: int
+
+
+class RecordersRead(NamedTuple):
+    """`ReadRecorders` has been carried out."""
+
+    token: int
+
+
+RankEvent = Started | StartFailed | StopChanged | RecorderCopy | Exited
+Event = RankEvent | Signalled | RecordersRead
+
+_ORDERS = {one.__name__: one for one in get_args(Order)}
+
+
+class RecorderFormat(NamedTuple):
+    """The constants of `horovod.common.flight_recorder`, which this program cannot import."""
+
+    file_name: str
+    path_variable: str
+    exception_offset: int
 
 
 def memory_file(name: str = "horovod") -> int:
@@ -127,7 +195,8 @@ def end_descendants(at_once: bool = True) -> None:
 
 
 class Reaper:
-    def __init__(self, launcher: socket.socket, files: list[int]) -> None:
+    def __init__(self, launcher: socket.socket, files: list[int], recorder: RecorderFormat) -> None:
+        self._format = recorder
         self._launcher = launcher
         self._files = files
         self._ranks: dict[int, int] = {}  # Those still running, by process id.
@@ -137,21 +206,21 @@ class Reaper:
         self._signalled_programs: dict[int, int] = {}  # By the id of the rank's first process.
         self._outlived: dict[int, int] = {}  # Statuses that are yet to be reported.
 
-    def _tell(self, **event: object) -> None:
+    def _tell(self, event: Event) -> None:
         with contextlib.suppress(OSError):
-            self._launcher.sendall(json.dumps(event).encode() + b"\n")
+            self._launcher.sendall(json.dumps([type(event).__name__, *event]).encode() + b"\n")
 
-    def _start(self, job: dict[str, Any]) -> None:
-        for number in job.get("ignored", ()):
+    def _start(self, order: StartRanks) -> None:
+        for number in order.ignored_signals:
             signal.signal(number, signal.SIG_IGN)
-        for rank in job["ranks"]:
+        for rank, variables in order.ranks:
             stdin, stdout, stderr, *self._files = self._files
             try:
-                recorder = self._recorders[rank["rank"]] = memory_file(JOURNAL_NAME)
-                path = {"HOROVOD_JOURNAL": f"/proc/{os.getpid()}/fd/{recorder}"}
+                recorder = self._recorders[rank] = memory_file(self._format.file_name)
+                path = {self._format.path_variable: f"/proc/{os.getpid()}/fd/{recorder}"}
                 process = subprocess.Popen(
-                    job["command"],
-                    env=job["environment"] | rank["environment"] | path,
+                    order.command,
+                    env=order.environment | variables | path,
                     stdin=stdin,
                     stdout=stdout,
                     stderr=stderr,
@@ -160,11 +229,11 @@ class Reaper:
                 )
             except OSError as error:
                 status = 127 if isinstance(error, FileNotFoundError) else 126
-                self._tell(rank=rank["rank"], status=status, error=error.strerror)
+                self._tell(StartFailed(rank, status, error.strerror or str(error)))
             else:
                 self._processes.append(process)
-                self._ranks[process.pid] = rank["rank"]
-                self._tell(rank=rank["rank"], pid=process.pid)
+                self._ranks[process.pid] = rank
+                self._tell(Started(rank, process.pid))
             for descriptor in (stdin, stdout, stderr):
                 os.close(descriptor)
 
@@ -172,13 +241,13 @@ class Reaper:
         if pid not in self._ranks:
             return
         if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
-            self._tell(rank=self._ranks[pid], is_stopped=os.WIFSTOPPED(status))
+            self._tell(StopChanged(self._ranks[pid], os.WIFSTOPPED(status)))
         else:
             self._outlived[pid] = os.waitstatus_to_exitcode(status)
 
-    def _report(self, rank: int) -> None:
-        copy = os.pread(self._recorders[rank], _LARGEST_JOURNAL, 0)
-        self._tell(rank=rank, recorder=base64.b64encode(copy).decode(), time=time.monotonic_ns())
+    def _send_recorder(self, rank: int) -> None:
+        copy = os.pread(self._recorders[rank], self._format.exception_offset, 0)
+        self._tell(RecorderCopy(rank, base64.b64encode(copy).decode(), time.monotonic_ns()))
 
     def _report_exits(self) -> None:
         for pid, status in list(self._outlived.items()):
@@ -191,21 +260,24 @@ class Reaper:
                         os.kill(program, 0)
                     continue
             del self._outlived[pid]
-            self._report(rank := self._ranks.pop(pid))
-            text = os.pread(self._recorders[rank], _LONGEST_LAST_WORDS, _LARGEST_JOURNAL)
-            words = text.partition(b"\n")[0].decode(errors="replace")
-            has_timed_out = words and status == -signal.SIGALRM  # Its own limit on its exit.
-            self._tell(rank=rank, status=1 if has_timed_out else status, last_words=words)
+            self._send_recorder(rank := self._ranks.pop(pid))
+            text = os.pread(
+                self._recorders[rank], _LONGEST_EXCEPTION, self._format.exception_offset
+            )
+            exception = text.partition(b"\n")[0].decode(errors="replace")
+            # After an uncaught exception, a rank sets an alarm to limit the time that it exits in.
+            has_timed_out = exception and status == -signal.SIGALRM
+            self._tell(Exited(rank, 1 if has_timed_out else status, exception))
 
     def _program_and_wrappers(self, pid: int, parents: dict[int, tuple[bytes, int]]) -> list[int]:
         """The process that has called init(), and its ancestors up to `pid`; or none."""
-        word = os.pread(self._recorders[self._ranks[pid]], 4, _PROCESS_IN_JOURNAL)
+        word = os.pread(self._recorders[self._ranks[pid]], 4, _PID_OFFSET)
         line = [int.from_bytes(word, sys.byteorder)]
         while line[-1] != pid and line[-1] in parents:
             line.append(parents[line[-1]][1])
         return line if line[-1] == pid else []
 
-    def _signal(self, number: int, stops: bool) -> None:
+    def _signal(self, number: int, ends_job: bool) -> None:
         self._signalled.add(number)
         # A data loader's workers must outlast the script's handler, or their deaths would end it.
         spares_children = number not in (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT)
@@ -215,20 +287,21 @@ class Reaper:
             if line:
                 self._signalled_programs[pid] = line[0]
             _kill(line or [-pid], number)
-            if stops:
+            if ends_job:
                 os.pwrite(self._recorders[rank], b"\1", 0)
                 _kill([-pid, *line], signal.SIGCONT)  # Or its handler would not run.
 
-    def _obey(self, order: dict[str, Any]) -> None:
-        if "command" in order:
-            self._start(order)
-            return
-        if "report" in order:
-            for rank in self._ranks.values():
-                self._report(rank)
-        else:
-            self._signal(order["signal"], order["stops"])
-        self._tell(**order)
+    def _obey(self, order: Order) -> None:
+        match order:
+            case StartRanks():
+                self._start(order)
+            case SignalRanks(number, ends_job):
+                self._signal(number, ends_job)
+                self._tell(Signalled(number))
+            case ReadRecorders(token):
+                for rank in self._ranks.values():
+                    self._send_recorder(rank)
+                self._tell(RecordersRead(token))
 
     def serve(self) -> None:
         wakeups, waker = socket.socketpair()
@@ -255,40 +328,23 @@ class Reaper:
                     return
                 *lines, pending = (pending + data).split(b"\n")
                 for line in lines:
-                    self._obey(json.loads(os.fsdecode(line)))
+                    name, *fields = json.loads(os.fsdecode(line))
+                    self._obey(_ORDERS[name](*fields))
 
     def end_everything(self) -> None:
         end_descendants(at_once=bool(self._ranks))
 
 
-def start(
-    files: Sequence[Sequence[int]], inherited: Sequence[int] = ()
-) -> tuple["subprocess.Popen[bytes]", socket.socket]:
-    """Hands `files` over to a new reaper. Each of its ranks will also inherit `inherited`."""
-    ours, theirs = socket.socketpair()
-    handed = [theirs.detach(), *(descriptor for three in files for descriptor in three)]
-    try:
-        process = subprocess.Popen(
-            [sys.executable, "-I", "-S", __file__, *map(str, handed)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[*handed, *inherited],
-            start_new_session=True,
-        )
-    finally:
-        for descriptor in handed:
-            os.close(descriptor)
-    ours.setblocking(True)
-    return process, ours
-
-
 def main() -> None:
+    """The arguments are a `RecorderFormat`, the socket, and three descriptors for each rank."""
     adopt_orphans()
     survive_signals()
-    launcher, *files = map(int, sys.argv[1:])
+    file_name, path_variable, *numbers = sys.argv[1:]
+    exception_offset, launcher, *files = map(int, numbers)
     for descriptor in (launcher, *files):
         os.set_inheritable(descriptor, False)
-    reaper = Reaper(socket.socket(fileno=launcher), files)
+    recorder = RecorderFormat(file_name, path_variable, exception_offset)
+    reaper = Reaper(socket.socket(fileno=launcher), files, recorder)
     try:
         reaper.serve()
     finally:

@@ -1,8 +1,42 @@
 """Starts the launcher's own helper programs."""
 
+import os
+import socket
+import subprocess
 import sys
+from collections.abc import Sequence
+
+from horovod.common import flight_recorder
+from horovod.runner.process import reaper
 
 
 def python_command(source: str) -> list[str]:
     """Runs one line with this Python, where files in the working directory hide no module."""
     return [sys.executable, "-c", f"import sys; sys.path = list(filter(None, sys.path)); {source}"]
+
+
+def start_reaper(
+    files: Sequence[Sequence[int]], inherited: Sequence[int] = ()
+) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+    """Returns a new reaper and its socket.
+
+    It takes over `files`, each rank's stdin, stdout and stderr. Every rank inherits `inherited`.
+    """
+    ours, theirs = socket.socketpair()
+    handed = [theirs.detach(), *(descriptor for three in files for descriptor in three)]
+    recorder = reaper.RecorderFormat(
+        flight_recorder.FILE_NAME, flight_recorder.PATH_VARIABLE, flight_recorder.EXCEPTION_OFFSET
+    )
+    try:
+        process = subprocess.Popen(
+            [sys.executable, "-I", "-S", reaper.__file__, *map(str, [*recorder, *handed])],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[*handed, *inherited],
+            start_new_session=True,
+        )
+    finally:
+        for descriptor in handed:
+            os.close(descriptor)
+    ours.setblocking(True)
+    return process, ours

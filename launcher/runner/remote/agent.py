@@ -1,27 +1,34 @@
-"""The launcher's other half, on the far side of a tunnel: it starts a reaper and carries its files.
+"""The agent: the launcher's end of a tunnel on another host. It starts that host's reaper.
 
-    from the launcher   {"slots", "services": [the variable for each service's address], "patience"}
-    to the launcher     its `Facts`
-
-After that the connection is a tunnel, and when it closes or falls silent everything here ends.
-Stream 0 is the reaper's socket, and the next are standard input, output and error for each slot.
+The launcher sends an `AgentConfig`, and the agent answers with its `HostInfo`. The connection then
+becomes a tunnel. Stream 0 is the reaper's socket, and the next streams are stdin, stdout and stderr
+for each slot. When the tunnel closes or falls silent, everything on this host ends.
 """
 
 import contextlib
 import dataclasses
 import os
+import socket
 import sys
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from horovod.runner.placement.cores import usable_cores
 from horovod.runner.placement.network import Links, identity
 from horovod.runner.process import descriptors, reaper
+from horovod.runner.process.spawn import start_reaper
 from horovod.runner.transport import sockets
 from horovod.runner.transport.tunnel import Tunnel
 
 REAPER_STREAM = 0
 # An agent's one slot may be MPI's daemon, and both then hold files for every rank of the host.
 _RANKS_OF_A_DAEMON = 256
+
+
+class AgentConfig(NamedTuple):
+    slots: int
+    services: list[str]  # For each of the launcher's services, the variable for its address.
+    silence_timeout: float | None
 
 
 @dataclass
@@ -39,6 +46,18 @@ class HostInfo:
     def here(cls, services: dict[str, str]) -> "HostInfo":
         cores, links = usable_cores(), Links.here()
         return cls(dict(os.environ), services, cores, links, identity(), sys.executable)
+
+
+def greet(
+    connection: socket.socket,
+    slots: int,
+    services: dict[str, str],
+    silence_timeout: float | None = None,
+) -> HostInfo:
+    """The launcher's side of the first exchange. Any thread may call it."""
+    sockets.send_message(connection.fileno(), AgentConfig(slots, list(services), silence_timeout))
+    answer = sockets.read_json(connection.fileno())
+    return HostInfo(**answer | {"links": Links(**answer["links"])})
 
 
 def streams_of(slot: int) -> range:
@@ -70,18 +89,18 @@ def serve(reader: int, writer: int, pass_on_descriptors: bool = False) -> None:
     reaper.adopt_orphans()
     reaper.survive_signals()
     try:
-        plan = sockets.read_json(reader)
+        config: AgentConfig = sockets.read_message(reader, AgentConfig)
     except (EOFError, ConnectionError):  # The job has ended before it began.
         return
-    descriptors.allow_for(max(plan["slots"], _RANKS_OF_A_DAEMON))
+    descriptors.allow_for(max(config.slots, _RANKS_OF_A_DAEMON))
     tunnel = Tunnel(reader, writer)
     services = {}
-    for variable in plan["services"]:
+    for variable in config.services:
         listener, services[variable] = sockets.listen("agent")
         tunnel.offer(listener)
     inherited = _inherited_descriptors() if pass_on_descriptors else []
-    files = [_open_slot(tunnel, slot) for slot in range(plan["slots"])]
-    process, connection = reaper.start(files, inherited)
+    files = [_open_slot(tunnel, slot) for slot in range(config.slots)]
+    process, connection = start_reaper(files, inherited)
     tunnel.attach(REAPER_STREAM, connection)
     sockets.send_json(writer, dataclasses.asdict(HostInfo.here(services)))
 
@@ -90,7 +109,7 @@ def serve(reader: int, writer: int, pass_on_descriptors: bool = False) -> None:
         return not tunnel.has_heard or reaper.has_stopped_descendant()
 
     # Later than the launcher gives up on us, and than the ranks on one another.
-    silence_timeout = plan["patience"] and 2 * plan["patience"] + 1
+    silence_timeout = config.silence_timeout and 2 * config.silence_timeout + 1
     carrier = sockets.start_thread(lambda: tunnel.run(silence_timeout, is_excused))
     if process.wait() != 0:  # Its ranks are now our children.
         reaper.end_descendants()

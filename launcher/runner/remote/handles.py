@@ -8,17 +8,16 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from horovod.runner.placement.network import Links
-from horovod.runner.process.reaper import start
+from horovod.common import messages
+from horovod.runner.process.reaper import Event, Exited, Order, Started
+from horovod.runner.process.spawn import start_reaper
 from horovod.runner.remote import agent
 from horovod.runner.remote.agent import HostInfo
 from horovod.runner.transport import sockets
 from horovod.runner.transport.stdin import can_peek
 from horovod.runner.transport.tunnel import Tunnel
 
-Event = dict[str, Any]
 # Standard input, output and error for each process. A site closes those that it is given.
 Files = Sequence[Sequence[int]]
 
@@ -41,14 +40,15 @@ class ReaperHandle:
         def listen() -> None:
             with contextlib.suppress(OSError, ValueError), self._socket.makefile("rb") as lines:
                 for line in lines:
-                    tell(json.loads(line))
+                    tell(messages.from_list(json.loads(line), Event))
             tell(None)
 
         self._watcher = sockets.start_thread(listen)
 
-    def order(self, **order: object) -> None:
+    def send(self, order: Order) -> None:
+        line = sockets.encode_json(messages.to_list(order)) + b"\n"
         with contextlib.suppress(OSError):
-            self._socket.sendall(sockets.encode_json(order) + b"\n", socket.MSG_NOSIGNAL)
+            self._socket.sendall(line, socket.MSG_NOSIGNAL)
 
     def dismiss(self) -> None:
         """Has the reaper end all that it keeps, and then itself."""
@@ -82,7 +82,7 @@ def end_all(reapers: Sequence[ReaperHandle]) -> None:
 
 class LocalReaper(ReaperHandle):
     def __init__(self, files: Files, services: dict[str, str]) -> None:
-        self._process, connection = start(files)
+        self._process, connection = start_reaper(files)
         super().__init__(connection, HostInfo.here(services))
 
     def watch(self, tell: Callable[[Event | None], None]) -> None:
@@ -93,10 +93,10 @@ class LocalReaper(ReaperHandle):
                 for pid in running.values():
                     with contextlib.suppress(OSError):
                         os.killpg(pid, signal.SIGKILL)
-            elif event and "pid" in event:
-                running[event["rank"]] = event["pid"]
-            elif event and "status" in event:
-                running.pop(event["rank"], None)
+            elif isinstance(event, Started):
+                running[event.rank] = event.pid
+            elif isinstance(event, Exited):
+                running.pop(event.rank, None)
             tell(event)
 
         super().watch(note)
@@ -108,19 +108,6 @@ class LocalReaper(ReaperHandle):
 
     def has_ended_well(self) -> bool:
         return self._process.returncode == 0
-
-
-def greet(
-    connection: socket.socket,
-    slots: int,
-    services: dict[str, str],
-    silence_timeout: float | None = None,
-) -> HostInfo:
-    """The launcher's side of an agent's first exchange. Any thread may call it."""
-    plan = {"slots": slots, "services": list(services), "patience": silence_timeout}
-    sockets.send_json(connection.fileno(), plan)
-    answer = sockets.read_json(connection.fileno())
-    return HostInfo(**answer | {"links": Links(**answer["links"])})
 
 
 class RemoteReaper(ReaperHandle):

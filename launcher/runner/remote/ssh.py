@@ -18,8 +18,8 @@ from collections.abc import Callable, Sequence
 
 from horovod.runner.placement.hosts import Host
 from horovod.runner.process.reaper import memory_file
-from horovod.runner.remote import agent_script, handles, kubexec
-from horovod.runner.remote.agent import HostInfo
+from horovod.runner.remote import agent_script, kubexec
+from horovod.runner.remote.agent import HostInfo, greet
 from horovod.runner.transport import sockets
 
 # A scheduler may signal every process of a job, and ssh must still carry the ranks' last words.
@@ -176,7 +176,7 @@ class Ssh:
         self.last_failure = ""
         if self._kubexec:
             self._switch_to_tcp(endpoint)
-        info = handles.greet(self.connection, slots, services, silence_timeout)
+        info = greet(self.connection, slots, services, silence_timeout)
         self._old_complaints = os.fstat(self._complaints).st_size  # Such as a banner.
         self._has_connected = True
         return info

@@ -7,11 +7,12 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from horovod.runner.base.clock import AwakeClock
 from horovod.runner.base.console import list_ranks, tell_user
 
 # What a rank sent before it exited is already on its way. But a child that it forked may keep its
 # connection open, and then nothing shows that no more will come.
-_SECONDS_FOR_LAST_WORDS = 1.0
+_SECONDS_FOR_LAST_REPORTS = 1.0
 _SECONDS_PER_TURN = 0.5
 # As the core paces its own, under other launchers.
 _SECONDS_TO_FIRST_REMINDER = 5.0
@@ -79,10 +80,10 @@ class RendezvousState:
         with self._changed:
             return self._own_failures.get(rank)
 
-    def last_words(self, rank: int) -> Blame | None:
+    def final_blame_by(self, rank: int) -> Blame | None:
         """Like `blame_by`, for a rank that has exited: all that it said has then been heard."""
         with self._changed:
-            self._changed.wait_for(lambda: rank not in self._connections, _SECONDS_FOR_LAST_WORDS)
+            self._changed.wait_for(lambda: rank not in self._connections, _SECONDS_FOR_LAST_REPORTS)
             return self._blames.get(rank)
 
     def admit(self, rank: int, connection: socket.socket) -> str:
@@ -193,11 +194,13 @@ class RendezvousState:
         def is_decided() -> bool:
             return bool(gathering.answer) or not missing() or any(map(self._exited.get, members))
 
-        left = seconds  # In turns, so that little of the time of a suspended job counts.
-        while left > 0 and not self._changed.wait_for(is_decided, min(left, _SECONDS_PER_TURN)):
-            left -= _SECONDS_PER_TURN
-            if seconds - left >= gathering.next_reminder:
-                self._remind(gathering, missing(), seconds - left)
+        clock = AwakeClock(_SECONDS_PER_TURN)
+        while (left := seconds - clock.now) > 0:
+            if self._changed.wait_for(is_decided, min(left, _SECONDS_PER_TURN)):
+                break
+            clock.advance()
+            if clock.now >= gathering.next_reminder:
+                self._remind(gathering, missing(), clock.now)
         if gathering.answer is None:
             refusal = missing() and self._refusal(gathering.infos, members, missing(), seconds)
             gathering.answer = refusal or [b"ok", *(gathering.infos[one] for one in members)]

@@ -12,7 +12,9 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+from horovod.common import messages
 
 KEY_VARIABLE = "HOROVOD_SECRET_KEY"
 # A client speaks as soon as it has connected. A silent stranger would hold a thread for ever.
@@ -159,3 +161,12 @@ def send_json(descriptor: int, value: object) -> None:
 
 def read_json(descriptor: int) -> Any:
     return json.loads(os.fsdecode(read_bytes(descriptor)))
+
+
+def send_message(descriptor: int, message: NamedTuple) -> None:
+    send_json(descriptor, messages.to_list(message))
+
+
+def read_message(descriptor: int, expected: Any) -> Any:
+    """`expected` is a message class, or a union of them. Raises ValueError for anything else."""
+    return messages.from_list(read_json(descriptor), expected)

@@ -20,6 +20,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from horovod.runner.base.clock import AwakeClock
 from horovod.runner.transport import sockets, stdin
 
 _HEADER = struct.Struct("<BII")  # Kind, stream, number.
@@ -115,16 +116,14 @@ class Tunnel:
         """
         for descriptor in (self._reader, self._writer):
             os.set_blocking(descriptor, False)
-        then = last_beat = time.monotonic()
+        clock, last_beat = AwakeClock(2 * _SECONDS_PER_BEAT), time.monotonic()
         with contextlib.suppress(EOFError, OSError, ValueError):
             while not self.fell_silent:
                 self._turn(_SECONDS_PER_BEAT if silence_timeout else None)
                 now = time.monotonic()
-                # Time for which this side was suspended is not the other's silence.
-                self._silence += min(now - then, 2 * _SECONDS_PER_BEAT)
+                self._silence += clock.advance()
                 if silence_timeout is not None and self._silence > max(silence_timeout, 1.0):
                     self._silence, self.fell_silent = 0.0, not is_excused()
-                then = now
                 if silence_timeout and now - last_beat >= _SECONDS_PER_BEAT and not self._outgoing:
                     last_beat = now
                     self._post(_Kind.BEAT)
