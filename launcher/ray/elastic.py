@@ -23,7 +23,7 @@ _KILLED = 137  # The status of a process that SIGKILL has ended.
 
 
 def _nodes_by_name() -> dict[str, dict[str, Any]]:
-    """A node is named by its address; and by its id too, if it is not the head and shares one."""
+    """The live nodes by address. A node that shares the head's address also has its id."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     heads = [node for node in nodes if "node:__internal_head__" in node["Resources"]]
     taken = {node["NodeManagerAddress"]: node["NodeID"] for node in heads}
@@ -54,7 +54,7 @@ class RayHostDiscovery(HostDiscovery):
 
 
 def _show_own_gpu_at(slot: int, own: list[str], count: int) -> dict[str, str]:
-    """So that `local_rank()` is the index of its own, as in a fixed job."""
+    """Orders the GPUs so that `local_rank()` indexes the worker's own, as in a fixed job."""
     others = [str(gpu) for gpu in range(count) if str(gpu) not in own]
     return {"CUDA_VISIBLE_DEVICES": ",".join(others[:slot] + own + others[slot:])} if own else {}
 
@@ -69,7 +69,7 @@ def _reserve_on(node: dict[str, Any], spec: ActorSpec) -> Any:
 
 
 class ElasticJob:
-    """One run of a function. Its own threads only wait for actors, and post the rest."""
+    """One run of a function, and the driver's `Pool`. Its threads only wait for actors."""
 
     def __init__(self, spec: ActorSpec, function: Callable[[Any], Any]) -> None:
         self._spec, self._function = spec, function

@@ -18,7 +18,7 @@ class Settings:
     placement_group_timeout_s: float = 100
     nics: Collection[str] | str | None = None
     discovery: HostDiscovery | None = None
-    # ElasticRayExecutor's.
+    # Only ElasticRayExecutor reads the rest.
     min_num_proc: int = 1
     max_num_proc: int | None = None
     reset_limit: int | None = None

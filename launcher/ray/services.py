@@ -1,4 +1,4 @@
-"""What the driver of a job on Ray serves its actors: horovodrun's own store, through a gate."""
+"""The services that a Ray job's driver offers its actors, such as the store, over `auth_tcp`."""
 
 import contextlib
 import pickle
@@ -21,7 +21,7 @@ Callbacks = Sequence[Callable[[Any], object]] | None
 
 @dataclass
 class ActorSpec:
-    """What each actor is to be."""
+    """Each actor's resources, variables and executable."""
 
     cpus: float
     gpus: float

@@ -26,7 +26,7 @@ def _error_of(reference: Any) -> Exception | None:
 
 class StaticJob:
     def __init__(self, spec: ActorSpec, count: int, per_host: int | None) -> None:
-        """`count` is of hosts if there is a `per_host`, and else of actors."""
+        """`count` is the number of hosts if `per_host` is given, and otherwise of actors."""
         self._spec, self._count, self._per_host = spec, count, per_host
         self._size = count * (per_host or 1)
         self._own_group: Any = None
@@ -71,7 +71,7 @@ class StaticJob:
         first_node = dict(zip(reversed(hosts), reversed(nodes), strict=True))
         pairs = zip(hosts, nodes, strict=True)
         names = [host if first_node[host] == node else f"{host}-{node[:8]}" for host, node in pairs]
-        # Each sees all of its host's, in order, so that `local_rank()` is the index of its own.
+        # Each actor sees all of its host's GPUs, in order, so that `local_rank()` indexes its own.
         visible: dict[str, dict[str, None]] = {}
         for name, own in zip(names, gpus, strict=True):
             visible.setdefault(name, {}).update(dict.fromkeys(own))
@@ -94,7 +94,7 @@ class StaticJob:
         return [worker.execute.remote(function, is_watched) for worker in self.workers]
 
     def gather(self, references: Sequence[Any], callbacks: Callbacks = None) -> list[Any]:
-        """The results, by rank; or else the first cause, once the other ranks have been freed."""
+        """The results, by rank. On failure, unblocks the other ranks and raises the root cause."""
         assert self._services is not None
         rendezvous = self._services.store.rendezvous
         pending, deadline = list(references), None
@@ -108,7 +108,7 @@ class StaticJob:
                 deadline = deadline or time.monotonic() + SECONDS_TO_NOTICE
             if deadline is None or not pending or time.monotonic() < deadline:
                 continue
-            if freed:  # The rest are busy, and not waiting. They raise at their next collective.
+            if freed:  # The rest are computing, not waiting. They raise at their next collective.
                 break
             freed, deadline = list(errors), deadline + SECONDS_TO_NOTICE
             for rank in freed:

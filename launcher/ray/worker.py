@@ -36,7 +36,7 @@ class BaseHorovodWorker:
         os.environ.update({name: str(value) for name, value in env_vars.items()})
 
     def connect(self, ticket: Ticket, number: int, variables: Sequence[str]) -> None:
-        """Offers the driver's services here, as horovodrun's agent does, each in its variable."""
+        """Forwards the driver's services to this actor, and puts each address in its variable."""
         descriptor = ticket.connect(number).detach()
         tunnel = Tunnel(descriptor, descriptor)
         for variable in variables:
@@ -56,7 +56,7 @@ class BaseHorovodWorker:
             self.executable = self.execute(lambda _: executable_cls(*arguments, **keywords))
 
     def execute(self, func: Callable[[Any], Any], is_watched: bool = True) -> Any:
-        """Unless it `is_watched` by the driver, an exception frees the ranks that wait for it."""
+        """Unless the driver watches this call, an exception shuts the rank down, to free others."""
         try:
             return func(self.executable)
         except Exception as error:
@@ -69,7 +69,7 @@ class BaseHorovodWorker:
         basics.leave(self._error)
 
     def run_elastically(self, func: Callable[[Any], Any]) -> tuple[int, Any] | None:
-        """Its last rank and its result; or None if it was dismissed."""
+        """The worker's last rank and its result; or None if it was dismissed."""
         try:
             result = self.execute(func, is_watched=False)
         except SystemExit as request:

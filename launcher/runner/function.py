@@ -29,7 +29,7 @@ class RankTraceback(Exception):
 
 
 class FunctionCall:
-    """Serves a call to the ranks, each from a thread of its own, and keeps their outcomes."""
+    """Sends a function call to the ranks, from a thread for each, and keeps their outcomes."""
 
     def __init__(
         self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None
@@ -99,7 +99,7 @@ def _settings(
 
 
 def _replaced_streams() -> dict[int, IO[str]]:
-    """Those that a notebook or `redirect_stdout` has put in the places of descriptors 1 and 2."""
+    """The streams that a notebook or `redirect_stdout` has put in place of descriptors 1 and 2."""
     streams: dict[int, IO[str]] = {}
     for number, stream, original in (
         (1, sys.stdout, sys.__stdout__),
@@ -147,7 +147,8 @@ def run(
     the cause. The arguments are Horovod's, and mean what the flags of `horovodrun` do. An elastic
     job gives the results of its last ranks.
     """
-    # Here, so that `python -m horovod.runner.launch` does not find its module already imported.
+    # Imported here, so that `python -m horovod.runner.launch` does not find itself already
+    # imported.
     from horovod.runner.elastic.settings import choose_elasticity
     from horovod.runner.job.job_spec import JobSpec
     from horovod.runner.launch import launch

@@ -23,7 +23,7 @@ from horovod.runner.placement.hosts import choose_hosts
 
 
 def launch(spec: JobSpec, prepare: Callable[[Job], None] | None = None) -> JobResult:
-    """Checks what can be checked once, here, rather than by every rank; then runs the job."""
+    """Checks the settings once, so that not every rank reports a mistake; then runs the job."""
     controller, why = choose_controller(spec)
     for setting in _core.settings():
         _core.parse_setting(setting.variable, spec.settings.get(setting.variable))
@@ -70,7 +70,7 @@ def spec_of(arguments: argparse.Namespace) -> JobSpec:
 
 
 def _choose_action(arguments: argparse.Namespace) -> tuple[str, Callable[[], JobResult]]:
-    # Imported here, so that a job's start does not pay for it.
+    # Each tool is imported only when it is used, so that a job starts sooner.
     if arguments.check_build:
         from horovod.runner.check_build.command import check_build
 

@@ -34,7 +34,7 @@ _SECONDS_FOR_TASKS = 10.0
 
 
 def _container() -> str:
-    """Executors on one host may each have GPUs of their own, so each counts its own local ranks."""
+    """Identifies this container. Each may have its own GPUs, so local ranks count within one."""
     namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid", "net")]
     return " ".join([socket.gethostname(), os.environ.get("CONTAINER_ID", ""), *namespaces])
 
@@ -48,16 +48,15 @@ class _Arrival:
 
 
 def _task(ticket: Ticket, number: int, _: Iterable[object]) -> list[None]:
-    # In a process of its own, since Spark keeps this one for later tasks.
+    # The agent gets a process of its own, since Spark keeps this one for later tasks.
     with ticket.connect(number) as connection:
         descriptor = connection.fileno()
         sockets.send_json(descriptor, [socket.gethostname(), _container()])
         command = python_command(
             f"import horovod.runner.remote.agent as a; a.serve({descriptor}, {descriptor})"
         )
-        path = {
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path))
-        }  # With what Spark has shipped.
+        # The path includes the files that Spark has shipped.
+        path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         agent = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, env=os.environ | path, pass_fds=[descriptor]
         )
@@ -66,7 +65,7 @@ def _task(ticket: Ticket, number: int, _: Iterable[object]) -> list[None]:
 
 
 class _Stage:
-    """Other threads run the stage and `_serve`, and post the rest to the one that runs the job."""
+    """The stage and `_serve` run in other threads, and post their work to the job's thread."""
 
     def __init__(self, context: Any, job: Job) -> None:
         self._context, self._job = context, job

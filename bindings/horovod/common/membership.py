@@ -21,12 +21,12 @@ _PLACE = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"
 
 
 class _Link:
-    """One thread at a time uses it."""
+    """The connection to the elastic driver. One thread at a time uses it."""
 
     def __init__(self, address: str) -> None:
         self.address = address
-        self.number = 0  # Of the membership that this worker is in.
-        # Of the state that it has saved: its commits, and the membership that last synced it.
+        self.number = 0  # The membership that this worker is in.
+        # The version of this worker's state: its commits, and the membership that last synced it.
         self.version: list[int] | None = None
         self.commits_of_source = 0
         self.is_handover = False
@@ -42,7 +42,7 @@ class _Link:
         self.tell(protocol.Hello(int(os.environ[WORKER_VARIABLE])))
 
     def tell(self, message: protocol.Hello | protocol.Report) -> None:
-        with contextlib.suppress(ConnectionError):  # Reading says so.
+        with contextlib.suppress(ConnectionError):  # The next `read` reports it.
             self._socket.sendall(protocol.encode(message), socket.MSG_NOSIGNAL)
 
     def read(self, flags: int = 0) -> protocol.Answer:
@@ -84,7 +84,7 @@ def _link() -> _Link:
 
 
 def _start_core(process_sets: list[ProcessSet], everyones: list[list[int]]) -> None:
-    """The sets get the ranks that rank 0's have. One that does not fit is there, but empty."""
+    """Gives the process sets rank 0's lists of ranks. A set that does not fit is left empty."""
     process_sets[len(everyones) :] = []
     process_sets += [ProcessSet([]) for _ in everyones[len(process_sets) :]]
     size = 0 if Job.is_alone else int(os.environ["HOROVOD_SIZE"])
@@ -106,10 +106,10 @@ def join(
     has_failed: bool = False,
     has_finished: bool = False,
 ) -> bool:
-    """Enters the next membership, whose rank 0 holds the newest state; or exits, if told to.
+    """Enters the next membership, whose rank 0 holds the newest state; or exits, if dismissed.
 
-    A worker that `is_starting` beside a running job is left alone for now, so as not to hold it up.
-    Returns whether every worker has finished its function.
+    A worker that `is_starting` while the job runs gets a world of its own for now, so that its
+    set-up holds nobody up. Returns whether every worker has finished its function.
     """
     link = _link()
     while True:

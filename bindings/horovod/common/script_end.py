@@ -1,4 +1,4 @@
-"""Sees that a rank whose script has ended neither holds up the others nor stays for ever."""
+"""Makes sure that a rank whose script has ended neither holds up the others nor hangs."""
 
 import atexit
 import contextlib
@@ -46,7 +46,7 @@ class Raised(NamedTuple):
 
 
 def _uncaught() -> BaseException | None:
-    """The exception that has ended the script. A prompt goes on after one."""
+    """The exception that ended the script. None at an interactive prompt, which outlives one."""
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
@@ -60,7 +60,7 @@ def _record_exception(error: Exception) -> None:
 
 
 def _limit_the_exit() -> None:
-    """By the kernel's timer, since a thread of Python's would be gone before MPI is finalized."""
+    """Sets an alarm that kills a hung exit. A Python thread would be gone before MPI_Finalize."""
     with contextlib.suppress(ValueError, OverflowError):
         seconds = _core.parse_setting("HOROVOD_GLOO_TIMEOUT_SECONDS")
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -81,9 +81,9 @@ def _leave_before_children_are_joined(leave: Leave) -> None:
 
 def watch(leave: Leave) -> None:
     """Call it on import, so that the script's own exit handlers run first and can communicate."""
-    # It must run before Python frees the tensors of pending operations.
+    # The rank must leave before Python frees the tensors of pending operations.
     atexit.register(lambda: leave(_uncaught()))
-    # Python calls this first of all. It waits for threads and executors, perhaps for ever.
+    # This is Python's first step in exiting. It waits for threads and executors, perhaps for ever.
     await_threads = threading._shutdown  # type: ignore[attr-defined]
 
     def on_script_end() -> None:

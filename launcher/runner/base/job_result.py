@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class JobResult:
     status: int = 0  # For the launcher to exit with.
     message: str = ""
-    rank: int | None = None  # The first to fail.
+    rank: int | None = None  # The rank that failed first.
     details: str = ""  # To be shown before the message.
 
 

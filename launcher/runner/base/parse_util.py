@@ -1,4 +1,4 @@
-"""What the readers of hostfiles, config files and flags have in common."""
+"""Helpers for parsing hostfiles, config files and flags."""
 
 import codecs
 import difflib
@@ -19,7 +19,8 @@ def read_text(path: str, kind: str, limit: int) -> str:
         size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
         raise ValueError(f"{path}: it is larger than {size}, the limit for a {kind}")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # A comment may be in any encoding. Elsewhere the replacement makes a name or value invalid.
+    # Bad bytes are replaced, since a comment may be in any encoding. In a name or value, the
+    # replacement character is refused later.
     text = data.decode("utf-16" if wide else "utf-8", errors="replace")
     text = re.sub(r"\r{1,2}\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
     if (position := text.find("\0")) >= 0:

@@ -27,7 +27,7 @@ def _run_in_place(plan: Plan, outputs: Outputs) -> int:
     findings = sweep(plan)
     cluster = next(findings)
     if basics.rank() != 0:
-        # Were these to fail for a wrong result, a launcher might end rank 0 before its report.
+        # Only rank 0 fails for a wrong result, or a launcher might end it before its report.
         list(findings)
         return 0
     if basics.size() == 1:

@@ -29,7 +29,7 @@ class _ManagedTensor(ctypes.Structure):
 
 
 class _Tensor:
-    """The bridge reads a capsule without taking it, so one serves every call."""
+    """A host buffer as a DLPack capsule. The bridge does not consume it, so it is made once."""
 
     def __init__(self, dtype: Dtype, size: int) -> None:
         self.memory = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))

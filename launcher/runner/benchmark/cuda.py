@@ -17,7 +17,7 @@ _VARIABLE = "HOROVOD_GPU_OPERATIONS"
 
 
 def choose_backend() -> str:
-    """Call it before `init()`. Left to itself, the core may stage what we would report as NCCL."""
+    """Call it before `init()`. It forces NCCL, or the core might fall back to staging unseen."""
     if not torch.cuda.is_available():
         raise ValueError(
             "--device cuda needs a GPU, and PyTorch finds none; `horovodrun --check-build` says why"

@@ -100,7 +100,7 @@ def _plan_of(given: argparse.Namespace) -> Plan:
 
 
 def parse(argv: Sequence[str] | None) -> tuple[Plan, Outputs, list[str]]:
-    """The list has horovodrun's flags, if a job is to be started. Exits with 2 on a bad flag."""
+    """Also returns horovodrun's flags, if a job is to be started. Exits with 2 on a bad flag."""
     parser = _make_parser()
     given, others = parser.parse_known_args(argv)
     where = {"-np": given.num_proc, "-H": given.hosts, "-hostfile": given.hostfile}

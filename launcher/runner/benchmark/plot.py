@@ -6,7 +6,7 @@ from html import escape
 
 from horovod.runner.benchmark.units import show_size
 
-# The page shows through, so every colour is about as far from white as from black.
+# The background is transparent, so every colour must show on both white and black.
 _INK = "#7a828c"
 _COLOURS = ("#2f81f7", "#dd6b10", "#1f9d63", "#b45fd6", "#e04a5f", "#a08a1c")
 _DASHES = ("none", "7 4", "2 4", "10 4 2 4")  # For readers who cannot tell the colours apart.
@@ -43,7 +43,7 @@ def _power_of_ten(power: int) -> str:
 
 
 def _legend(names: Sequence[str], y: float) -> tuple[list[str], float]:
-    """Its elements, and the height of its last line."""
+    """The legend's SVG elements, and the y of its last line."""
     parts, x = [], float(_LEFT)
     for index, name in enumerate(names):
         width = 52 + _LETTER_WIDTH * len(name)

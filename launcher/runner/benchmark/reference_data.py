@@ -1,8 +1,8 @@
 """Inputs whose reduction every rank can work out alone, with no help from the code under test.
 
-Each element is of one of 256 kinds, drawn at random, so no shift of a result looks right. A kind
-gives each rank a whole number. Only a few ranks decide its result and the rest hold a neutral
-value, so that nothing is rounded or overflows, in any order, dtype and number of ranks.
+Each element is of one of 256 kinds, drawn at random, so a shifted result does not look right. A
+kind gives each rank a whole number. Only a few ranks, the deciders, affect its result; the rest
+hold a neutral value. So nothing is rounded or overflows, in any order, dtype or number of ranks.
 """
 
 import math
@@ -26,7 +26,7 @@ def _team_count(op: str, ranks: int) -> int:
 
 
 def rounds_needed(op: str, ranks: int, count: int) -> int:
-    """Enough for each rank to decide some element, and for an earlier result to be stale."""
+    """Enough rounds for each rank to decide some element, and for a stale result to be wrong."""
     return max(2, math.ceil(_team_count(op, ranks) / min(count, _KINDS)))
 
 

@@ -34,7 +34,7 @@ def _where(cluster: Cluster) -> str:
 
 
 def _require_writable(path: str) -> None:
-    """A long run must not end in the news that its results cannot be kept."""
+    """Checked first, so that a long run does not end by failing to save its results."""
     folder = os.path.dirname(path) or "."
     if os.path.isdir(path):
         raise ValueError(f"cannot write '{path}': it is a folder")
@@ -54,7 +54,7 @@ class Report:
         self._plan, self._outputs = plan, outputs
         self._cluster: Cluster | None = None
         self._rows: list[Row] = []
-        # It is drawn only between sizes, since a thread that drew it would disturb the timing.
+        # The bar is drawn only between sizes, since a thread that drew it would disturb the timing.
         self._bar = Progress(
             "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(),
             console=Console(file=sys.stderr), auto_refresh=False, transient=True,
@@ -77,7 +77,7 @@ class Report:
         self._bar.update(self._task, completed=len(self._rows), description=doing, refresh=True)
 
     def finish(self) -> bool:
-        """Shows what there is, even of a job that failed. Returns whether all was right."""
+        """Shows the results so far, even if the job failed. Returns whether all were right."""
         if self._cluster is None or not self._rows:
             return False
         to_stdout = self._outputs.json == "-"

@@ -53,7 +53,7 @@ def run(spec: JobSpec, take: Callable[[Cluster | Row], None]) -> JobResult:
         job.cleanup.callback(server.close)
         job.services[_SERVICE_VARIABLE] = server.address
 
-    # The progress bar stands in for these, and keeps itself below what is written.
+    # The progress bar has replaced these streams, so that it stays below the ranks' output.
     spec.streams = {1: sys.stdout, 2: sys.stderr}
     return launch(spec, prepare)
 

@@ -16,6 +16,6 @@ def parse_size(text: str) -> int:
 
 
 def show_size(size: int) -> str:
-    """Exactly, in the largest unit that divides it."""
+    """The exact size, in the largest unit that divides it."""
     power = max(power for power in range(len(_UNITS)) if size % 1024**power == 0)
     return f"{size >> 10 * power} {_UNITS[power]}"

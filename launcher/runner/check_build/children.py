@@ -78,10 +78,10 @@ def _limited(seconds: float) -> float:
 def run(
     command: Sequence[str], seconds: float, variables: Mapping[str, str] | None = None
 ) -> Ended:
-    """Raises ChildError if it does not start, or does not end in time."""
+    """Raises ChildError if the command does not start, or does not end in time."""
     seconds = _limited(seconds)
     with contextlib.ExitStack() as cleanup:
-        # Files, since a stray descendant would hold a pipe open.
+        # Files rather than pipes, which a stray descendant would hold open.
         stdout, stderr = memory_file(), memory_file()
         cleanup.callback(os.close, stdout)
         cleanup.callback(os.close, stderr)
@@ -105,14 +105,14 @@ def run(
 
 
 def ask(source: str, seconds: float) -> Any:
-    """What Python code leaves in its variable `answer`. Raises ChildError."""
+    """Runs Python code in a child, and returns its variable `answer`. Raises ChildError."""
     alarm = math.ceil(_limited(seconds) + 2 * _SECONDS_TO_DIE)
     question = _QUESTION.format(seconds=alarm, source=source, mark=ANSWER_MARK)
     return run(python_command(question), seconds).answer()
 
 
 def in_background(work: Callable[[], Result]) -> Callable[[], Result]:
-    """Starts `work`, and returns what waits for its result. Ctrl-C does not wait for it."""
+    """Starts `work` in a daemon thread, and returns a function that waits for its result."""
     results: list[Result] = []
     errors: list[Exception] = []
     done = threading.Event()

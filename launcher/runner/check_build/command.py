@@ -18,7 +18,7 @@ from horovod.runner.process import descriptors
 
 
 def check_build(arguments: argparse.Namespace) -> JobResult:
-    """Ends well whatever a report says, as in Horovod, but not if a host gives none."""
+    """Succeeds whatever a report says, as in Horovod, but fails if a host gives no report."""
     descriptors.fill_standard_descriptors()
     os.environ.update(settings_of(arguments) | arguments.variables)  # As ranks would have them.
     result = JobResult()

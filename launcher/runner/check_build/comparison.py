@@ -37,7 +37,7 @@ def _subjects(report: Report) -> dict[str, _Value]:
         verdict = "usable" if status["usable"] else f"not usable: {status['problem']}"
         found[name] = verdict, describe(status), remedy(status["remedy"])
     for name, row in report["cuda"]["versions"].items():
-        if name != "driver":  # Its status has said as much.
+        if name != "driver":  # The driver's status already has its version.
             found[f"CUDA of {name}"] = (f"{row['cuda'] or 'none'} ({row['detail']})",)
     for kind in ("running", "compiling"):
         findings = [one for one in report["cuda"]["findings"] if one["matters_for"] == kind]

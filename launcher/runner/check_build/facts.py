@@ -3,7 +3,7 @@
 import re
 from typing import Literal, TypedDict
 
-# Raised when a key is removed or changes its meaning.
+# Increased when a key is removed or changes its meaning.
 FORMAT = 1
 
 

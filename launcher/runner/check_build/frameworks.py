@@ -37,7 +37,7 @@ class Framework(NamedTuple):
         return f"for {self.target} {self.cuda}".strip() if self.target else ""
 
     def own_nccl(self) -> Path | None:
-        """That which importing it loads, and which jobs therefore use."""
+        """The NCCL that importing this framework loads, and that jobs therefore use."""
         if self.name != "PyTorch" or self.target != "CUDA":
             return None
         folders = self.folder / "lib", self.folder.parent / "nvidia" / "nccl" / "lib"
@@ -49,7 +49,7 @@ class Framework(NamedTuple):
         return f"run `{'conda' if self.from_conda else 'pip'} install --force-reinstall {wanted}`"
 
     def command_for(self, driver: str) -> str:
-        """What installs a build that a driver can run; empty if no one command does."""
+        """The command that installs a build for this driver; empty if no one command does."""
         major = numbers(driver)[0]
         if self.from_conda:
             package = "pytorch-gpu" if self.name == "PyTorch" else "tensorflow-gpu"
@@ -99,7 +99,7 @@ def _torch(folder: Path) -> Framework:
 
 
 def _tensorflow(folder: Path) -> Framework:
-    # It has been written both as a dict and as a list of pairs.
+    # Some versions write this file's data as a dict, and others as a list of pairs.
     text = _text(folder / "python" / "platform" / "build_info.py")
     targets = {
         "CUDA": _group(r"is_cuda_build\W+(True)", text),
@@ -109,7 +109,8 @@ def _tensorflow(folder: Path) -> Framework:
     target = next((name for name, sign in targets.items() if sign), "")
     cuda = _group(r"cuda_version\W+(\d+(?:\.\d+)?)", text) if target == "CUDA" else ""
     distribution, version = _distribution(folder, *_TENSORFLOW_DISTRIBUTIONS)
-    if target == "CUDA" and not cuda:  # Newer wheels give it only as the least that they require.
+    # Newer wheels give the CUDA version only as a minimum requirement.
+    if target == "CUDA" and not cuda:
         for metadata in folder.parent.glob(f"tensorflow-{version}.dist-info/METADATA"):
             cuda = _group(r"^Requires-Dist: nvidia-cuda-runtime.*>= ?(\d+\.\d+)", _text(metadata))
     if conda := conda_version(folder, "tensorflow-base"):

@@ -16,7 +16,7 @@ from horovod.runner.mpi.dialects import locate_mpirun
 
 PARTS = ("gloo", "mpi", "cuda", "nccl")
 
-# NCCL's own texts come before its hundreds of megabytes of kernels.
+# NCCL's strings come before its hundreds of megabytes of kernels.
 _BYTES_TO_SEARCH = 32 << 20
 _AFTER_A_CRASH = {
     "gloo": "run `apt install --reinstall libgloo0`, or install Gloo again as it was installed",
@@ -24,7 +24,7 @@ _AFTER_A_CRASH = {
     "cuda": "run `nvidia-smi`; if that fails too, restart the host or install the driver again",
     "nccl": "install NCCL again, or set HOROVOD_NCCL_LIBRARY to another libnccl.so.2",
 }
-# The loader names no command for these, or one that takes no account of what was built.
+# For these, the loader's own remedy has no command, or one that ignores what was built.
 _WHEN_MISSING = {
     "gloo": "run `apt install libgloo-dev`, or install the Gloo that horovod-ng was built with",
     "mpi": "run `{install_mpi}`, or set HOROVOD_MPI_LIBRARY to the libmpi that you have",
@@ -53,7 +53,7 @@ def _mpi_package(build: Build) -> str:
 
 
 def _install_mpi(build: Build) -> str:
-    """A build with no Gloo names the extra, as its refusals of a job do."""
+    """The command to install MPI. A build with no Gloo names the extra, as its other errors do."""
     by_extra = build.has("openmpi") and not build.has("gloo")
     return "pip install 'horovod-ng[mpi]'" if by_extra else f"pip install {_mpi_package(build)}"
 

@@ -1,4 +1,4 @@
-"""Gets each host's report, made as a rank there would be started: by ssh, with our variables."""
+"""Gets each host's report, from a process that is started by ssh, as a rank would be."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ _SECONDS_TO_REPORT = 2 * (children.SECONDS_TO_LOAD + children.SECONDS_TO_TRY)
 
 
 class _HostCheck:
-    """Works in a thread of its own. Another may wait for it, and close its `ssh`."""
+    """Checks one host, in a thread of its own. Another may wait for it, and close its `ssh`."""
 
     def __init__(self, host: Host, spec: JobSpec) -> None:
         self._host, self._spec = host, spec

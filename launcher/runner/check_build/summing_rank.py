@@ -8,7 +8,7 @@ from horovod.common.constants import ALLREDUCE, WAIT_FOLLOWS, Sum
 from horovod.common.process_sets import global_process_set
 
 FAILURE_MARK = "the sum failed: "
-# With this many, the data takes several steps of every back end's pipeline.
+# With this many repeats, the data takes several steps of every back end's pipeline.
 _REPEATS = 20_000
 
 

@@ -61,7 +61,7 @@ class Toolkit(NamedTuple):
         return "apt install " + " ".join(f"{package}-{suffix}" for package in packages)
 
     def command_to_match(self, cuda: str, framework: Path) -> str:
-        """What gives builds the toolkit of a framework's CUDA."""
+        """The command that makes extensions compile with the toolkit of a framework's CUDA."""
         if os.path.exists((other := self.root.parent / f"cuda-{cuda}") / "bin" / "nvcc"):
             return f"export CUDA_HOME={other}"
         if prefix := conda_prefix(framework) or self.conda_prefix():
@@ -84,7 +84,7 @@ def _examine(nvcc: Path) -> Toolkit:
 
 
 def find_toolkits() -> dict[str, Toolkit]:
-    """That on PATH as "nvcc", and then any other that a variable names, which builds prefer."""
+    """The toolkit on PATH, as "nvcc"; then any other that a variable names, which builds prefer."""
     found = {}
     if on_path := shutil.which("nvcc"):
         found["nvcc"] = _examine(Path(on_path))

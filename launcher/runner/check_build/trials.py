@@ -34,7 +34,7 @@ def _failed(detail: str, remedy: str = "") -> Trial:
 
 
 def _import(framework: Framework, *modules: str) -> tuple[Trial, int]:
-    """Also returns how many GPUs the framework can hand tensors over on."""
+    """Imports `modules` in a child. Also returns how many GPUs the framework can use."""
     counts = len(modules) > 1 and framework.name == "PyTorch" and framework.target == "CUDA"
     names = ", ".join(modules)
     source = _IMPORT.format(modules=names, gpus=_TORCH_GPUS if counts else 0)
@@ -60,7 +60,7 @@ def _imports(framework: Framework, with_adapter: bool) -> tuple[dict[str, Trial]
     trials[module], gpus = _import(framework, module, adapter)
     trials[adapter], _ = wait()
     for first, other in ((module, adapter), (adapter, module)):
-        # The framework is whole, so installing it again would not help.
+        # The framework is intact, so reinstalling it would not help.
         if trials[first]["outcome"] == "failed" and trials[other]["outcome"] == "passed":
             trials[first]["remedy"] = f"import {other} before {first}, which works"
     return {f"import {first}": trial for first, trial in trials.items()}, gpus

@@ -17,7 +17,7 @@ from horovod.runner.placement.hosts import parse_port
 
 Value = TypeVar("Value")
 
-# Their values are another program's flags, which argparse would take for ours.
+# The values of these flags are another program's flags, which argparse would take for ours.
 _PASSED_ON = ("mpi_args", "binding_args")
 
 
@@ -107,7 +107,7 @@ def _merge_config(arguments: argparse.Namespace) -> None:
 
 
 def _as_type(read: Callable[[str], Value]) -> Callable[[str], Value]:
-    """argparse would replace the text of a ValueError with its own."""
+    """Makes an argparse `type` that keeps a ValueError's text, which argparse would replace."""
 
     def convert(text: str) -> Value:
         try:

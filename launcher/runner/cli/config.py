@@ -15,7 +15,7 @@ _DEEPEST = 16
 _MEBIBYTE = 1 << 20
 _BOOLEANS = {"0": False, "false": False, "no": False, "off": False}
 _BOOLEANS |= {"1": True, "true": True, "yes": True, "on": True}
-# Horovod's later spelling of a key, which says the opposite.
+# Keys that Horovod added later, each with the older key whose opposite it is.
 _OPPOSITES = {"logging.with_timestamp": "logging.hide_timestamp"}
 
 
@@ -60,7 +60,7 @@ def _boolean(text: str) -> bool:
 
 
 def read_config(path: str) -> dict[str, str]:
-    """The variables that it sets. Warnings and ValueError give the file and line."""
+    """The variables that the file sets. Warnings and ValueError give the file and line."""
     settings = {one.config_key.removeprefix("not "): one for one in _core.settings()}
     del settings[""]
     settings |= {key: settings[other] for key, other in _OPPOSITES.items()}
@@ -85,9 +85,9 @@ def read_config(path: str) -> dict[str, str]:
 
 
 def _documents(path: str) -> list[yaml.Node]:
-    """Nodes rather than values: they know their lines, keep repeated keys and expand no alias."""
+    """The file as YAML nodes, which know their lines, keep repeated keys and expand no alias."""
     written = read_text(path, "config file", CONFIG_LIMIT)
-    # YAML forbids tabs where editors put them, and no value has one.
+    # YAML forbids indenting with tabs, which editors do. No valid value has a tab.
     text = written.expandtabs().replace("\xa0", " ")
     try:
         loader = _Loader(text)
@@ -158,7 +158,7 @@ def _pairs(node: yaml.Node, section: str) -> list[tuple[yaml.ScalarNode, yaml.No
 
 
 def _advice(word: str, keys: list[str]) -> str:
-    """Looks in every section, since a right word in the wrong place is as likely as a typo."""
+    """Suggests a key from any section, since a misplaced key is as likely as a typo."""
     guess = nearest(word.rpartition(".")[2], {part for key in keys for part in key.split(".")})
     if guess is None:
         tops = ", ".join(sorted({key.partition(".")[0] for key in keys}))
@@ -173,7 +173,7 @@ def _is_null(node: yaml.Node) -> bool:
 
 
 def _text_of(node: yaml.Node, is_list: bool) -> str:
-    """A value as it is written. Its key says what type it has, whatever YAML would guess."""
+    """A value's text as written. The key decides its type, whatever YAML would guess."""
     if is_list and isinstance(node, yaml.SequenceNode):
         items = [_text_of(item, is_list=False) for item in node.value]
         if sum(map(len, items)) > CONFIG_LIMIT:

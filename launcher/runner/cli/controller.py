@@ -7,7 +7,7 @@ from horovod.runner.mpi.dialects import find_mpirun
 
 
 def _why_no_backend(backend: str, spec: JobSpec) -> str | None:
-    """Why this job cannot have that value of HOROVOD_CPU_OPERATIONS, if it is one of Horovod's."""
+    """Why this job cannot use `backend`, a value of HOROVOD_CPU_OPERATIONS; or None."""
     if backend == "ccl":
         return "there is no back end for oneCCL"
     if backend in ("gloo", "mpi") and (absence := util.why_not_built(backend)):
@@ -28,7 +28,10 @@ def _why_no_backend(backend: str, spec: JobSpec) -> str | None:
 
 
 def _settle_backend(spec: JobSpec) -> str:
-    """Horovod reads this variable when it is built too, so images keep it, whatever their jobs."""
+    """Returns HOROVOD_CPU_OPERATIONS, changed to "auto" if the job cannot use it.
+
+    That is no error, because Horovod's build reads the variable too, so images often have it set.
+    """
     given = spec.text("HOROVOD_CPU_OPERATIONS")
     if why := _why_no_backend(given.lower(), spec):
         tell_user(

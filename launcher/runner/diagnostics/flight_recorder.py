@@ -1,4 +1,4 @@
-"""Puts into words what the ranks' journals say: their last operations, and what they wait for."""
+"""Reads the ranks' flight recorders, and describes their last operations and their waits."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Literal
 from horovod.common import _core
 from horovod.runner.base.console import list_ranks
 
-# A rank beats ten times a second.
+# A rank's heartbeat comes ten times a second.
 _SECONDS_OF_SILENCE = 1.0
 _EVENTS_ON_FAILURE = 4
 _LINES_ON_FAILURE = 8
@@ -29,13 +29,13 @@ class RecorderSnapshot:
 
     @classmethod
     def read(cls, copy: bytes, nanoseconds: int) -> "RecorderSnapshot | None":
-        """`nanoseconds` is its host's monotonic time. None if the rank has not called init()."""
+        """`nanoseconds` is the host's monotonic time. None if the rank has not called init()."""
         fields = json.loads(_core.read_journal(copy, nanoseconds))
         return None if fields is None else cls(**fields)
 
 
 def describe_now(snapshot: RecorderSnapshot | None, how_exited: str = "") -> str:
-    """`ending` is how the rank has exited, if it has."""
+    """One rank's line for `--status`. `how_exited` is empty while the rank runs."""
     if snapshot is None:
         return how_exited or "has not joined the job yet"
     completed = [(name, age) for name, has_failed, age in snapshot.events if not has_failed]

@@ -1,4 +1,4 @@
-"""Finds the first cause of a job's failure, behind the ranks that failed because of it."""
+"""Finds the root cause of a job's failure, behind the ranks that failed because of it."""
 
 import functools
 from collections.abc import Callable
@@ -11,10 +11,10 @@ from horovod.runner.rendezvous.state import Blame, BlameKind, RendezvousState
 
 # A rank that raises may still be tearing Python down when the ranks that waited for it have exited.
 SECONDS_FOR_CULPRIT = 5.0
-# The two ends of a link find that it is cut within a heartbeat of each other.
+# The two ends of a cut link notice it within a heartbeat of each other.
 _SECONDS_FOR_OTHER_END = 0.5
 
-# Waits for at most so many seconds, until a condition holds.
+# Waits until a condition holds, for at most the given seconds.
 Wait = Callable[[float, Callable[[], object]], object]
 
 
@@ -24,10 +24,11 @@ class RankStatuses:
 
     hosts: dict[int, str] = field(default_factory=dict)
     statuses: dict[int, int] = field(default_factory=dict)  # In order of exit.
-    # Why the launcher has given a rank up, which then counts as having exited with status 1.
+    # The ranks that the launcher has given up on, and why. Each counts as having exited with status
+    # 1.
     given_up: dict[int, Callable[[], JobResult]] = field(default_factory=dict)
     exceptions: dict[int, str] = field(default_factory=dict)  # The one that ended its script.
-    noun: str = "rank"  # In an elastic job, they are numbered as workers.
+    noun: str = "rank"  # "worker" in an elastic job.
 
     def name(self, rank: int) -> str:
         return f"{self.noun} {rank} on {self.hosts[rank]}"
@@ -77,7 +78,7 @@ def _raised_another(rank: int, blame: Blame, ranks: RankStatuses) -> bool:
 def _own_failure(rank: int, ranks: RankStatuses, rendezvous: RendezvousState) -> JobResult:
     status = ranks.statuses[rank]
     reason = ranks.exceptions.get(rank) or f"it {describe_status(status)}"
-    # It may have handled the exception with which it shut down, and have ended much later.
+    # The rank may have caught the exception that it shut down with, and exited much later.
     if not ranks.exceptions.get(rank) and (own_failure := rendezvous.own_failure_of(rank)):
         reason = own_failure if status == 1 else f"{reason}, after {own_failure}"
     elif (blame := rendezvous.blame_by(rank)) and not ranks.exceptions.get(rank):
@@ -90,7 +91,7 @@ def _own_failure(rank: int, ranks: RankStatuses, rendezvous: RendezvousState) ->
 
 
 def _best_account(rank: int, blame: Blame, rendezvous: RendezvousState, wait: Wait) -> Blame:
-    """Across a cut link each side blames the other, and rank 0's side is the rest of the job."""
+    """Prefers rank 0's account when a link is cut, and the two sides blame each other."""
     if blame.kind is BlameKind.MISMATCH or blame.culprit != 0 or rank == 0:
         return blame
     wait(_SECONDS_FOR_OTHER_END, lambda: rendezvous.blame_by(0))

@@ -10,7 +10,7 @@ from horovod.runner.base.console import tell_user
 from horovod.runner.base.job_result import JobResult
 
 _FORMAT = 1
-# Microseconds. Ranks that keep in step differ by less, and so may the clocks of two hosts.
+# In microseconds. Ranks that keep in step differ by less, and so may two hosts' clocks.
 _LATE_BY = 1000
 _OPERATIONS_SHOWN = 5
 
@@ -62,7 +62,7 @@ def _events(path: str) -> Iterator[dict[str, Any]]:
 
 
 def _length(intervals: Iterable[Interval]) -> int:
-    """Of their union: a rank that waits for many tensors at once waits only once."""
+    """The length of their union: a rank that waits for many tensors at once waits only once."""
     total = reached = 0
     for start, end in sorted(intervals):
         total += max(end - max(start, reached), 0)

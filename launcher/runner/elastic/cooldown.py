@@ -14,7 +14,7 @@ _SECONDS_TO_RETRY = 1.0
 
 @dataclass
 class Cooldown:
-    """One host's. Times are monotonic seconds."""
+    """One host's record of failures. Times are in seconds, on the driver's clock."""
 
     limits: Sequence[float]  # The shortest and the longest.
     failures: int = 0
@@ -22,7 +22,7 @@ class Cooldown:
     _seconds: float = 0.0
 
     def note_failure(self, now: float, is_grave: bool = False) -> float | None:
-        """Returns for how long the host is cooled down, if that is news."""
+        """Returns the length of the cooldown, if this failure starts one."""
         if self.failures and now - self._last < _SECONDS_PER_INCIDENT and not is_grave:
             return None
         if now - self._last > self._seconds + _SECONDS_TO_FORGIVE:
@@ -36,6 +36,6 @@ class Cooldown:
         return self._seconds
 
     def is_over(self, now: float, is_needed: bool) -> bool:
-        """A job that stands still for want of workers has nothing to lose by trying sooner."""
+        """If the host `is_needed`, the job is idle without it, so the shortest cooldown applies."""
         seconds = min(self._seconds, self.limits[0]) if is_needed else self._seconds
         return not self.failures or now - self._last >= max(seconds, _SECONDS_TO_RETRY)

@@ -12,7 +12,7 @@ _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal
 
 class Exit(NamedTuple):
     reason: str
-    bug: str  # The kind of exception or crash, which may come back; empty if it was only killed.
+    bug: str  # The exception's class or the crash, which may recur; empty if it was only killed.
     is_mismatch: bool
 
 
@@ -36,7 +36,7 @@ def explain_exit(rendezvous: RendezvousState, rank: int | None, status: int, how
 def find_culprits(
     rendezvous: RendezvousState, members: list[Worker], is_overdue: bool
 ) -> Culprits | None:
-    """Those that are alive and yet cannot stay. A stuck one is spared until it `is_overdue`."""
+    """The live workers that must be evicted. A stuck one is spared until it `is_overdue`."""
     by_rank = {one.rank: one for one in members if one.rank is not None}
     for rank, accuser in by_rank.items():
         blame = rendezvous.blame_by(rank)
@@ -47,7 +47,8 @@ def find_culprits(
         if retort and retort.culprit == rank < blame.culprit and culprit.host != accuser.host:
             neighbours = [one for one in members if one.host == culprit.host]
             return Culprits(neighbours, blame.message, is_grave=True)
-        # The engine of a rank that has only stalled agrees with the others.
+        # A rank that has only stalled blames itself, as the others do. If it blames another rank,
+        # the charge is disputed.
         is_disputed = retort is not None and retort.culprit != blame.culprit
         if blame.kind is BlameKind.STUCK and not culprit.request and is_overdue and not is_disputed:
             return Culprits([culprit], blame.message, is_grave=False)

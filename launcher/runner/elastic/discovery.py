@@ -15,12 +15,12 @@ from horovod.runner.process.exit_status import describe_status
 from horovod.runner.process.reaper import memory_file
 
 _SECONDS_BETWEEN_LOOKS = 1.0
-# A list with fewer slots may be a file that was caught being rewritten, so it is asked for again.
+# A list with fewer slots may come from a half-written file, so discovery is run again.
 _SECONDS_TO_CONFIRM = 0.2
-# A script's time doubles whenever it runs out, so that a slow one is not taken to hang for long.
+# The script's time limit doubles each time it expires, so a slow script soon gets enough.
 _SECONDS_FOR_SCRIPT = 5.0
 _MOST_SECONDS_FOR_SCRIPT = 160.0
-# Before any has succeeded, so many failures mean that the script is wrong.
+# If this many tries fail before any succeeds, the script is taken to be wrong.
 _FIRST_TRIES = 3
 
 
@@ -32,7 +32,7 @@ class HostDiscovery:
         return [Host(*entry) for entry in self.find_available_hosts_and_slots().items()]
 
     def close(self) -> None:
-        """Ends a look that another thread is taking."""
+        """Aborts a `find` that another thread is in."""
 
 
 class FixedHosts(HostDiscovery):
@@ -60,7 +60,7 @@ class HostDiscoveryScript(HostDiscovery):
         return hosts_in(self._run().splitlines(), "line ", self._slots)
 
     def _run(self) -> str:
-        # Files, since something that it leaves running could hold a pipe open.
+        # Files rather than pipes, which a process that the script leaves running could hold open.
         with open(memory_file(), "rb") as output, open(memory_file(), "rb") as errors:
             self._process = process = subprocess.Popen(
                 ["/bin/sh", "-c", self._command],
@@ -103,7 +103,7 @@ def watch_hosts(
     on_hosts: Callable[[list[Host]], None],
     on_trouble: Callable[[str, bool], None],
 ) -> None:
-    """Looks until `stop`, and tells of each change. Trouble comes with whether it is the end."""
+    """Polls until `stop`, and reports each change. `on_trouble` also gets whether it is fatal."""
     known: list[Host] | None = None
     is_confirming = False
     trouble, failures, pause = "", 0, 0.0

@@ -35,11 +35,11 @@ from horovod.runner.rendezvous.store import Store
 from horovod.runner.transport import sockets
 
 SECONDS_PER_TURN = 0.05
-# A new worker's imports take a core for seconds, so the survivors get going first.
+# A new worker's imports take a core for seconds, so the survivors of a reset resume first.
 _SECONDS_BEFORE_SPAWNING = 1.0
 # Newcomers that were started together should cost one reset.
 _SECONDS_FOR_OTHER_NEWCOMERS = 3.0
-# A worker that was blamed for standing still may have been about to come by itself.
+# A worker that is blamed as stuck gets this long to ask for the next membership after all.
 _SECONDS_FOR_THE_BLAMED = 0.2
 _LONGEST_MESSAGE = 1 << 20
 
@@ -50,7 +50,7 @@ def _environments(workers: list[Worker], number: int) -> list[dict[str, str]]:
 
 
 def _in_rank_order(workers: list[Worker], first: Worker) -> list[Worker]:
-    """Host by host, the oldest first, so that local ranks follow the slots."""
+    """`first`, and then host by host, the oldest host first, so that local ranks follow slots."""
     hosts = {host: i for i, host in enumerate(dict.fromkeys(one.host for one in (first, *workers)))}
     return sorted(workers, key=lambda one: (one is not first, hosts[one.host], one.slot))
 
@@ -94,7 +94,7 @@ class _Membership:
 
 
 class Driver:
-    """One thread makes the calls that it posts, and calls `advance` after each and now and then."""
+    """One thread runs the calls given to `post`, and calls `advance` after each and on a timer."""
 
     def __init__(
         self,
@@ -144,9 +144,10 @@ class Driver:
         return min(self._workers.slots.get(host, 1), self._elasticity.most or sys.maxsize)
 
     def is_held_back_by_late_hosts(self) -> bool:
-        """Whether giving up workers that have not started would help. Any thread may ask.
+        """Whether it would help to give up on workers that have not started. Any thread may ask.
 
-        Enough others may be waiting for the first membership, or --max-np may keep a slot empty.
+        It would if enough others wait for the first membership, or if the late ones use up --max-np
+        while another slot is free.
         """
         workers = list(self._workers)
         present = sum(one.request is not None or one.rank is not None for one in workers)
@@ -198,13 +199,13 @@ class Driver:
             worker.answer(Assignment(self._expected_environment(worker)))
 
     def _expected_environment(self, worker: Worker) -> dict[str, str]:
-        """Its local rank is its slot, so that it pins a GPU which no other worker has."""
+        """A provisional place. The local rank is the slot, so the worker pins a GPU of its own."""
         everyone = [*self._workers.members(), *(one for one in self._workers if one.rank is None)]
         place = _environments(everyone, 0)[everyone.index(worker)]
         return place | {"HOROVOD_LOCAL_RANK": str(worker.slot)}
 
     def on_exit(self, number: int, status: int, how: str) -> None:
-        """`how` follows "it". `status` is what the launcher would exit with."""
+        """In messages, `how` follows "it". `status` is what the launcher would exit with."""
         if (worker := self._workers.by_number.get(number)) is None:
             return
         reason, bug, is_mismatch = explain_exit(self._store.rendezvous, worker.rank, status, how)
@@ -306,13 +307,10 @@ class Driver:
         """No member is left."""
         results = [loss.result for loss in self._membership.losses]
         failures = [result for result in results if result.status != 0]
-        if (
-            not results and self._membership.number == 0
-        ):  # Their hosts were withdrawn before they met.
-            self._has_spawned = False
-        elif self._membership.is_done or (
-            results and results[-1].status == 0
-        ):  # The script has ended.
+        if not results and self._membership.number == 0:
+            self._has_spawned = False  # The workers' hosts were withdrawn before they met.
+        elif self._membership.is_done or (results and results[-1].status == 0):
+            # The script has ended.
             self._end(failures[0] if failures else JobResult())
         else:
             cause = failures[0] if failures else JobResult(1, "they were all dismissed")
@@ -321,7 +319,7 @@ class Driver:
             self._end(JobResult(cause.status, message, cause.rank))
 
     def _prepare_change(self, members: list[Worker]) -> None:
-        """While the members train."""
+        """Spawns workers for free slots, and asks for a reset when workers are to come or go."""
         if self._clock.now - self._membership.formed_at >= _SECONDS_BEFORE_SPAWNING:
             self._spawn(is_needed=False)
         newcomers = [one for one in self._workers if one.rank is None]
@@ -338,7 +336,7 @@ class Driver:
                 member.tell(ResetNotice(self._membership.number))
 
     def _regroup(self, members: list[Worker]) -> None:
-        """A member has asked for the next membership."""
+        """Forms the next membership, once every member has asked for it or been evicted."""
         has_waited_out = self._has_waited_out()
         if self._evict_the_blamed(members):
             return
@@ -351,16 +349,13 @@ class Driver:
         ready = {one: one.request for one in (*members, *self._workers) if one.request}
         source = max(ready, key=lambda one: (ready[one].version or [-1], not one.is_leaving))
         if ready[source].version is None and self._has_trained:
-            cause = (
-                self._membership.losses[0].result.message
-                if self._membership.losses
-                else self._membership.first_error
-            )
-            self._end(
-                JobResult(1, f"every worker that held the state is lost; the first was {cause}")
-            )
+            losses = self._membership.losses
+            cause = losses[0].result.message if losses else self._membership.first_error
+            message = f"every worker that held the state is lost; the first was {cause}"
+            self._end(JobResult(1, message))
             return
-        # The function's last lines, which may save the result, are rank 0's as a rule.
+        # Rank 0 usually saves the result, in the function's last lines, so they must run again if
+        # it is lost.
         is_unfinished = any(loss.rank == 0 or loss.bug for loss in self._membership.losses)
         have_finished = not is_unfinished and all(ready[one].has_finished for one in members)
         chosen = members if have_finished else [one for one in ready if not one.is_leaving]
@@ -373,7 +368,7 @@ class Driver:
         if len(chosen) < self._elasticity.least and not have_finished:
             self._wait_for_more(len(chosen), has_waited_out)
         elif not self.result:
-            # One that alone holds the newest state stays until the others have it.
+            # The source of the state stays even if it is leaving, until the others have the state.
             workers = _in_rank_order(list(dict.fromkeys([*chosen, source])), source)
             self._form(workers, ready[source], have_finished)
 
@@ -389,7 +384,7 @@ class Driver:
                 self._evict(worker, f"{what} within {self._start_timeout:g} s")
 
     def _release_the_finished(self, members: list[Worker]) -> bool:
-        """Some have gone on to the rest of their script, so there will be no next membership."""
+        """Releases finished workers if others have left `elastic.run`, as no membership follows."""
         finished = [one for one in members if one.request and one.request.has_finished]
         for worker in finished if self._membership.is_done else ():
             worker.answer(Assignment({membership.NUMBER_VARIABLE: "0"}, have_finished=True))
@@ -404,24 +399,20 @@ class Driver:
         return culprits is not None
 
     def _judge(self, source: JoinRequest, has_failed: bool) -> None:
-        """Ends a job that gets nowhere."""
-        if self._membership.is_judged or self._membership.number == 0:
+        """Ends a job that makes no progress, or has reached --reset-limit."""
+        current = self._membership
+        if current.is_judged or current.number == 0:
             return
-        self._membership.is_judged = True
+        current.is_judged = True
         losses = (
-            self._membership.losses
-            or [Loss(JobResult(1, self._membership.first_error), "an error")] * has_failed
+            current.losses or [Loss(JobResult(1, current.first_error), "an error")] * has_failed
         )
         limit = self._elasticity.reset_limit
         if result := self._progress.judge((source.version or [0])[0], losses):
             self._end(result)
-        elif limit is not None and self._membership.number > limit:
-            self._end(
-                JobResult(
-                    1,
-                    f"the job needs reset {self._membership.number}, and --reset-limit is {limit}",
-                )
-            )
+        elif limit is not None and current.number > limit:
+            message = f"the job needs reset {current.number}, and --reset-limit is {limit}"
+            self._end(JobResult(1, message))
 
     def _wait_for_more(self, count: int, has_waited_out: bool) -> None:
         shortfall = f"the job has {count} of the {self._elasticity.least} workers of --min-np"
@@ -442,7 +433,7 @@ class Driver:
         for rank, (worker, place) in enumerate(zip(workers, places, strict=True)):
             self._store.rendezvous.hosts[rank] = worker.host_name
             worker.rank = rank
-            if self._membership.number == 1:  # None has yet pinned a GPU.
+            if self._membership.number == 1:  # No worker has pinned a GPU yet.
                 worker.slot = int(place["HOROVOD_LOCAL_RANK"])
         for worker, place in zip(workers, places, strict=True):
             assignment = Assignment(

@@ -1,4 +1,4 @@
-"""Tells a job that has bad luck from one that gets nowhere."""
+"""Tells an elastic job that is only unlucky from one that makes no progress."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,8 @@ from horovod.runner.base.job_result import JobResult
 # deadlock that keeps coming back is a bug; workers that keep being killed may only be bad luck.
 _BUGS_TO_GIVE_UP = 3
 _LOSSES_TO_GIVE_UP = 12
-# A function that is called again may repeat its last batch's commit, and its last epoch's.
+# After a reset, the function may repeat two commits, its last batch's and its last epoch's. Those
+# are not progress.
 _REPEATED_COMMITS = 2
 
 
@@ -26,7 +27,7 @@ class Progress:
         self._last_bug = ""
 
     def judge(self, commits: int, losses: list[Loss]) -> JobResult | None:
-        """At the end of each membership. Returns why to give up, if it is time to."""
+        """Call it at the end of each membership. Returns a result if the job should give up."""
         new, self._commits = commits - self._commits, commits
         cause = max(losses, key=lambda loss: bool(loss.bug), default=None)
         is_same_bug = cause is not None and cause.bug == self._last_bug != ""

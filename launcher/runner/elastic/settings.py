@@ -1,4 +1,4 @@
-"""What an elastic job is asked to be."""
+"""An elastic job's settings."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ class Elasticity:
     """Raises ValueError if the numbers make no sense."""
 
     discovery: HostDiscovery
-    first: int  # How many slots it waits for, before it starts any worker.
+    first: int  # How many slots there must be before any worker is started.
     least: int
     most: int | None = None
     reset_limit: int | None = None

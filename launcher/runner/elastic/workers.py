@@ -15,9 +15,9 @@ from horovod.runner.placement.hosts import Host
 
 @dataclass(eq=False)
 class Worker:
-    number: int  # Never used again.
-    host: Host  # With no slots.
-    slot: int  # Its own among the host's workers.
+    number: int  # Never reused.
+    host: Host  # Its `slots` is 0, so that it can be a key.
+    slot: int  # Its index among the host's workers.
     rank: int | None = None  # In the present membership.
     link: socket.socket | None = None
     request: JoinRequest | None = None
@@ -50,11 +50,11 @@ class Pool(Protocol):
     def start(self, worker: Worker, environment: dict[str, str]) -> None: ...
 
     def end(self, worker: Worker) -> None:
-        """Kills it, if it has not exited, and whatever it has left."""
+        """Kills the worker if it has not exited, and any process that it has left."""
 
 
 class WorkerSet:
-    """The workers that are alive, and the hosts that they may be on. It is plain logic."""
+    """The live workers, and the hosts that they may be on. It starts no process itself."""
 
     def __init__(self, elasticity: Elasticity) -> None:
         self.by_number: dict[int, Worker] = {}
@@ -77,7 +77,7 @@ class WorkerSet:
         self.slots = {replace(host, slots=0): host.slots for host in hosts}
 
     def mark_leavers(self) -> None:
-        """Those beyond their hosts' slots or the job's most; members are kept before newcomers."""
+        """Marks the workers beyond a host's slots or --max-np. Members stay before newcomers."""
         kept: Counter[Host] = Counter()
         for worker in sorted(self, key=lambda one: (one.rank is None, one.slot)):
             has_slot = kept[worker.host] < self.slots.get(worker.host, 0)
@@ -85,7 +85,7 @@ class WorkerSet:
             kept[worker.host] += not worker.is_leaving
 
     def spawn(self, now: float, is_needed: bool) -> Iterator[Worker]:
-        """A new worker for each free slot, up to the most that the job may have."""
+        """Adds and yields a worker for each free slot, up to --max-np."""
         staying = sum(not one.is_leaving for one in self)
         taken = {(one.host, one.slot) for one in self}
         counts = Counter(one.host for one in self)

@@ -1,4 +1,4 @@
-"""Sees a job with a fixed set of ranks to its end."""
+"""Waits for a job with a fixed set of ranks to end, and gives its result."""
 
 import time
 
@@ -11,7 +11,7 @@ from horovod.runner.rendezvous.state import BlameKind, RendezvousState
 
 
 def _accuser(ranks: RankStatuses, rendezvous: RendezvousState) -> int | None:
-    """A rank that has exited, if all that remain are stuck by its account or another's."""
+    """If every running rank is blamed as stuck by a rank that has exited, one such accuser."""
     accusers = {}
     for rank in ranks.statuses:
         if (blame := rendezvous.blame_by(rank)) and blame.kind is BlameKind.STUCK:
@@ -29,7 +29,7 @@ def _await_failure(supervisor: Supervisor, rendezvous: RendezvousState) -> int |
 
     while not is_over():
         supervisor.take_turn(is_over)
-        # Scripts that catch the error and exit 0 do not bring a frozen rank back.
+        # A frozen rank fails the job even if the others catch the error and exit with 0.
         accuser = None if is_over() else _accuser(supervisor.ranks, rendezvous)
         if accuser is not None and not supervisor.wait(SECONDS_FOR_CULPRIT, is_over):
             return accuser
@@ -37,14 +37,14 @@ def _await_failure(supervisor: Supervisor, rendezvous: RendezvousState) -> int |
 
 
 def _warn_of_a_death(ranks: RankStatuses, rendezvous: RendezvousState) -> None:
-    """A script that catches the error, or a pipeline around it, hides it from the statuses."""
+    """A death shows in no exit status if the scripts catch the error, or run in a pipeline."""
     blames = filter(None, map(rendezvous.blame_by, ranks.statuses))
     if death := next((blame for blame in blames if blame.kind is BlameKind.DIED), None):
         tell_user(f"warning: every rank has exited with status 0, but {death.message}")
 
 
 def await_exit(supervisor: Supervisor, rendezvous: RendezvousState) -> JobResult:
-    """Returns when the ranks have exited, or have had their time to."""
+    """Returns when the ranks have exited, or their time to exit has run out."""
     failed = _await_failure(supervisor, rendezvous)
     if supervisor.stop is not None:
         supervisor.let_ranks_save()

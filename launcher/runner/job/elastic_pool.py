@@ -1,4 +1,4 @@
-"""Runs an elastic job's workers as horovodrun does any ranks, but each with a reaper of its own."""
+"""Runs an elastic job's workers as processes, each under a reaper of its own."""
 
 import contextlib
 import dataclasses
@@ -30,14 +30,14 @@ from horovod.runner.transport.stdin import no_input
 _LOGINS_AT_ONCE = 4
 # A host that is listed but gone may answer nothing at all, so each try has a limit.
 _SECONDS_TO_LOG_IN = 60.0
-# For so long, a host that is coming up may keep other workers from training.
+# A host that is coming up may keep the other workers from training for this long.
 _SECONDS_TO_COME_UP = 10.0
 # For a reaper to end what its worker has left, and for the last output to arrive.
 _SECONDS_TO_CLEAR = 12.0
 
 
 class _ProcessPool:
-    """Its own threads only reach hosts, and post the rest to the thread that runs the job."""
+    """The driver's `Pool`. Its threads only connect to hosts, and post the rest to the job's."""
 
     def __init__(self, job: Job) -> None:
         assert job.spec.elastic is not None
@@ -51,7 +51,7 @@ class _ProcessPool:
             lambda: threading.Semaphore(_LOGINS_AT_ONCE)
         )
         self._connections: set[Ssh] = set()
-        self._awaited: set[Host] = set()  # The user has been told that these are not up.
+        self._awaited: set[Host] = set()  # The hosts that we have told the user are not up.
         self._has_news = False
         job.cleanup.callback(lambda: Ssh.close_all(list(self._connections)))
         job.supervisor.on_exit = self._on_exit
@@ -64,7 +64,8 @@ class _ProcessPool:
         self._supervisor.post(call_with_news)
 
     def start(self, worker: Worker, environment: dict[str, str]) -> None:
-        descriptors.allow_for(len(self._machines) + 1)  # Others may have yet to open theirs.
+        # Other workers may not have opened their files yet.
+        descriptors.allow_for(len(self._machines) + 1)
         slots = self.driver.slots_of(worker.host)
         machine = Machine(worker.host_name, [dataclasses.replace(worker.host, slots=slots)], True)
         self._machines[worker.number] = machine
@@ -150,7 +151,7 @@ class _ProcessPool:
             self._clear(machine)
 
     def _clear(self, machine: Machine) -> None:
-        """A long job must not gather the descriptors of the workers that it has lost."""
+        """Kills a worker, and closes its descriptors later, or a long job would leak them."""
         reaper = self._job.reapers.get(machine)
         if reaper is not None:
             reaper.send(SignalRanks(signal.SIGKILL, ends_job=False))

@@ -1,4 +1,4 @@
-"""What a job is asked to be, and how it ended."""
+"""A job's specification: its command, hosts and settings."""
 
 import os
 from dataclasses import dataclass, field
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 class JobSpec:
     command: list[str]
     hosts: "list[Host]"
-    settings: dict[str, str] = field(default_factory=dict)  # Variables, over the launcher's own.
+    # Variables, which override the environment.
+    settings: dict[str, str] = field(default_factory=dict)
     output_directory: str | None = None
     timestamps: bool = False
     verbose: bool = False
@@ -24,7 +25,7 @@ class JobSpec:
     mpi_args: str | None = None
     binding_args: str | None = None
     tcp: bool = False
-    elastic: "Elasticity | None" = None  # With it, `hosts` is empty.
+    elastic: "Elasticity | None" = None  # If it is set, `hosts` is empty.
     streams: dict[int, IO[str]] = field(default_factory=dict)  # In place of descriptors 1 and 2.
 
     @property
@@ -39,7 +40,7 @@ class JobSpec:
         return _core.parse_setting(variable, self.settings.get(variable))
 
     def silence_timeout(self) -> float:
-        """Seconds after which a rank that is frozen counts as lost, as the core has it."""
+        """Seconds of silence after which a rank or host is lost, by the same rule as the core's."""
         limit = self.number("HOROVOD_GLOO_TIMEOUT_SECONDS")
         if not self.number("HOROVOD_STALL_CHECK_DISABLE"):
             limit = min(limit, self.number("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS") or limit)

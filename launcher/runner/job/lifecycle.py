@@ -1,4 +1,4 @@
-"""Runs a command as the ranks of one job, and sees it to its end."""
+"""Runs a command as the ranks of one job: sets the job up, starts it, and cleans up after it."""
 
 import contextlib
 import functools
@@ -32,7 +32,7 @@ from horovod.runner.transport.stdin import can_peek, copied_input, no_input
 
 
 class Job:
-    """What both ways of starting ranks need. Only the thread in `run_job` uses it."""
+    """The state that every way of starting ranks needs. Only the thread in `run_job` uses it."""
 
     def __init__(self, spec: JobSpec, store: Store, cleanup: contextlib.ExitStack) -> None:
         self.spec = spec
@@ -68,7 +68,7 @@ class Job:
         return reaper
 
     def open_files(self, rank: int, is_local: bool) -> list[int]:
-        """Rank 0 reads the launcher's input, so that a debugger or a prompt works there."""
+        """A rank's stdin, stdout and stderr. Rank 0 gets our input, for a debugger or a prompt."""
         outputs = self.output.open_pipes(rank)
         if rank != 0:
             return [no_input(), *outputs]
@@ -79,7 +79,7 @@ class Job:
     def environment(self, machine: Machine) -> dict[str, str]:
         info = self.reapers[machine].info
         ours = dict(os.environ)
-        for name in (STORE_VARIABLE, *membership.VARIABLES):  # Of a job that has started this one.
+        for name in (STORE_VARIABLE, *membership.VARIABLES):  # An outer job may have set these.
             ours.pop(name, None)
         theirs = ours if machine.is_local else info.environment | forwarded(ours)
         theirs = with_python(theirs, info.python)

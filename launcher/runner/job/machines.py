@@ -26,10 +26,11 @@ from horovod.runner.transport.sockets import start_thread
 
 Result = TypeVar("Result")
 
-# When one host has failed, others with the same fault are about to, and are worth naming with it.
+# After one host fails, others with the same fault soon do too, and one message should name them
+# all.
 _SECONDS_FOR_MORE_FAILURES = 0.5
-# The launcher says which hosts it waits for: soon if a try has failed, later if a login is only
-# slow, and then again at this interval.
+# The launcher names the hosts that it waits for: at once if a try has failed, later if a login is
+# only slow, and then again at intervals.
 _SECONDS_PER_LOOK = 1.0
 SECONDS_FOR_SLOW_LOGIN = 15.0
 _SECONDS_BETWEEN_NOTICES = 60.0
@@ -60,7 +61,7 @@ def host_names(hosts: Sequence[Host]) -> dict[Host, str]:
 
 
 def is_another_login(host: Host) -> bool:
-    if host.port is not None:  # It may lead to a container, or through a tunnel.
+    if host.port is not None:  # A port may lead to a container, or through a tunnel.
         return True
     with contextlib.suppress(KeyError):
         return host.user not in (None, pwd.getpwuid(os.geteuid()).pw_name)
@@ -125,7 +126,7 @@ def tell_of_wait(spec: JobSpec, names: Sequence[str], cause: str) -> None:
 def _wait_reporter(
     spec: JobSpec, failure_of: Callable[[str], str], silence: str
 ) -> Callable[[list[str]], None]:
-    """Gives a function that tells the user of late hosts, if that is due."""
+    """Returns a function that names the late hosts to the user, whenever a notice is due."""
     start = time.monotonic()
     told_at = -math.inf
 
@@ -170,7 +171,7 @@ def connect(
     supervisor: Supervisor,
     deadline: float,
 ) -> None:
-    """Gives each remote machine its `ssh`, which the caller must close, and then its `facts`."""
+    """Sets each remote machine's `ssh`, which the caller must close, and then its `info`."""
     remote = {machine.name: machine for machine in machines if not machine.is_local}
     connections: dict[str, Ssh] = {}
     attempts: dict[str, Callable[[], HostInfo]] = {}

@@ -39,7 +39,7 @@ def _is_terminal(place: int | IO[str]) -> bool:
 
 
 class Screen:
-    """Where output lands. Its last line may be unfinished, and be drawn over or added to."""
+    """A terminal or file. Its last line may be unfinished, and be redrawn or extended."""
 
     def __init__(self, is_terminal: bool) -> None:
         self.is_terminal = is_terminal
@@ -66,7 +66,7 @@ class Stream:
     def __init__(self, screen: Screen, prefix: Callable[[], bytes]) -> None:
         self.screen = screen
         self._prefix = prefix
-        self._line = bytearray()  # Since the last line end, less the frames that are drawn over.
+        self._line = bytearray()  # The unfinished line, without the frames that were drawn over.
 
     def _frames(self, line: bytes, finished: bool) -> bytes:
         """A carriage return starts a new frame of the same line."""
@@ -124,7 +124,7 @@ class Output:
         self._selector = selectors.DefaultSelector()
         self._tools: set[Stream] = set()
         self._muted: set[Stream] = set()
-        # A pipe with nothing in it, which keeps `pump` going until the last one has been opened.
+        # An idle pipe, which keeps `pump` running until `finish` closes it.
         self._placeholder = self._open_pipe("", 2, None)
 
     def open_pipes(self, rank: int) -> list[int]:
@@ -139,14 +139,14 @@ class Output:
         return folder
 
     def open_tool_pipes(self, label: str) -> list[int]:
-        """The same for a process that is not a rank, such as mpirun."""
+        """Like `open_pipes`, for a process that is not a rank, such as mpirun."""
         return [self._open_pipe(label, target, None) for target in _NAMES]
 
     def mute_tools(self) -> None:
         self._muted = self._tools
 
     def finish(self) -> None:
-        """No more pipes will be opened."""
+        """Call it when no more pipes will be opened, so that `pump` can return."""
         os.close(self._placeholder)
 
     def _open_pipe(self, author: int | str, target: int, folder: Path | None) -> int:

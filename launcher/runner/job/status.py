@@ -1,8 +1,8 @@
 """`horovodrun --status`: what each rank of a running job last completed, and now waits for.
 
-Jobs are found by the memory files that this user's processes hold. A launcher's has its address and
-a key, and the launcher reports on all of its hosts. A rank that no launcher here speaks for is read
-from its journal.
+Jobs are found through the memory files that this user's processes hold. A launcher has one with its
+address and a key, and reports on all its hosts. Any other rank on this host is read from its flight
+recorder.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ class _Report(NamedTuple):
 
 @contextlib.contextmanager
 def answering(spec: JobSpec, supervisor: Supervisor) -> Iterator[None]:
-    """The launcher's side."""
+    """The launcher's side: answers `--status` while the context lasts."""
     key = secrets.token_hex(32)
 
     def serve(connection: socket.socket) -> None:
@@ -58,7 +58,7 @@ def answering(spec: JobSpec, supervisor: Supervisor) -> Iterator[None]:
 
 
 def _memory_files(name: str) -> Iterator[bytes]:
-    """The contents of those that this user's processes hold, each once."""
+    """The contents of each memory file called `name` that this user's processes hold."""
     seen = set()
     for path in glob.iglob("/proc/[0-9]*/fd/*"):
         with contextlib.suppress(OSError):
@@ -88,7 +88,7 @@ def _ask(address: str, key: str) -> _Report:
 
 
 def show_status(process: int | None) -> JobResult:
-    """`process` picks one job, by the id of its launcher or of a rank of another launcher's."""
+    """`process` picks one job: the id of its horovodrun or, if it has none, of one of its ranks."""
     reports: list[tuple[set[int], list[str]]] = []
     covered: set[int] = set()
     for notice in filter(None, _memory_files(_LAUNCHERS_FILE)):

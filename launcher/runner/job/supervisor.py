@@ -41,13 +41,13 @@ from horovod.runner.rendezvous.state import RendezvousState
 SECONDS_TO_NOTICE = 2.0
 # From SIGTERM to SIGKILL, after a failure.
 _SECONDS_TO_TERMINATE = 3.0
-# The same when the user or a scheduler stops the job: time to save a checkpoint.
+# From the signal to SIGKILL, when the user or a scheduler stops the job: time to save a checkpoint.
 _SECONDS_TO_SAVE = 30.0
-# For an order to reach every host, before the launcher suspends the threads that carry it.
+# For SIGSTOP to reach every host, before the launcher suspends itself and its tunnels.
 _SECONDS_TO_SUSPEND = 5.0
-# For the hosts to send their ranks' journals.
+# For the hosts to send their ranks' flight recorders.
 _SECONDS_TO_REPORT = 2.0
-# The ranks know more of a frozen one than we do, so they get this long to say it first.
+# The other ranks give a better account of a frozen rank than we do, so they get this head start.
 _SECONDS_FOR_HEARTBEATS = 1.0
 _SECONDS_PER_TURN = 0.25
 
@@ -56,23 +56,23 @@ _PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Supervisor:
-    """Other threads and signal handlers only `post` calls, which are made inside `wait`."""
+    """Runs the job's event loop. Other threads and signal handlers only `post` calls to it."""
 
     def __init__(self, spec: JobSpec, rendezvous: RendezvousState) -> None:
         self._spec = spec
         # Called with a rank, and how it has ended.
         self.on_exit: Callable[[int, str], None] = rendezvous.rank_exited
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._reapers: list[ReaperHandle] = []  # Those whose reapers are still there.
+        self._reapers: list[ReaperHandle] = []  # Those that have not exited.
         self._suspended: set[ReaperHandle] = set()
         self.ranks = RankStatuses(hosts=rendezvous.hosts, noun="worker" if spec.elastic else "rank")
         self._reaper_of: dict[int, ReaperHandle] = {}
         self._pids: dict[int, int] = {}
-        self._stopped: dict[int, float] = {}  # For how many seconds.
+        self._stopped: dict[int, float] = {}  # The stopped ranks, each with its seconds so far.
         self._recorders: dict[int, tuple[bytes, int]] = {}  # The last copy, and its time.
         self._reported: dict[
             ReaperHandle, int
-        ] = {}  # When the report that it last sent was asked for.
+        ] = {}  # The token of each reaper's last `RecordersRead`.
         self.stop: JobResult | None = None  # Why the launcher itself ends the job.
         self._impatient = False
         self._ignored = ignored_signals()
@@ -88,7 +88,7 @@ class Supervisor:
             tell_user(text)
 
     def wait(self, seconds: float | None, until: Callable[[], object]) -> bool:
-        """Makes the posted calls until `until()`, which it returns, or until the time is up."""
+        """Runs posted calls until `until()` holds or the time is up. Returns whether it holds."""
         deadline = None if seconds is None else time.monotonic() + seconds
         while not (until() or self._impatient):
             left = None if deadline is None else max(0.0, deadline - time.monotonic())
@@ -186,7 +186,7 @@ class Supervisor:
             self._signal_ranks(number, ends_job=True)
 
     def on_output_error(self, error: Exception) -> None:
-        # As for any program, a reader that has seen enough (`| head`) ends it without a word.
+        # Like any program, the job ends silently when its reader closes the pipe (`| head`).
         closed = isinstance(error, BrokenPipeError)
         result = (
             JobResult(128 + signal.SIGPIPE) if closed else JobResult(1, f"cannot write: {error}")
@@ -242,7 +242,7 @@ class Supervisor:
         return {rank: snapshot for rank, snapshot in found.items() if snapshot is not None}
 
     def describe_ranks(self) -> tuple[list[int], list[str]]:
-        """The numbers of the worlds that the ranks are in, and a line for each rank."""
+        """The job ids in the ranks' flight recorders, and a line for each rank."""
         asked = time.monotonic_ns()
         snapshots, lines = self.read_recorders(), []
         for rank in sorted(self.ranks.hosts):
@@ -261,15 +261,16 @@ class Supervisor:
         return [snapshot.job for snapshot in snapshots.values()], lines
 
     def take_turn(self, until: Callable[[], object], seconds: float = _SECONDS_PER_TURN) -> None:
-        """Waits for a moment, and gives up on a rank that has long been stopped.
+        """Runs the event loop briefly, and gives up on a rank that has been stopped for too long.
 
-        Heartbeats do not cover one that is stopped before init(), or after its shutdown.
+        Heartbeats do not cover a rank that is stopped before init(), or after its shutdown.
         """
         clock = AwakeClock(seconds)
         self.wait(seconds, lambda: self.stop or until())
         passed = clock.advance()
         is_elastic = self._spec.elastic is not None
-        if self.only_stopped_remain() and (is_elastic or not self.ranks.statuses):  # All suspended.
+        # The whole job is suspended, and no rank is at fault.
+        if self.only_stopped_remain() and (is_elastic or not self.ranks.statuses):
             self._stopped = dict.fromkeys(self._stopped, 0.0)
         limit = self._spec.silence_timeout()
         for rank in list(self._stopped):
@@ -284,7 +285,7 @@ class Supervisor:
         return len(self.ranks.statuses) + len(self._stopped) == len(self.ranks.hosts)
 
     def let_ranks_save(self) -> None:
-        """Once `stop` is set."""
+        """Call it once `stop` is set, to give the ranks time to save a checkpoint."""
         self.wait_for_ranks(_SECONDS_TO_SAVE)
 
     def terminate_ranks(self) -> None:

@@ -1,4 +1,4 @@
-"""The two programs that mpirun starts for us. Each calls the launcher with one message."""
+"""The two programs that mpirun starts for us. Each sends the launcher one `Request`."""
 
 import os
 import sys
@@ -42,7 +42,7 @@ def _call(message: Request) -> int:
 
 
 def remote_shell() -> None:
-    """Stands in for ssh: the launcher runs the command, through the connection that it has."""
+    """Stands in for ssh. The launcher runs the command over its own connection to the host."""
     launcher = _call(ShellRequest(sys.argv[1:]))
     try:
         sys.exit(sockets.read_json(launcher))
@@ -51,7 +51,7 @@ def remote_shell() -> None:
 
 
 def rank() -> None:
-    """Stands where a rank would, and is its agent. The rank inherits what MPI has given us."""
+    """Runs as mpirun's rank, and is the real rank's agent. That rank inherits MPI's descriptors."""
     names = [name for name in _RANK_VARIABLES if name in os.environ]
     if not names:
         sys.exit(f"this mpirun sets none of {', '.join(_RANK_VARIABLES)}")

@@ -19,12 +19,12 @@ from horovod.common import util
 from horovod.runner.job.job_spec import JobSpec
 from horovod.runner.placement.network import Links
 
-# It reads no network, but its libraries may be on a slow file system.
+# `mpirun --version` uses no network, but its libraries may be on a slow file system.
 _SECONDS_FOR_VERSION = 60
 
 # The variables of the MPI job, if any, inside which this one is started.
 _OUTER_JOB = re.compile(r"OMPI_COMM_WORLD_|PMI_|PMIX_(RANK|NAMESPACE|SERVER_)|MPI_LOCAL")
-# Which hosts a bare mpirun takes and how it reaches them, as Kubeflow's operators set it.
+# The variables, which Kubeflow's operators set, that give mpirun its hosts and its remote shell.
 _OTHER_HOSTS = re.compile(
     r"(OMPI|PRTE)_MCA_\w+_((rsh|ssh)_(agent|args)|default_hostfile)$|(I_MPI_)?HYDRA_HOST_FILE$"
 )
@@ -35,10 +35,10 @@ class MpiPlacement:
     """Where mpirun is to start ranks, and how it gets there."""
 
     slots: dict[str, int]  # By host, in rank order.
-    own_name: str  # That of mpirun's host, which may have no slots.
-    own_address: str | None  # At which the others reach it, if that is known.
+    own_name: str  # The name of mpirun's host, which may have no slots.
+    own_address: str | None  # Where the other hosts reach mpirun's, if known.
     shell: str  # The stand-in for ssh.
-    make_file: Callable[[str], str]  # Gives the path of a new file with some text.
+    make_file: Callable[[str], str]  # Writes text to a new file, and returns its path.
 
 
 @dataclass
@@ -61,26 +61,29 @@ def without_outer_job(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def without_other_hosts(environment: Mapping[str, str]) -> dict[str, str]:
-    """The launcher has chosen the hosts, and only its stand-in for ssh leads to their reapers."""
+    """Hides other hosts and shells from mpirun, which must use ours and our stand-in for ssh."""
     return {name: value for name, value in environment.items() if not _OTHER_HOSTS.match(name)}
 
 
 def with_users_paths(given: Mapping[str, str], users: Mapping[str, str]) -> dict[str, str]:
-    """Open MPI puts its own folders first, and `python` would then be the one in /usr/bin."""
+    """Restores the user's search paths, in front of which Open MPI has put its own folders.
+
+    Otherwise `python` would be the one in /usr/bin.
+    """
     environment = dict(given)
     for name in ("PATH", "LD_LIBRARY_PATH"):
         if users.get(name) and given.get(name, "").endswith(f":{users[name]}"):
             added = given[name].removesuffix(f":{users[name]}")
-            # Its libraries may be nowhere else.
+            # Open MPI's library folders stay, at the end, since its libraries may be nowhere else.
             environment[name] = users[name] + ("" if name == "PATH" else f":{added}")
     return environment
 
 
 class Dialect(abc.ABC):
-    plugin: str  # The core's, for this family's library.
+    plugin: str  # The name of the core's plugin for this family's library.
 
     def __init__(self, program: str, spec: JobSpec) -> None:
-        # It looks for its daemon beside the path that it is called by.
+        # mpirun looks for its daemon beside the path that it is run by.
         self.program = os.path.realpath(program)
         self._spec = spec
         self._users_flags = [
@@ -93,7 +96,7 @@ class Dialect(abc.ABC):
 
     @abc.abstractmethod
     def command(self, placement: MpiPlacement) -> list[str]:
-        """Up to the ranks' program."""
+        """mpirun's command line, without the ranks' program."""
 
     @abc.abstractmethod
     def mpirun_variables(self, placement: MpiPlacement) -> dict[str, str]: ...
@@ -102,11 +105,11 @@ class Dialect(abc.ABC):
     def rank_variables(
         self, given: Mapping[str, str], devices: Devices | None, crowded: bool
     ) -> dict[str, str]:
-        """Beside those `given` by mpirun. A `crowded` host has more ranks than cores."""
+        """What to add to those `given` by mpirun. A `crowded` host has more ranks than cores."""
 
 
 class OpenMpi(Dialect):
-    """Versions 4 and 5. The run time of the one reads OMPI_MCA_*, and of the other PRTE_MCA_*."""
+    """Open MPI 4, whose runtime reads OMPI_MCA_*, and 5, whose runtime reads PRTE_MCA_*."""
 
     plugin = "openmpi"
 
@@ -118,7 +121,7 @@ class OpenMpi(Dialect):
         if not self._spec.binding_args and not self._user_gives("bind|rankfile|cpu-(set|list)"):
             flags += ["--bind-to", "none"]
         if not self._user_gives("map-by|rankfile|rmaps|^--?(npernode|pernode|N)$"):
-            # By slot, version 4 fills its own host first, wherever the list has it.
+            # When it maps by slot, version 4 fills its own host first, wherever that is listed.
             in_sequence = placement.own_name in list(placement.slots)[1:]
             flags += ["--map-by", "seq" if in_sequence else "slot"]
             if in_sequence:
@@ -191,7 +194,7 @@ class Hydra(Dialect):
 
 
 def _ucx_variables(devices: Devices | None) -> dict[str, str]:
-    # Its way of reading a neighbour's memory aborts the process if that neighbour has died.
+    # UCX's `cma` transport aborts the process if the peer whose memory it reads has died.
     variables = {"UCX_TLS": "^cma"}
     if devices:
         variables["UCX_NET_DEVICES"] = ",".join(devices.interfaces + devices.rdma_ports)
@@ -199,10 +202,10 @@ def _ucx_variables(devices: Devices | None) -> dict[str, str]:
 
 
 def choose_devices(asked: Sequence[str], hosts: Mapping[str, Links]) -> dict[str, Devices | None]:
-    """For each host, the interfaces that were asked for; or None, which leaves it to MPI.
+    """For each host, the interfaces that were asked for; or None, which leaves the choice to MPI.
 
-    But an address that several hosts have, as docker0's, is always kept from MPI, which would take
-    it for a way to the other host, and hang. Raises ValueError.
+    An interface whose address several hosts share, such as docker0, is left out unless it was asked
+    for: MPI would try to reach the other host through it, and hang. Raises ValueError.
     """
     counts = Counter(address for links in hosts.values() for address in {*links.addresses.values()})
     shared = {one for one, count in counts.items() if count > 1 and not one.startswith("127.")}
@@ -236,7 +239,7 @@ def locate_mpirun() -> str | None:
 
 
 def find_mpirun(spec: JobSpec) -> Dialect:
-    """Raises ValueError if there is none that we know."""
+    """Raises ValueError if there is no mpirun, or it is of an unknown family."""
     if (program := locate_mpirun()) is None:
         beside = os.path.dirname(sys.executable)
         other_way = ", or pass --gloo" if util.gloo_built() else "; this build has no Gloo"

@@ -13,7 +13,8 @@ from horovod.runner.placement.hosts import Host
 def name_of(machine: Machine) -> str:
     if machine.is_local:
         return machine.name
-    # mpirun refuses an underscore or a colon, and the name only comes back to our stand-in.
+    # mpirun refuses an underscore or a colon. Any name will do, since only our stand-in for ssh
+    # uses it.
     name = machine.hosts[0].name
     return "host-" + re.sub("[^a-zA-Z0-9]", "-", name) if re.search("[_:]", name) else name
 
@@ -31,7 +32,7 @@ def check_names(machines: list[Machine]) -> None:
 
 
 def merge_aliases(machines: list[Machine], here: Machine) -> None:
-    """ssh has shown which names lead to one host, where Open MPI 5 can have only one daemon."""
+    """Merges the machines that turn out to be one host, where Open MPI 5 allows only one daemon."""
     firsts = {network.identity(): here}
     for machine in list(machines):
         if machine.info is not None and machine.info.identity is not None:
@@ -42,7 +43,7 @@ def merge_aliases(machines: list[Machine], here: Machine) -> None:
 
 
 def own_address(machines: list[Machine], own: Collection[str]) -> str | None:
-    """The one of our `own` that every ssh connection comes from; a gateway's is not among them."""
+    """The address that every host sees our ssh come from, if it is our `own` and no gateway's."""
     seen = {
         machine.info.environment.get("SSH_CONNECTION", "").partition(" ")[0]
         for machine in machines

@@ -1,9 +1,9 @@
-"""Starts a job's ranks through mpirun, and keeps them as it does any others.
+"""Starts a job's ranks through mpirun, and supervises them like any other ranks.
 
-The hosts are reached as without MPI. mpirun runs under this host's reaper, with a stand-in for ssh
-that has each other host's reaper start MPI's daemon. For each rank mpirun starts an agent, which
-calls the launcher and starts the real rank. So the ranks descend from MPI's processes, and yet
-their output, signals and statuses do not pass through MPI.
+The hosts are reached as they are without MPI. mpirun runs under this host's reaper, with a stand-in
+for ssh that has each other host's reaper start MPI's daemon. For each rank, mpirun starts an agent,
+which connects to the launcher and starts the real rank. So the ranks descend from MPI's processes,
+but their output, signals and exit statuses do not pass through MPI.
 """
 
 import contextlib
@@ -42,18 +42,18 @@ from horovod.runner.remote.handles import RemoteReaper
 from horovod.runner.transport import sockets
 from horovod.runner.transport.stdin import no_input
 
-# The store's address. Ranks do not meet there, but a rank that fails says there whom it blames.
+# Holds the store's address. Under MPI the ranks use the store only to report failures.
 BLAME_VARIABLE = "HOROVOD_BLAME_ADDRESS"
 # Once its last rank has gone, mpirun removes its files and stops its daemons.
 _SECONDS_FOR_MPIRUN = 10.0
-# An mpirun that has killed some ranks exits when it has killed the rest; but Hydra may never.
+# How long to wait for mpirun's status once it has killed a rank. Hydra may never exit.
 _SECONDS_FOR_CAUSE = 4.0
 _SECONDS_TO_RELEASE = 2 * SECONDS_TO_NOTICE
 
 
 @dataclass
 class _Arrival:
-    """An agent that mpirun has started, and that waits for its rank."""
+    """An agent that mpirun has started, and that waits for the order to start its rank."""
 
     machine: Machine
     connection: socket.socket
@@ -73,7 +73,7 @@ def _daemons_shell() -> str:
 
 
 class _Mpirun:
-    """Other threads run `_serve`, and it posts the rest to the thread that runs the job."""
+    """`_serve` runs in other threads, and posts its work to the thread that runs the job."""
 
     def __init__(self, job: Job, dialect: Dialect) -> None:
         self._job = job
@@ -85,8 +85,9 @@ class _Mpirun:
         self._here = next(machine for machine in self._machines if machine.is_local)
         self._arrivals: dict[int, _Arrival] = {}
         self._ranks: dict[int, RemoteReaper] = {}
-        self._shells: dict[Machine, queue.SimpleQueue[int]] = {}  # Each awaits its daemon's status.
-        self._status: int | None = None  # mpirun's.
+        # By machine, the queue on which the stand-in for ssh awaits its daemon's status.
+        self._shells: dict[Machine, queue.SimpleQueue[int]] = {}
+        self._status: int | None = None  # mpirun's exit status.
         self._fault: JobResult | None = None
         self._is_over = False
 
@@ -208,7 +209,7 @@ class _Mpirun:
         given = with_users_paths(arrival.info.environment, self._job.environment(arrival.machine))
         crowded = len(self._ranks_on(arrival.machine)) > host.cores
         environment = self._dialect.rank_variables(given, devices, crowded) | given
-        # An mpirun may pass on those of its own host.
+        # mpirun may have passed on the service addresses of its own host, so these override them.
         environment |= host.services | {"HOROVOD_CONTROLLER": "mpi"}
         self._supervisor.start_ranks(
             reaper,
@@ -220,8 +221,11 @@ class _Mpirun:
         )
 
     def _release_later(self, reaper: RemoteReaper) -> None:
-        """Only mpirun can tell whether MPI still needs a rank. If so it kills the others, which
-        must first have the time to raise an error of their own."""
+        """Lets the agent of a rank that has succeeded exit, after a delay.
+
+        If MPI still needed that rank, mpirun kills the others when the agent exits. The delay lets
+        them raise an error of their own first.
+        """
         timer = threading.Timer(_SECONDS_TO_RELEASE, self._supervisor.post, [reaper.release])
         timer.daemon = True
         timer.start()
@@ -239,7 +243,7 @@ class _Mpirun:
         return JobResult(exit_status(self._status) or 1, message)
 
     def _await_output(self, seconds: float | None) -> None:
-        """mpirun kills every agent when one has failed, with any output that it still holds."""
+        """Waits for the ranks' output, which is lost when one agent fails and mpirun kills all."""
         arrived: list[bool] = []
 
         def wait() -> None:
@@ -258,7 +262,7 @@ class _Mpirun:
         if result.status == 0 and self._supervisor.stop is not None:
             result = self._supervisor.stop
         if result.rank is not None or (result.status != 0 and self._status is None):
-            self._job.output.mute_tools()  # They would only guess at what has been reported.
+            self._job.output.mute_tools()  # mpirun would only guess at a cause that we report.
         for reaper in self._ranks.values():
             reaper.close()
         self._supervisor.wait(_SECONDS_FOR_MPIRUN, lambda: self._status is not None)

@@ -14,7 +14,7 @@ _SECONDS_TO_ANSWER = 20
 
 
 def _ask(program: str, *arguments: str) -> str:
-    """What it prints; or nothing, with a warning."""
+    """The program's output. If it fails, this warns and returns an empty string."""
     try:
         return subprocess.run(
             [program, *arguments],
@@ -34,7 +34,7 @@ def _ask(program: str, *arguments: str) -> str:
 
 
 def _count_indices(text: str) -> int:
-    """0-2,5 is four."""
+    """How many indices a list of ranges has: "0-2,5" has four."""
     ranges = re.findall(r"([0-9]+)(?:-([0-9]+))?", text)
     return sum(int(last or first) - int(first) + 1 for first, last in ranges)
 
@@ -42,7 +42,8 @@ def _count_indices(text: str) -> int:
 def from_slurm() -> list[tuple[str, int]]:
     """Node lists such as n[1-2], each with the GPUs of one of its nodes. Empty if unknown."""
     job = os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID")
-    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # One task's id also names the whole array.
+    # In a job array, one task's job id is also the id of the whole array.
+    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
         job = f"{os.environ.get('SLURM_ARRAY_JOB_ID')}_{task}"
     if not job or (program := shutil.which("scontrol")) is None:
         return []

@@ -20,13 +20,13 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 @dataclass
 class _Allocation:
-    """Its counts are by host."""
+    """What a scheduler has granted. Each dict is keyed by host name."""
 
     scheduler: str
     tasks: dict[str, int]  # LSF calls them slots.
     cpus: dict[str, int]
     gpus: dict[str, int]
-    own_name: str | None  # That of this host, if the scheduler says it.
+    own_name: str | None  # This host's name in the allocation, if known.
 
 
 def allocated_size() -> int | None:
@@ -52,8 +52,8 @@ def allocated_slots(size: int) -> dict[str, int] | None:
     tasks, cpus, gpus = found.tasks, found.cpus, found.gpus
     if len(tasks) == 1:  # One host takes any number, as it does outside an allocation.
         return {"localhost" if name == found.own_name else name: size for name in tasks}
-    # A host gets no more ranks than GPUs, where that is possible. One task for each host, with
-    # many CPUs or GPUs, is the usual request for a launcher, so tasks are no limit.
+    # A host gets no more ranks than it has GPUs, if possible. Its count of tasks is no hard limit,
+    # since a launcher's usual request is one task for each host, with many CPUs or GPUs.
     rooms = [{name: min(tasks[name], gpus[name]) for name in tasks}, gpus, tasks]
     widest = {name: max(tasks[name], cpus[name], gpus[name]) for name in tasks}
     room = next((room for room in rooms if size <= sum(room.values())), widest)
@@ -89,7 +89,7 @@ def _added_up(counts: Iterable[tuple[str, int]]) -> dict[str, int]:
 
 
 def _slurm_number(variable: str) -> int:
-    """The number at its end, as in SLURM_GPUS=a100:6; or 0."""
+    """The number that a variable ends in, as in SLURM_GPUS=a100:6; or 0."""
     return whole_number(os.environ.get(variable, "").rpartition(":")[2]) or 0
 
 
@@ -118,7 +118,7 @@ def _slurm_allocation() -> _Allocation | None:
 
 
 def _slurm_gpus(nodes: int, suffix: str) -> list[int]:
-    """For each node, by the variables, which give only the first node's GPUs and the total."""
+    """Estimates each node's GPUs. Slurm's variables give only the first node's and the total."""
     first = _slurm_number(f"SLURM_GPUS_ON_NODE{suffix}")
     first = first or _slurm_number(f"SLURM_GPUS_PER_NODE{suffix}")
     total = _slurm_number(f"SLURM_GPUS{suffix}")
@@ -151,7 +151,7 @@ def _slurm_room(nodes: list[str], suffix: str) -> tuple[list[int], list[int]]:
     tasks_variable = f"SLURM_TASKS_PER_NODE{suffix}"
     cpus_variable = f"SLURM_JOB_CPUS_PER_NODE{suffix}"
     tasks, cpus = _slurm_counts(tasks_variable), _slurm_counts(cpus_variable)
-    # In a shell that srun started, the tasks are the shell's own, perhaps on fewer nodes.
+    # In a shell that srun started, the task counts are the shell's, and may cover fewer nodes.
     if len(tasks) != len(nodes) and "SLURM_PTY_PORT" in os.environ:
         tasks = []
     for variable, counts in ((tasks_variable, tasks), (cpus_variable, cpus)):
@@ -165,7 +165,7 @@ def _slurm_room(nodes: list[str], suffix: str) -> tuple[list[int], list[int]]:
 
 
 def _slurm_counts(variable: str) -> list[int]:
-    """2(x3),1 is 2, 2, 2, 1."""
+    """Expands a variable's counts: "2(x3),1" is 2, 2, 2, 1."""
     text = os.environ.get(variable, "").strip()
     counts: list[int] = []
     for item in text.split(",") if text else []:

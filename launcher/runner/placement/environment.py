@@ -31,7 +31,7 @@ def forwarded(environment: dict[str, str]) -> dict[str, str]:
 
 
 def with_python(environment: dict[str, str], python: str) -> dict[str, str]:
-    """Where PATH would find the launcher's Python, it finds a host's own `python` first."""
+    """Puts a host's own `python` on PATH, just ahead of the launcher's Python."""
     folders = environment.get("PATH", "").split(":")
     ours, theirs = os.path.dirname(sys.executable), os.path.dirname(python)
     if ours == theirs or ours not in folders:
@@ -53,7 +53,7 @@ def with_defaults(environment: dict[str, str], cores: int, slots: int) -> dict[s
 
 
 def with_nccl_interfaces(environment: dict[str, str], present: Collection[str]) -> dict[str, str]:
-    """Gives NCCL the interfaces of --network-interfaces, on a host that has those `present`."""
+    """Gives NCCL the names from --network-interfaces. `present` is the host's interfaces."""
     names = environment.get("HOROVOD_GLOO_IFACE", "").replace(",", " ").split()
     if not names or environment.get("NCCL_SOCKET_IFNAME"):
         return environment
@@ -63,7 +63,10 @@ def with_nccl_interfaces(environment: dict[str, str], present: Collection[str]) 
 
 
 def rank_environments(host_names: Sequence[str]) -> list[dict[str, str]]:
-    """Each rank's place, given each rank's host. Ranks with one local rank are a cross group."""
+    """Each rank's HOROVOD_RANK and related variables, given each rank's host.
+
+    The ranks that share a local rank form one cross-host group.
+    """
     local_sizes = Counter(host_names)
     cross_sizes = Counter(local for size in local_sizes.values() for local in range(size))
     on_host: Counter[str] = Counter()

@@ -53,7 +53,7 @@ def choose_hosts(hosts: str | None, hostfile: str | None, size: int) -> list[Hos
 
 
 def listed_hosts(hosts: str | None, hostfile: str | None) -> list[Host]:
-    """Every host that one of the two lists, once, with all its slots. Raises ValueError."""
+    """The hosts in `hosts` or `hostfile`, each once, with all its slots. Raises ValueError."""
     if hosts is not None and hostfile is not None:
         raise ValueError("both hosts and a hostfile were given; give only one")
     if hostfile is None:
@@ -67,9 +67,9 @@ def listed_hosts(hosts: str | None, hostfile: str | None) -> list[Host]:
 
 
 def hosts_in(lines: Iterable[str], prefix: str, default: int | None = 1) -> list[Host]:
-    """From a hostfile's lines. In a ValueError, `prefix` comes before the line's number.
+    """The hosts in a hostfile's lines. In a ValueError, `prefix` comes before the line's number.
 
-    A host with no number of slots has the `default`, or is an error.
+    A host with no number of slots gets `default`; if that is None, it is an error.
     """
     places = ((f"{prefix}{n}", line.partition("#")[0]) for n, line in enumerate(lines, 1))
     return _merge(places, default)

@@ -15,14 +15,14 @@ _IFF_RUNNING = 0x40
 
 
 def is_plainly_this_host(name: str) -> bool:
-    """What can be told without asking a name server."""
+    """Whether `name` is this host, as far as that is known without a name server."""
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(name).is_loopback
     return name.lower() in ("localhost", socket.gethostname().lower())
 
 
 def is_this_host(name: str) -> bool:
-    """May wait for a name server. A name that it does not know may still be one that ssh knows."""
+    """May wait for a name server. An unknown name is no error, since ssh may know it."""
     if is_plainly_this_host(name):
         return True
     try:
@@ -30,7 +30,7 @@ def is_this_host(name: str) -> bool:
     except (OSError, UnicodeError):
         return False
     for family, kind, _, _, address in found:
-        # This sends nothing. It asks which address the route starts from.
+        # Connecting a UDP socket sends nothing, but shows which address the route starts from.
         with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
             probe.connect(address)
             if probe.getsockname()[0] == address[0] or is_plainly_this_host(str(address[0])):
@@ -39,7 +39,7 @@ def is_this_host(name: str) -> bool:
 
 
 def identity() -> str | None:
-    """The same for two processes only if they are one user's, on one host and in one container."""
+    """A string that two processes share only if they have one user, host and container."""
     try:
         spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "uts", "mnt")]
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()

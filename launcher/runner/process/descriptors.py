@@ -1,4 +1,4 @@
-"""Chores with this process's file descriptors."""
+"""This process's standard descriptors, and its limit on open files."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ _FILES_PER_RANK = 24
 
 
 def fill_standard_descriptors() -> None:
-    """If one was closed, as by `>&-`, whatever we open next would be taken for it."""
+    """Opens /dev/null as any of 0 to 2 that is closed, or the next file opened would be it."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

@@ -31,7 +31,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 # moment to finish before they are asked to, and another before they are killed.
 _SECONDS_TO_FINISH = 0.5
 _SECONDS_TO_END = 1.5
-# A scheduler that signals every process of a job reaches the ranks and the launcher by itself.
+# When a scheduler signals every process of a job, the ranks and the launcher handle the signal, and
+# the reaper must stay.
 _IGNORED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
@@ -121,7 +122,7 @@ def memory_file(name: str = "horovod") -> int:
 
 
 def _processes() -> dict[int, tuple[bytes, int]]:
-    """The state and the parent of each."""
+    """Every process's state and parent, by process id."""
     found = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as stat:
@@ -155,7 +156,7 @@ def survive_signals() -> None:
 
 
 def ignored_signals() -> list[int]:
-    """Those that this process ignores, as under nohup, and that its ranks should ignore too."""
+    """The signals that this process ignores, as under nohup. Its ranks should ignore them too."""
     # Python itself ignores the first two, and a reaper needs the third.
     others = signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD}
     return [int(number) for number in others if signal.getsignal(number) == signal.SIG_IGN]
@@ -168,7 +169,7 @@ def _kill(targets: list[int], number: int) -> None:
 
 
 def _reap(on_change: Callable[[int, int], None]) -> bool:
-    """Returns whether any child is left."""
+    """Reports each child that has exited, stopped or resumed. Returns whether any is left."""
     try:
         while (changed := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0] != 0:
             on_change(*changed)
@@ -199,12 +200,13 @@ class Reaper:
         self._format = recorder
         self._launcher = launcher
         self._files = files
-        self._ranks: dict[int, int] = {}  # Those still running, by process id.
-        self._processes: list[subprocess.Popen[bytes]] = []  # A dropped one would reap itself.
+        self._ranks: dict[int, int] = {}  # The running ranks, by process id.
+        self._processes: list[subprocess.Popen[bytes]] = []  # A dropped Popen would reap its child.
         self._recorders: dict[int, int] = {}  # Descriptors, by rank.
         self._signalled: set[int] = set()
-        self._signalled_programs: dict[int, int] = {}  # By the id of the rank's first process.
-        self._outlived: dict[int, int] = {}  # Statuses that are yet to be reported.
+        # The process that called init() and was signalled, by the id of the rank's top process.
+        self._signalled_programs: dict[int, int] = {}
+        self._outlived: dict[int, int] = {}  # Exit statuses not yet reported, by process id.
 
     def _tell(self, event: Event) -> None:
         with contextlib.suppress(OSError):
@@ -224,7 +226,7 @@ class Reaper:
                     stdin=stdin,
                     stdout=stdout,
                     stderr=stderr,
-                    close_fds=False,  # Those that can be inherited are meant for the ranks.
+                    close_fds=False,  # Our inheritable descriptors are meant for the ranks.
                     start_new_session=True,
                 )
             except OSError as error:
@@ -251,7 +253,8 @@ class Reaper:
 
     def _report_exits(self) -> None:
         for pid, status in list(self._outlived.items()):
-            # A wrapper script dies of the signal at once, while its program saves a checkpoint.
+            # A wrapper script dies of a signal at once, while its program saves a checkpoint. So
+            # the rank has exited only when that program has.
             with contextlib.suppress(OSError):
                 if -status in self._signalled:
                     if (program := self._signalled_programs.get(pid)) is None:
@@ -270,7 +273,7 @@ class Reaper:
             self._tell(Exited(rank, 1 if has_timed_out else status, exception))
 
     def _program_and_wrappers(self, pid: int, parents: dict[int, tuple[bytes, int]]) -> list[int]:
-        """The process that has called init(), and its ancestors up to `pid`; or none."""
+        """The process that called init(), and its ancestors up to `pid`. Empty if unknown."""
         word = os.pread(self._recorders[self._ranks[pid]], 4, _PID_OFFSET)
         line = [int.from_bytes(word, sys.byteorder)]
         while line[-1] != pid and line[-1] in parents:
@@ -279,7 +282,8 @@ class Reaper:
 
     def _signal(self, number: int, ends_job: bool) -> None:
         self._signalled.add(number)
-        # A data loader's workers must outlast the script's handler, or their deaths would end it.
+        # The script's children are spared: if a data loader's workers died first, that would end
+        # the script before its signal handler had run.
         spares_children = number not in (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT)
         parents = _processes() if spares_children else {}
         for pid, rank in self._ranks.items():
@@ -289,7 +293,7 @@ class Reaper:
             _kill(line or [-pid], number)
             if ends_job:
                 os.pwrite(self._recorders[rank], b"\1", 0)
-                _kill([-pid, *line], signal.SIGCONT)  # Or its handler would not run.
+                _kill([-pid, *line], signal.SIGCONT)  # A stopped process runs no handler.
 
     def _obey(self, order: Order) -> None:
         match order:

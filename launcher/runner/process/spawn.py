@@ -11,7 +11,7 @@ from horovod.runner.process import reaper
 
 
 def python_command(source: str) -> list[str]:
-    """Runs one line with this Python, where files in the working directory hide no module."""
+    """A command that runs `source` with this Python, without the working directory on its path."""
     return [sys.executable, "-c", f"import sys; sys.path = list(filter(None, sys.path)); {source}"]
 
 

@@ -32,7 +32,11 @@ def _unlinked_script(text: str, folder: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def executable(text: str) -> Iterator[str]:
-    """vm.memfd_noexec may forbid running a memory file, and a folder may be mounted noexec."""
+    """Yields the path of a script that can be run.
+
+    It tries several places: vm.memfd_noexec may forbid running a memory file, and a folder may be
+    mounted noexec.
+    """
     folders = [os.environ.get("TMPDIR") or "/tmp", "/dev/shm", os.path.expanduser("~"), "."]
     for candidate in (readable(text), *(_unlinked_script(text, folder) for folder in folders)):
         with contextlib.ExitStack() as cleanup:

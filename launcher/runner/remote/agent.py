@@ -21,7 +21,8 @@ from horovod.runner.transport import sockets
 from horovod.runner.transport.tunnel import Tunnel
 
 REAPER_STREAM = 0
-# An agent's one slot may be MPI's daemon, and both then hold files for every rank of the host.
+# An agent's only slot may be MPI's daemon. The agent and the daemon then hold descriptors for every
+# rank on the host.
 _RANKS_OF_A_DAEMON = 256
 
 
@@ -33,10 +34,10 @@ class AgentConfig(NamedTuple):
 
 @dataclass
 class HostInfo:
-    """What the launcher needs to know of a place where processes run."""
+    """What the launcher needs to know about a host."""
 
     environment: dict[str, str]
-    services: dict[str, str]  # Their addresses there, by variable.
+    services: dict[str, str]  # Each service's address on that host, by variable.
     cores: int
     links: Links
     identity: str | None
@@ -108,10 +109,10 @@ def serve(reader: int, writer: int, pass_on_descriptors: bool = False) -> None:
         """The launcher may still be reaching other hosts, or be suspended with the job."""
         return not tunnel.has_heard or reaper.has_stopped_descendant()
 
-    # Later than the launcher gives up on us, and than the ranks on one another.
+    # The agent gives up last: after the launcher has given up on it, and the ranks on one another.
     silence_timeout = config.silence_timeout and 2 * config.silence_timeout + 1
     carrier = sockets.start_thread(lambda: tunnel.run(silence_timeout, is_excused))
-    if process.wait() != 0:  # Its ranks are now our children.
+    if process.wait() != 0:  # The reaper was killed, so its ranks are now our children.
         reaper.end_descendants()
     carrier.join()
 

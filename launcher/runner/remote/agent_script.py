@@ -1,6 +1,7 @@
 """The shell script that starts an agent on another host, or says why it cannot.
 
-It prints a line that starts with a mark and ends in a verdict: "ready", or what the host lacks.
+The script prints one line: a random mark, and then its answer, which is "ready" or what the host
+lacks.
 """
 
 import contextlib
@@ -16,12 +17,12 @@ _EARLY_VARIABLES = (
     *("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "PYTHONNOUSERSITE"),
 )
 
-# This part may meet any version of the package, or none.
+# This code must run with any version of the package, or with none.
 _PYTHON = """
 import os, sys
 sys.path = list(filter(None, sys.path))
-def refuse(verdict):
-    sys.exit(print({mark!r}, verdict if os.access({python!r}, os.X_OK) else "python"))
+def refuse(answer):
+    sys.exit(print({mark!r}, answer if os.access({python!r}, os.X_OK) else "python"))
 try:
     import horovod
     version = horovod.__version__
@@ -37,7 +38,7 @@ if version != {version!r}:
 
 
 def _working_directory() -> str:
-    """As the user's shell names it, since a link may lead elsewhere on another host."""
+    """The path as the user's shell has it, since a symlink may lead elsewhere on another host."""
     named = os.environ.get("PWD", "")
     with contextlib.suppress(OSError):
         if os.path.isabs(named) and os.path.samefile(named, "."):
@@ -46,7 +47,7 @@ def _working_directory() -> str:
 
 
 def script(mark: str, module: str, function: str) -> str:
-    """One line, which ends by calling a function of this package with the start of a verdict."""
+    """The script, on one line. It ends by calling `function`, which must print its argument."""
     python = shlex.quote(sys.executable)
     fields = {"mark": mark, "version": horovod.__version__, "python": sys.executable}
     source = shlex.quote(f"exec({_PYTHON.format(module=module, function=function, **fields)!r})")

@@ -1,4 +1,4 @@
-"""The launcher's hold on a reaper, whether that is its own child or beyond a tunnel."""
+"""The launcher's handle on a reaper, which is either its own child or beyond a tunnel."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ from horovod.runner.transport import sockets
 from horovod.runner.transport.stdin import can_peek
 from horovod.runner.transport.tunnel import Tunnel
 
-# Standard input, output and error for each process. A site closes those that it is given.
+# Stdin, stdout and stderr for each process. A handle closes those that it is given.
 Files = Sequence[Sequence[int]]
 
 # A reaper needs 1.5 s to end a process that resists. The rest is for a slow network, or for freeing
@@ -35,7 +35,7 @@ class ReaperHandle:
         self._watcher: threading.Thread | None = None
 
     def watch(self, tell: Callable[[Event | None], None]) -> None:
-        """From another thread, tells each of the reaper's events, and None when it has gone."""
+        """From another thread, calls `tell` with each event, and with None after the last."""
 
         def listen() -> None:
             with contextlib.suppress(OSError, ValueError), self._socket.makefile("rb") as lines:
@@ -51,7 +51,7 @@ class ReaperHandle:
             self._socket.sendall(line, socket.MSG_NOSIGNAL)
 
     def dismiss(self) -> None:
-        """Has the reaper end all that it keeps, and then itself."""
+        """Has the reaper end all its descendants, and exit."""
         sockets.hang_up(self._socket, socket.SHUT_WR)
 
     def wait(self, deadline: float) -> None:
@@ -63,7 +63,7 @@ class ReaperHandle:
         return self._watcher is None or not self._watcher.is_alive()
 
     def has_ended_well(self) -> bool:
-        """Whether, after `wait`, no process can be left to hold the site's files open."""
+        """Whether, after `wait`, no process can be left that holds the ranks' pipes open."""
         return self.has_ended()
 
     def close(self) -> None:
@@ -72,7 +72,7 @@ class ReaperHandle:
 
 
 def end_all(reapers: Sequence[ReaperHandle]) -> None:
-    """Returns when no process is left at any of them, or when that takes too long."""
+    """Dismisses the reapers, and waits a limited time for them to exit."""
     for reaper in reapers:
         reaper.dismiss()
     deadline = time.monotonic() + _SECONDS_TO_END
@@ -89,7 +89,8 @@ class LocalReaper(ReaperHandle):
         running: dict[int, int] = {}
 
         def note(event: Event | None) -> None:
-            if event is None and self._process.wait() != 0:  # It cannot end the ranks any more.
+            # A reaper that was killed cannot end its ranks, so we do.
+            if event is None and self._process.wait() != 0:
                 for pid in running.values():
                     with contextlib.suppress(OSError):
                         os.killpg(pid, signal.SIGKILL)
@@ -141,7 +142,7 @@ class RemoteReaper(ReaperHandle):
         sockets.start_thread(carry)
 
     def wait_for_output(self) -> None:
-        """Returns when all of it has crossed the tunnel."""
+        """Returns when all of the ranks' output has crossed the tunnel."""
         for output in self._outputs:
             output.wait()
 

@@ -1,8 +1,8 @@
 """Reaches a pod through the script that Kubeflow's v1 MPIJob has in place of ssh.
 
-That script runs `kubectl exec` without -i: it carries a command and its output, and no input. So
-the agent opens a gate with a key of its own, and prints where it is; and the launcher enters there.
-No secret stands on a command line.
+That script runs `kubectl exec` without -i, so it carries a command and its output, but no input.
+The agent therefore listens on TCP with a new key, and prints its address and the key; the launcher
+then connects. No secret appears on a command line.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ def may_mend(errors: str) -> bool:
 
 
 def _own_addresses() -> list[str]:
-    """First that of its name, which is the pod's address in the cluster. Loopback comes last."""
+    """This pod's addresses: first that of its host name, and loopback last."""
     found = list(Links.here().addresses.values())
     with contextlib.suppress(OSError):
         found[:0] = (str(one[4][0]) for one in socket.getaddrinfo(socket.gethostname(), None))
@@ -45,7 +45,7 @@ def _own_addresses() -> list[str]:
 
 
 def serve_over_tcp(greeting: str) -> None:
-    """The agent's side."""
+    """The agent's side: prints where it listens, and serves the first launcher to connect."""
     entered: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
     addresses = _own_addresses()
     is_ipv6 = ":" in addresses[0]

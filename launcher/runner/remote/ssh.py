@@ -1,7 +1,7 @@
 """Starts an agent on another host, through the user's ssh, or through Kubeflow's `kubexec`.
 
-The only command that ssh runs is /bin/sh, which any login shell can start. The rest goes to its
-input: first the `bootstrap` script, and then the agent's own talk.
+The only command that ssh runs is /bin/sh, which any login shell can start. Everything else goes to
+that shell's input: first the `agent_script`, and then the agent's protocol.
 """
 
 import contextlib
@@ -22,8 +22,8 @@ from horovod.runner.remote import agent_script, kubexec
 from horovod.runner.remote.agent import HostInfo, greet
 from horovod.runner.transport import sockets
 
-# A scheduler may signal every process of a job, and ssh must still carry the ranks' last words.
-# SIGHUP is left alone: with it, ssh ends its ProxyCommand.
+# A scheduler may signal every process of a job, and ssh must survive to carry the ranks' last
+# output. SIGHUP is not ignored, since ssh uses it to end its ProxyCommand.
 _SHIELD = ["/bin/sh", "-c", "trap '' INT TERM QUIT USR1 USR2; exec \"$@\"", "sh"]
 # ssh exits as soon as the agent has, unless something from a login script holds its output.
 _SECONDS_TO_EXIT = 2.0
@@ -39,7 +39,8 @@ _NOT_UP = re.compile(
     r"Could not resolve hostname|No route to host|Network is unreachable|Host is down|timed out"
     r"|Connection (refused|reset|closed by)|_exchange_identification|System is booting up"
 )
-# A jump host or a ProxyCommand that fails for good is followed by one of those lines too.
+# Permanent failures. These take precedence, since a jump host or ProxyCommand that fails for good
+# also causes one of the messages above.
 _FOR_GOOD = re.compile(
     r"Host key verification failed|Permission denied|Access denied|authentication failures"
     r"|administratively prohibited|account has expired|: (command )?not found"
@@ -71,7 +72,7 @@ def _advice(errors: str) -> str:
 def _ssh_command(host: Host, port: int | None, identity_file: str | None) -> list[str]:
     if (program := shutil.which("ssh")) is None:
         raise FileNotFoundError(f"{host.name} is another host, and there is no ssh on PATH")
-    # ssh itself would go on with other keys.
+    # ssh would ignore a missing file, and try other keys.
     if identity_file and not os.path.isfile(os.path.expanduser(identity_file)):
         raise ValueError(f"the ssh identity file '{identity_file}' does not exist")
     # Prompts from many connections at once could not be answered.
@@ -82,7 +83,7 @@ def _ssh_command(host: Host, port: int | None, identity_file: str | None) -> lis
 
 
 class Ssh:
-    """One connection. One thread may be in `meet` while another calls the rest."""
+    """One host's connection. One thread may be in `connect` while another calls the rest."""
 
     def __init__(self, host: Host, port: int | None, identity_file: str | None) -> None:
         self._kubexec = kubexec.find_script()
@@ -90,7 +91,7 @@ class Ssh:
         self.command = (
             [self._kubexec, host.name] if self._kubexec else _ssh_command(host, port, identity_file)
         )
-        self.last_failure = ""  # Of a try that was followed by another.
+        self.last_failure = ""  # Why the last try failed, while there are more tries.
         self._mark = secrets.token_hex(16)
         self._complaints = memory_file()
         self._has_connected = False
@@ -120,9 +121,9 @@ class Ssh:
         try_again: Callable[[], bool] = bool,
         seconds_per_try: float | None = None,
     ) -> HostInfo:
-        """Waits for the agent. Raises HostError.
+        """Waits for the agent, and greets it. Raises HostError.
 
-        After each failure that a host which is coming up would cause, it asks `try_again`.
+        After a failure that suggests the host is still coming up, it asks whether to `try_again`.
         """
         pause = _LEAST_PAUSE
         while True:
@@ -177,7 +178,7 @@ class Ssh:
         if self._kubexec:
             self._switch_to_tcp(endpoint)
         info = greet(self.connection, slots, services, silence_timeout)
-        self._old_complaints = os.fstat(self._complaints).st_size  # Such as a banner.
+        self._old_complaints = os.fstat(self._complaints).st_size  # Skips a login banner.
         self._has_connected = True
         return info
 
@@ -195,7 +196,7 @@ class Ssh:
             self.connection = connection
 
     def _read_answer(self, mark: bytes) -> str:
-        """Skips whatever the login scripts print."""
+        """Reads the agent script's answer, skipping whatever the login scripts print."""
         seen = b""
         while not (rest := seen.partition(mark)[2]).count(b"\n"):
             if not (data := self.connection.recv(1 << 16)):

@@ -1,4 +1,4 @@
-"""One set of ranks, as the store knows them: their gatherings, and whom they blame."""
+"""What the store knows of one set of ranks: their pending gathers, and their failures."""
 
 import enum
 import select
@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from horovod.runner.base.clock import AwakeClock
 from horovod.runner.base.console import list_ranks, tell_user
 
-# What a rank sent before it exited is already on its way. But a child that it forked may keep its
-# connection open, and then nothing shows that no more will come.
+# How long to wait for an exited rank's connection to close, after which all its reports have been
+# read. A child that it forked may keep the connection open.
 _SECONDS_FOR_LAST_REPORTS = 1.0
 _SECONDS_PER_TURN = 0.5
-# As the core paces its own, under other launchers.
+# Reminders about late ranks come at the same pace as the core's own, under other launchers.
 _SECONDS_TO_FIRST_REMINDER = 5.0
 _SLOWING_OF_REMINDERS = 6
 
@@ -52,7 +52,7 @@ class RendezvousState:
     """Any thread may call its methods."""
 
     def __init__(self, size: int) -> None:
-        self.hosts: dict[int, str] = {}  # Each rank's is entered before the rank starts.
+        self.hosts: dict[int, str] = {}  # By rank. Each is entered before its rank starts.
         self._size = size
         self._changed = threading.Condition()
         self._gatherings: dict[tuple[int, ...], _Gathering] = {}
@@ -62,13 +62,13 @@ class RendezvousState:
         self._own_failures: dict[int, str] = {}
 
     def rank_exited(self, rank: int, how: str) -> None:
-        """`how` follows its name in the errors of those that wait for it."""
+        """`how` follows "it" in the error of the ranks that wait for this one."""
         with self._changed:
             self._exited.setdefault(rank, how)
             self._changed.notify_all()
 
     def rank_is_back(self, rank: int) -> None:
-        """For a process that has only given up one call, such as a Ray actor."""
+        """Undoes `rank_exited`, for a process that lives on, such as a Ray actor."""
         with self._changed:
             self._exited.pop(rank, None)
 
@@ -81,13 +81,13 @@ class RendezvousState:
             return self._own_failures.get(rank)
 
     def final_blame_by(self, rank: int) -> Blame | None:
-        """Like `blame_by`, for a rank that has exited: all that it said has then been heard."""
+        """Like `blame_by`, for a rank that has exited. It waits for reports still in flight."""
         with self._changed:
             self._changed.wait_for(lambda: rank not in self._connections, _SECONDS_FOR_LAST_REPORTS)
             return self._blames.get(rank)
 
     def admit(self, rank: int, connection: socket.socket) -> str:
-        """Returns the reason, if it refuses."""
+        """Registers a rank's connection. Returns why it is refused, or an empty string."""
         with self._changed:
             if not 0 <= rank < self._size:
                 return f"HOROVOD_RANK is {rank}, and the job has {self._size} ranks"
@@ -108,7 +108,7 @@ class RendezvousState:
                 self._changed.notify_all()
 
     def answer(self, rank: int, request: list[bytes]) -> list[bytes] | None:
-        """Raises ValueError if it is not the protocol."""
+        """The answer to a request, if it has one. Raises ValueError if it is malformed."""
         with self._changed:
             return self._answer(rank, request)
 
@@ -121,7 +121,7 @@ class RendezvousState:
             members, seconds = arguments
             ranks = self._read_ranks(members)
             absent = [one for one in ranks if one not in self._connections] if seconds else []
-            # One that has come and given up has hung up too.
+            # A rank that came and gave up is disconnected too, but it is not the late one.
             late = [one for one in absent if one not in self._blames] or absent
             return self._refusal([rank], ranks, late, float(seconds or 0)) or [b"ok"]
         if kind == b"blame":
@@ -158,7 +158,8 @@ class RendezvousState:
             blame = Blame(
                 BlameKind.GONE, lost[0], f"{name} did not join the job: it {self._exited[lost[0]]}"
             )
-            blame = self._blames.get(lost[0], blame)  # It may have given up first, on another.
+            # The lost rank may itself have blamed another.
+            blame = self._blames.get(lost[0], blame)
         elif late:
             text = (
                 f"{self._name(late)} did not call init() within {seconds:g} s; if "
@@ -168,7 +169,7 @@ class RendezvousState:
         else:
             return None
         self._blames |= dict.fromkeys(waiting, blame)
-        reason = blame.message.removeprefix("init: ")  # Whoever reads it adds that.
+        reason = blame.message.removeprefix("init: ")  # The core adds this prefix again.
         return [b"lost" if lost else b"timeout", reason.encode()]
 
     def _name(self, ranks: list[int]) -> str:

@@ -4,13 +4,14 @@ It listens on a Unix socket with an abstract name, which no network reaches, and
 own user's processes that show the job's key; on other hosts, an agent's socket stands for it. A
 frame is a 32-bit little-endian length and then fields, each a length and bytes. Requests:
 
-    hello KEY VERSION RANK NUMBER  first on each connection; NUMBER is its membership, or 0
-    gather RANKS SECONDS CARD      answered with each listed rank's card, once all have asked
-    roll RANKS SECONDS             like a gather that does not wait; SECONDS is empty until then
-    blame KIND RANK MESSAGE        why this rank is failing, as in `Blame`; no answer
-    confess REASON                 the same, for a reason of its own; no answer
+    hello KEY VERSION RANK NUMBER  first on each connection; NUMBER is the rank's membership, or 0
+    gather RANKS SECONDS INFO      answered with each listed rank's INFO, once all have asked
+    roll RANKS SECONDS             a roll call, which does not wait: fails if a listed rank has
+                                   exited or, unless SECONDS is empty, has not connected
+    blame KIND RANK MESSAGE        this rank is failing because of another (`Blame`); no answer
+    confess REASON                 this rank is failing for a reason of its own; no answer
 
-An answer is "ok" and any cards, or one of "refused", "lost" and "timeout" and the reason.
+An answer is "ok" and any INFOs; or "refused", "lost" or "timeout", and the reason.
 """
 
 import hmac
@@ -64,7 +65,7 @@ class Store:
     def renew(self, size: int) -> int:
         """Starts an elastic job's next membership, and returns its number.
 
-        A rank of an earlier one can then speak only to that one's world, which nobody hears.
+        A rank of an earlier membership stays attached to the old state, which nobody reads.
         """
         self._current = self._current[0] + 1, RendezvousState(size)
         return self._current[0]

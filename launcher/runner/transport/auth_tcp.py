@@ -1,6 +1,7 @@
-"""How a process that Ray or Spark has started reaches the launcher, where there is no ssh.
+"""Authenticated TCP connections, for where there is no ssh: Ray, Spark and `kubexec`.
 
-It is a TCP connection on which each end has proved that it knows the job's key, without showing it.
+Each end proves that it knows the job's key, by an HMAC of both ends' nonces. The key is never sent,
+and the data that follows is not encrypted.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 
 from horovod.runner.transport import sockets
 
-_NONCE = 32  # Bytes, as many as a proof has.
+_NONCE = 32  # Bytes.
 
 
 def _proof(key: str, role: bytes, nonces: bytes) -> bytes:
@@ -36,13 +37,13 @@ class Ticket:
     key: str
 
     def connect(self, number: int) -> socket.socket:
-        """`number` says which of the job's processes this is."""
+        """Raises ConnectionError. `number` tells the listener which process this is."""
         try:
             place = self.host, self.port
             with socket.create_connection(place, sockets.SECONDS_TO_SAY_HELLO) as connection:
                 connection.sendall(nonce := secrets.token_bytes(_NONCE))
                 nonces = nonce + sockets.read_exactly(connection, _NONCE)
-                _check(connection, _proof(self.key, b"gate", nonces))
+                _check(connection, _proof(self.key, b"listener", nonces))
                 greeting = number.to_bytes(4, "little")
                 connection.sendall(greeting + _proof(self.key, b"caller", nonces + greeting))
                 _make_ready(connection)
@@ -55,13 +56,15 @@ class Ticket:
 
 
 class AuthListener(sockets.Server):
-    """Calls `serve` with each number and connection, in a thread of its own. Drops strangers."""
+    """Calls `serve` in a new thread, with the number and connection of each client with the key."""
 
     def __init__(self, host: str, key: str, serve: Callable[[int, socket.socket], None]) -> None:
         def admit(connection: socket.socket) -> None:
             connection.settimeout(sockets.SECONDS_TO_SAY_HELLO)
             nonces = sockets.read_exactly(connection, _NONCE) + secrets.token_bytes(_NONCE)
-            connection.sendall(nonces[_NONCE:] + _proof(key, b"gate", nonces), socket.MSG_NOSIGNAL)
+            connection.sendall(
+                nonces[_NONCE:] + _proof(key, b"listener", nonces), socket.MSG_NOSIGNAL
+            )
             greeting = sockets.read_exactly(connection, 4)
             _check(connection, _proof(key, b"caller", nonces + greeting))
             _make_ready(connection)
@@ -69,11 +72,12 @@ class AuthListener(sockets.Server):
 
         family, *_, place = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
         listener = None
-        # The name by which the cluster knows us may be a gateway's, or a Kubernetes service's.
+        # `host` may be the name of a gateway or a Kubernetes service, which we cannot bind to. Then
+        # we listen on every address.
         with contextlib.suppress(OSError):
             listener = socket.create_server(place, family=family, backlog=socket.SOMAXCONN)
         listener = listener or socket.create_server(
             ("", 0), family=family, backlog=socket.SOMAXCONN
         )
         self.ticket = Ticket(host, listener.getsockname()[1], key)
-        super().__init__("gate", admit, listener)
+        super().__init__("tcp", admit, listener)

@@ -26,7 +26,7 @@ _LENGTH = struct.Struct("<Q")
 
 def start_thread(target: Callable[[], object]) -> threading.Thread:
     def run() -> None:
-        # The caller of `horovod.run` may have asked to die of this signal.
+        # The caller of `horovod.run` may have restored SIGPIPE's default action, which kills.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         target()
 
@@ -60,7 +60,7 @@ def connect(address: str) -> socket.socket:
 
 
 def hang_up(connection: socket.socket, how: int = socket.SHUT_RDWR) -> None:
-    """Unlike closing, this wakes the threads that wait on it."""
+    """Shuts a socket down. Unlike closing, this wakes the threads that wait on it."""
     with contextlib.suppress(OSError):
         connection.shutdown(how)
 
@@ -74,7 +74,7 @@ class Server:
         serve: Callable[[socket.socket], None],
         on_network: socket.socket | None = None,
     ) -> None:
-        """With a listener `on_network`, where no user is known, it serves anyone."""
+        """Given a TCP listener `on_network`, it serves anyone, and `serve` must authenticate."""
         self._listener, self.address = listen(purpose) if on_network is None else (on_network, "")
         self._listener.setblocking(True)
         self._serve = serve
@@ -96,7 +96,7 @@ class Server:
 
     def _start(self, connection: socket.socket) -> None:
         def serve() -> None:
-            # Whatever is not the protocol costs its sender the connection, and the job nothing.
+            # A client that breaks the protocol loses its connection, and the job goes on.
             with connection, contextlib.suppress(OSError, EOFError, ValueError, struct.error):
                 connection.setblocking(True)
                 if not self.address or is_own_user(connection):
@@ -142,7 +142,7 @@ def send_bytes(descriptor: int, data: bytes) -> None:
 
 
 def read_bytes(descriptor: int) -> bytes:
-    """Takes one message and not a byte more."""
+    """Reads one length-prefixed message, and nothing beyond it."""
 
     def receive(size: int) -> bytes:
         return os.read(descriptor, size)

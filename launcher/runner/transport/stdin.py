@@ -29,7 +29,7 @@ def no_input() -> int:
 
 
 def unread_bytes(descriptor: int) -> int:
-    """How many wait in a socket, or in the pipe of which this is either end."""
+    """How many bytes wait in a socket or pipe. Either end of a pipe will do."""
     return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
@@ -47,7 +47,7 @@ def _peek_at_pipe(descriptor: int) -> bytes:
 
 
 def peek(descriptor: int) -> bytes:
-    """The next bytes, which stay there; none at the end. It raises rather than wait."""
+    """The next bytes, left unread; empty at the end. Raises BlockingIOError rather than wait."""
     mode = os.fstat(descriptor).st_mode
     if stat.S_ISREG(mode):
         return os.pread(descriptor, _PIPE_CAPACITY, os.lseek(descriptor, 0, os.SEEK_CUR))
@@ -71,7 +71,7 @@ def can_peek(descriptor: int) -> bool:
 
 
 def skip(descriptor: int, count: int) -> None:
-    """Takes bytes that `peek` has shown. It does not wait, even if another reader has had them."""
+    """Consumes bytes that `peek` has shown. It does not wait if another reader has taken them."""
     if stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.lseek(descriptor, count, os.SEEK_CUR)
     elif count := min(count, unread_bytes(descriptor)):
@@ -79,7 +79,7 @@ def skip(descriptor: int, count: int) -> None:
 
 
 def _is_in_background() -> bool:
-    """Reading the terminal from there would suspend the launcher."""
+    """A background process that reads its terminal is suspended."""
     with contextlib.suppress(OSError):
         return os.tcgetpgrp(0) != os.getpgrp()
     return False
@@ -96,7 +96,7 @@ def _copy(writer: int, stop: int) -> None:
         while wait(writer, select.POLLOUT) and wait(0, select.POLLIN):
             if _is_in_background():
                 time.sleep(_SECONDS_BETWEEN_LOOKS)
-            elif data := os.read(0, select.PIPE_BUF):  # So much fits without waiting.
+            elif data := os.read(0, select.PIPE_BUF):  # That much fits without blocking.
                 os.write(writer, data)
             else:
                 break
@@ -106,7 +106,7 @@ def _copy(writer: int, stop: int) -> None:
 
 @contextlib.contextmanager
 def copied_input() -> Iterator[int]:
-    """A pipe, the caller's to close, that gets the input until the context ends."""
+    """Yields a pipe that gets a copy of stdin while the context lasts. The caller closes it."""
     reader, writer = os.pipe()
     stop, stopper = os.pipe()
     start_thread(lambda: _copy(writer, stop))

@@ -1,10 +1,10 @@
-"""Many streams of bytes through one connection, between the launcher and an agent.
+"""Multiplexes byte streams over one connection, between the launcher and an agent.
 
 A stream runs one way, from a descriptor on one side to a descriptor on the other; a socket is two
-streams with one number. Each stream may have only so much on its way, so that one whose reader is
-slow, such as output to a pager, holds up neither the others nor the tunnel's own reading.
+streams with one number. Each stream has a window of bytes in flight, so a slow reader, such as a
+pager, holds up neither the other streams nor the tunnel itself.
 
-Standard input is lent: its source only peeks, and takes bytes when the far side's reader has.
+Stdin is "lent": its source only peeks, and consumes bytes once the far side has read them.
 """
 
 import contextlib
@@ -26,9 +26,9 @@ from horovod.runner.transport import sockets, stdin
 _HEADER = struct.Struct("<BII")  # Kind, stream, number.
 _WINDOW = 256 << 10
 _SECONDS_PER_BEAT = 0.25
-# No event says that a pipe has been read, so the tunnel looks: soon at first, and then less often.
+# No event says that a pipe has been read, so the tunnel polls, at a growing interval.
 _LEAST_SECONDS_TO_LOOK, _MOST_SECONDS_TO_LOOK = 0.001, 0.1
-_FIRST_CLIENT_STREAM = 1 << 24  # Lower numbers are the caller's to give.
+_FIRST_CLIENT_STREAM = 1 << 24  # The caller assigns the lower numbers.
 
 
 class _Kind(enum.IntEnum):
@@ -47,7 +47,7 @@ class _Source:
     is_lent: bool = False
 
     def may_send(self) -> bool:
-        """Peeking again would show the bytes that are still on their way."""
+        """A lent source waits until all is taken, or it would peek at the same bytes again."""
         return self.credit == _WINDOW if self.is_lent else self.credit > 0
 
 
@@ -62,7 +62,7 @@ class _Sink:
 
 
 class Tunnel:
-    """Add the streams, then call `run`. The tunnel closes their descriptors, but not its own."""
+    """Add the streams, then call `run`. It closes their descriptors, but not the connection's."""
 
     def __init__(self, reader: int, writer: int, services: Sequence[str] = ()) -> None:
         """`services` are the addresses that the other side's listeners stand for."""
@@ -103,16 +103,16 @@ class Tunnel:
         self.receive(stream, connection.detach(), is_socket=True)
 
     def offer(self, listener: socket.socket) -> None:
-        """Connects this user's clients of `listener` to the other side's next service."""
+        """Forwards this user's clients of `listener`: the nth listener's, to the nth service."""
         self._listeners.append(listener)
 
     def run(
         self, silence_timeout: float | None = None, is_excused: Callable[[], bool] = bool
     ) -> None:
-        """Returns when the connection has closed, or been silent for `patience` seconds.
+        """Returns when the connection has closed, or been silent for `silence_timeout` seconds.
 
-        With `patience` it also beats, so as never to be silent itself. The other side's silence
-        starts anew if it `is_excused`. What has arrived is still delivered.
+        With a timeout, it also sends heartbeats. If `is_excused()` holds when the timeout expires,
+        the timeout starts again. Data that has arrived is delivered before it returns.
         """
         for descriptor in (self._reader, self._writer):
             os.set_blocking(descriptor, False)
@@ -168,7 +168,7 @@ class Tunnel:
                     job()
 
     def _report_reads(self) -> bool:
-        """Tells what has been read of the borrowed streams. Returns whether any has bytes left."""
+        """Acknowledges what was read from the borrowed streams. Returns whether any has more."""
         waiting = {stream: sink for stream, sink in self._sinks.items() if sink.unread}
         for stream, sink in waiting.items():
             if (count := sink.unread - stdin.unread_bytes(sink.descriptor)) > 0:
@@ -182,7 +182,7 @@ class Tunnel:
     def _write(self) -> None:
         try:
             del self._outgoing[: os.write(self._writer, self._outgoing)]
-        except ConnectionError:  # The other side's last words may still be there to read.
+        except ConnectionError:  # What the other side sent last may still be there to read.
             self._outgoing.clear()
 
     def _read(self) -> None:
@@ -228,8 +228,8 @@ class Tunnel:
                 self.attach(stream, connection)
 
     def _collect(self, stream: int) -> None:
-        # Reads on until there is no more, so that a client's leaving is told before the coming of
-        # the next, which may be the same rank.
+        # Reads all there is, so that one client's END is sent before the next client's CLIENT. The
+        # two may be the same rank, and the store would refuse the second.
         source = self._sources[stream]
         while source.may_send():
             try:
