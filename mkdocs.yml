@@ -43,6 +43,7 @@ nav:
       - Glossary: glossary.md
       - Threads: internals-threads.md
       - Wire format: internals-wire.md
+      - Launcher: internals-launcher.md
       - Contributing: repository/CONTRIBUTING.md
 
 theme:
