@@ -24,7 +24,7 @@ typedef enum hvd_status {
   HVD_MISMATCH = 3,         /* The ranks disagree. No buffer was written, and the job goes on. */
   HVD_PEER_LOST = 4,        /* A rank that the operation needs has died or shut down. */
   HVD_TIMED_OUT = 5,        /* A rank is frozen, cut off, or later than a setting allows. */
-  HVD_WITHDRAWN = 6,        /* A HVD_YIELDING request gave way to end a deadlock. */
+  HVD_WITHDRAWN = 6,        /* A HVD_YIELDING request was withdrawn to end a deadlock. */
   HVD_INTERRUPTED = 7,      /* hvd_init_options.interrupted asked to stop waiting. */
   HVD_SYSTEM_ERROR = 8      /* The system refused something, or this rank has shut down. */
 } hvd_status;
@@ -41,9 +41,10 @@ typedef struct hvd_rank_list {
   int32_t count;
 } hvd_rank_list;
 
-/* A store of texts that all ranks reach. With `text`, sets `name` to it. Without, points `*found`
- * at its value, valid until the next call, or leaves it NULL. Never waits for a value. A non-zero
- * result ends hvd_init() with HVD_INTERRUPTED. */
+/* A key-value store that all ranks can reach. If `text` is not NULL, it sets key `name` to `text`.
+ * Otherwise it points `*found` at the key's value, valid until the next call, or leaves `*found`
+ * NULL if the key is not set; it never waits. A non-zero result ends hvd_init() with
+ * HVD_INTERRUPTED. */
 typedef int (*hvd_store)(const char* name, const char* text, const char** found);
 
 typedef struct hvd_init_options {
@@ -56,11 +57,11 @@ typedef struct hvd_init_options {
   /* If set, a thread that waits calls this about ten times a second, holding no lock of ours.
    * A non-zero result ends the wait with HVD_INTERRUPTED; the operation stays pending. */
   int (*interrupted)(void);
-  /* If the first is non-zero, the launched ranks are those of this communicator, which is given as
-   * MPI_Comm_c2f(comm). The library works on a copy of it. */
+  /* If `has_mpi_communicator` is non-zero, the launched ranks are those of `mpi_communicator`,
+   * which is given as MPI_Comm_c2f(comm). The library uses a duplicate of it. */
   int32_t has_mpi_communicator;
   int32_t mpi_communicator;
-  /* torchrun's store, for the ranks to meet through under torchrun. Without it they use a file. */
+  /* Under torchrun, the store for the ranks' rendezvous. If it is NULL, they use a file. */
   hvd_store torchrun_store;
 } hvd_init_options;
 
@@ -73,24 +74,24 @@ static inline hvd_init_options hvd_init_defaults(void) {
  * Does nothing if this process has already joined. */
 HVD_API hvd_status hvd_init(const hvd_init_options* options);
 
-/* Leaves the job, without waiting for the other ranks. Operations that are still pending fail, here
- * and on the ranks that need this one. Runs by itself at exit, and in MPI_Finalize if the ranks met
- * through MPI. hvd_init() may follow. A process that exits with status 0 first waits for any
- * process set that needs it to pass messages between hosts, and finalizes MPI if hvd_init() has
- * started that. */
+/* Leaves the job, without waiting for the other ranks. Pending operations fail, here and on the
+ * ranks that need this one. It is called automatically at exit, and in MPI_Finalize if MPI is the
+ * controller. hvd_init() may be called again. A process that exits with status 0 first waits while
+ * any process set needs it to relay messages between hosts, and finalizes MPI if hvd_init()
+ * initialized MPI. */
 HVD_API hvd_status hvd_shutdown(void);
 
 /* Like hvd_shutdown(), for a rank that is failing. The other ranks' errors and horovodrun quote the
  * first line of `reason`, such as "it raised KeyError: 'label'". */
 HVD_API hvd_status hvd_abandon(const char* reason);
 
-/* Fails, with the cause, if the job has failed or an operation has lacked a rank that had left. It
- * waits for nothing. For a caller whose framework does not keep the statuses of our errors. */
+/* Fails, with the cause, if the job has failed or an operation needed a rank that had left. It
+ * never blocks. Use it where a framework turns our errors into its own and loses their status. */
 HVD_API hvd_status hvd_check_job(void);
 
 HVD_API int hvd_is_initialized(void);
 
-/* Whether the environment says, or may mean, that a launcher has started several ranks. */
+/* Whether the environment suggests that a launcher has started several ranks. */
 HVD_API int hvd_has_launched_peers(void);
 
 typedef struct hvd_place {
@@ -107,8 +108,8 @@ HVD_API hvd_status hvd_get_place(hvd_place* place);
 HVD_API hvd_status hvd_address_for(int32_t rank, const char** address);
 
 typedef struct hvd_mpi_use {
-  int32_t is_controller;  /* Whether the ranks met through MPI. */
-  int32_t allows_threads; /* If so, whether it has MPI_THREAD_MULTIPLE. */
+  int32_t is_controller;  /* Whether MPI is the controller, used for the bootstrap. */
+  int32_t allows_threads; /* If so, whether MPI provides MPI_THREAD_MULTIPLE. */
 } hvd_mpi_use;
 
 HVD_API hvd_status hvd_get_mpi_use(hvd_mpi_use* use);
@@ -120,7 +121,7 @@ HVD_API hvd_status hvd_get_mpi_use(hvd_mpi_use* use);
  * valid until this thread's next such call. */
 HVD_API hvd_status hvd_why_not_built(const char* plugin, const char** reason);
 
-/* The texts are empty where nothing is known, and valid until this thread's next hvd_probe(). */
+/* A string is empty if it is unknown. All are valid until this thread's next hvd_probe(). */
 typedef struct hvd_library {
   const char* problem; /* Why it cannot be used, and what to do. Empty if it can. */
   const char* path;
@@ -144,7 +145,7 @@ HVD_API hvd_status hvd_remove_process_set(int32_t id);
  * The set lasts until hvd_shutdown(). */
 HVD_API hvd_status hvd_add_private_process_set(hvd_rank_list ranks, int32_t* id);
 
-/* How many ranks it has, and this rank's position among them, or -1. */
+/* The set's size, and this rank's position in it, or -1 if this rank is not a member. */
 HVD_API hvd_status hvd_get_process_set(int32_t id, int32_t* size, int32_t* position);
 
 /* ---- Tensors ---- */
@@ -166,7 +167,7 @@ typedef enum hvd_dtype {
   HVD_COMPLEX64 = 13,
   HVD_COMPLEX128 = 14,
   /* The opaque types, under PyTorch's and TensorFlow's names. An element that has fewer than 8 bits
-   * takes a whole byte; one with an "x" in its name is several values packed into a byte. */
+   * takes a whole byte; a type with an "x" in its name packs several values into a byte. */
   HVD_COMPLEX32 = 15,
   HVD_BCOMPLEX32 = 16,
   HVD_FLOAT8_E4M3FN = 17,
@@ -218,7 +219,7 @@ typedef struct hvd_dtype_traits {
   int32_t kind;     /* A hvd_dtype_kind. */
 } hvd_dtype_traits;
 
-/* NULL unless `dtype` is a hvd_dtype. They are numbered from 0 with no gaps. */
+/* NULL unless `dtype` is a hvd_dtype. The dtypes are numbered from 0 with no gaps. */
 HVD_API const hvd_dtype_traits* hvd_traits_of(int32_t dtype);
 
 /* The values are DLPack's. */
@@ -233,8 +234,8 @@ typedef struct hvd_tensor {
   int32_t dtype;       /* A hvd_dtype. */
   int32_t device_type; /* A hvd_device_type. */
   int32_t device_index;
-  /* For an input on a GPU: a cudaStream_t, or NULL for the default stream. The operation follows
-   * what has been queued there so far, which must include any earlier use of the output. */
+  /* For an input on a GPU: a cudaStream_t, or NULL for the default stream. The operation runs after
+   * the work already queued on that stream, which must include any earlier use of the output. */
   void* stream;
 } hvd_tensor;
 
@@ -243,8 +244,8 @@ typedef struct hvd_stream {
   void* stream;
 } hvd_stream;
 
-/* For a framework that does not tell its streams: the GPU whose context is current on this thread,
- * and a wait for all that has been queued on a GPU. */
+/* For a framework that does not expose its streams. The first gives the GPU whose context is
+ * current on this thread; the second waits for all work queued on a GPU. */
 HVD_API hvd_status hvd_current_gpu(int32_t* device_index);
 HVD_API hvd_status hvd_synchronize_gpu(int32_t device_index);
 
@@ -252,7 +253,7 @@ HVD_API hvd_status hvd_synchronize_gpu(int32_t device_index);
 
 typedef enum hvd_collective {
   HVD_ALLREDUCE = 0,
-  HVD_ALLGATHER = 1, /* Joins along the first dimension, which may differ between ranks. */
+  HVD_ALLGATHER = 1, /* Concatenates along dimension 0, whose size may differ by rank. */
   HVD_BROADCAST = 2,
   HVD_ALLTOALL = 3,      /* One tensor, cut along its first dimension. */
   HVD_REDUCESCATTER = 4, /* Cut along the first dimension; the low ranks get the extra rows. */
@@ -269,26 +270,26 @@ typedef enum hvd_reduce_op {
   HVD_PRODUCT = 5
 } hvd_reduce_op;
 
-/* Flags of a request. Without one of the first two, a request is held back while more follow it,
- * for at most about 10 ms, so that they are fused. */
+/* Flags of a request. Without HVD_WAIT_FOLLOWS or HVD_URGENT, a request is held back while more
+ * keep coming, for at most about 10 ms, so that they can be fused. */
 enum {
   /* The caller's next call is hvd_wait(), so no other thread need be woken. */
   HVD_WAIT_FOLLOWS = 1,
   /* Start at once. */
   HVD_URGENT = 2,
-  /* If waiting for this request would deadlock, it ends with HVD_WITHDRAWN and the rank counts as
-   * never having submitted it. */
+  /* If waiting for this request would deadlock, it ends with HVD_WITHDRAWN, as if this rank had
+   * never submitted it. */
   HVD_YIELDING = 4,
-  /* An allgather goes on while other ranks have joined; they give no rows. */
+  /* An allgather proceeds even if some ranks have joined; they contribute no rows. */
   HVD_WITHOUT_JOINED = 8,
-  /* A graph waits for it, and the script's signal handlers cannot run meanwhile. So it counts as
-   * blocking the rank, and fails the job if it is still pending soon after horovodrun is stopped.
-   */
+  /* A graph waits for this request, and the script's signal handlers cannot run meanwhile. So the
+   * rank counts as blocked, and the job fails if the request is still pending soon after horovodrun
+   * is stopped. */
   HVD_IN_GRAPH = 16,
   /* The ranks compare `root_rank` as for a broadcast. It is for building a reduce, a gather or a
    * scatter on another collective, and has no other effect. */
   HVD_ROOTED = 32,
-  /* An allreduce in host memory acts as if HOROVOD_HIERARCHICAL_ALLREDUCE said the opposite. */
+  /* Inverts HOROVOD_HIERARCHICAL_ALLREDUCE for this allreduce, if it is in host memory. */
   HVD_OTHER_HIERARCHY = 64
 };
 
@@ -296,16 +297,16 @@ typedef struct hvd_request {
   size_t struct_size;
   int32_t collective; /* A hvd_collective. */
   int32_t process_set;
-  /* Ranks match requests by process set and name, in any order. NULL numbers the request instead:
-   * unnamed requests must come in the same order on every rank of the set. */
+  /* Ranks match requests by process set and name, in any order. A request with a NULL name gets a
+   * sequence number, so unnamed requests must come in the same order on every rank of the set. */
   const char* name;
-  /* More than one makes a group, which is agreed on and completed as a whole. The memory must stay
-   * valid until the operation is done, even if its handle is released first. */
+  /* Several tensors form a group, which is negotiated and completed as a whole. The memory must
+   * stay valid until the operation is done, even if its handle is released first. */
   const hvd_tensor* inputs;
-  /* For allreduce and broadcast; each is its input or lies apart from it. NULL means in place.
-   * The other collectives allocate their results: see hvd_describe_output(). For them, these are
-   * offers, which may be NULL. A result may be written straight to one of its size in host memory,
-   * and hvd_move_output() to that address then costs nothing. */
+  /* For allreduce and broadcast, each output either is its input or does not overlap it, and NULL
+   * means in place. The other collectives allocate their results (see hvd_describe_output()), and
+   * `outputs` is an optional offer of buffers: a result may be written straight into an offered
+   * host buffer of its size, and hvd_move_output() to that address then costs nothing. */
   const hvd_tensor* outputs;
   int32_t tensor_count;
   int32_t op;        /* A hvd_reduce_op. */
@@ -344,39 +345,39 @@ HVD_API hvd_status hvd_submit(const hvd_request* request, hvd_handle* handle);
 /* Blocks until the operation is done, and returns its status. The calling thread does the work. */
 HVD_API hvd_status hvd_wait(hvd_handle handle);
 
-/* Like hvd_wait(), but does not wait for a GPU. It returns once the operation is queued there, and
- * makes what is later queued on `streams` wait for it. Until hvd_is_done(), only those streams may
- * use or reuse the tensors. If the job fails meanwhile, they go on with invalid results, and this
- * rank's next call fails. */
+/* Like hvd_wait(), but does not wait for a GPU. It returns once the operation is queued on the GPU,
+ * and makes later work on `streams` wait for it. Until hvd_is_done(), only those streams may use or
+ * reuse the tensors. If the job fails meanwhile, the streams continue with invalid results, and
+ * this rank's next call fails. */
 HVD_API hvd_status hvd_wait_on_streams(hvd_handle handle, const hvd_stream* streams, int32_t count);
 
-/* Whether the operation is done, successfully or not. Starts whatever is being held back. */
+/* Whether the operation is done, successfully or not. Starts any requests held back for fusion. */
 HVD_API int hvd_poll(hvd_handle handle);
 
-/* Like hvd_poll(), with no effect at all: for deciding when memory may be freed. */
+/* Like hvd_poll(), but with no side effects. Use it to decide when memory may be freed. */
 HVD_API int hvd_is_done(hvd_handle handle);
 
-/* Has `function(argument)` called once, as soon as hvd_wait() would wait for nothing but a GPU. It
- * may run on any thread, under a lock of ours, so it must be brief and call nothing of ours. Call
- * this at most once for a handle. */
+/* Calls `function(argument)` once, as soon as the operation is done or waits only for a GPU. The
+ * callback may run on any thread, under a lock of ours, so it must be brief and must not call this
+ * API. Call hvd_notify() at most once for a handle. */
 HVD_API void hvd_notify(hvd_handle handle, void (*function)(void*), void* argument);
 
-/* Fails the job with HVD_TIMED_OUT, as the stall-shutdown time does, if the operation still lacks a
- * rank so many seconds from now. Of several limits, the earliest holds. */
+/* Sets a deadline: if some rank has still not submitted the operation `seconds` from now, the job
+ * fails with HVD_TIMED_OUT, as in a stall shutdown. The earliest of several deadlines applies. */
 HVD_API hvd_status hvd_limit_time(hvd_handle handle, double seconds);
 
 /* Gives up the handle. A pending operation goes on. */
 HVD_API void hvd_release(hvd_handle handle);
 
-/* After allgather, alltoall or reducescatter: what result `index` is like, with no `data`. It is on
- * its input's device. Its `shape` is valid until the handle is released. */
+/* After allgather, alltoall or reducescatter: describes result `index`, leaving `data` NULL. The
+ * result is on its input's device. `shape` is valid until the handle is released. */
 HVD_API hvd_status hvd_describe_output(hvd_handle handle, int32_t index, hvd_tensor* output);
 
 /* Moves the result, once, into row-major memory on that device; on a GPU, by a copy on `stream`. */
 HVD_API hvd_status hvd_move_output(hvd_handle handle, int32_t index, void* data, void* stream);
 
-/* For a result in host memory that had no offer: hands it over, once, with no copy. Free its `data`
- * by hvd_free(). */
+/* Takes ownership of a result in host memory, once, with no copy. No buffer may have been offered
+ * for it. Free its `data` with hvd_free(). */
 HVD_API hvd_status hvd_take_output(hvd_handle handle, int32_t index, hvd_tensor* output);
 HVD_API void hvd_free(void* data);
 
@@ -388,22 +389,22 @@ HVD_API hvd_status hvd_received_rows(hvd_handle handle, int32_t index, const int
 /* After join: the rank that joined last. */
 HVD_API hvd_status hvd_last_joined(hvd_handle handle, int32_t* rank);
 
-/* ---- Seeing what happens ---- */
+/* ---- Timeline and flight recorder ---- */
 
-/* On rank 0: starts a timeline of all ranks in a new file, in place of any that is being written;
- * or completes the file. On the other ranks they do nothing. */
+/* On rank 0, the first starts a timeline of all ranks in a new file, replacing any current
+ * timeline, and the second completes the file. On the other ranks they do nothing. */
 HVD_API hvd_status hvd_start_timeline(const char* path, int mark_cycles);
 HVD_API hvd_status hvd_stop_timeline(void);
 
-/* For horovodrun: what a copy of a rank's journal says, which was made at a time of its host's
+/* For horovodrun: decodes a copy of a rank's flight recorder, taken at `nanoseconds` on its host's
  * CLOCK_MONOTONIC. `*json` is valid until this thread's next such call, and is "null" if the bytes
- * are not a journal of this release. Its fields may change in any release. */
+ * were not recorded by this release. Its fields may change in any release. */
 HVD_API hvd_status hvd_read_journal(const void* copy, size_t size, int64_t nanoseconds,
                                     const char** json);
 
 /* ---- Settings and counters ---- */
 
-/* One row of the table from which the parsers and the manual's reference come. */
+/* One row of the table of settings, which drives the parsers and the manual's reference. */
 typedef struct hvd_setting {
   const char* variable;
   const char* flags;         /* horovodrun's flags, separated by spaces. */

@@ -1,4 +1,4 @@
-// The C API with exceptions and RAII. Header-only, so that it fixes no C++ ABI.
+// The C API with exceptions and RAII. It is header-only, so the library has no C++ ABI.
 #pragma once
 
 #include <horovod/horovod.h>
