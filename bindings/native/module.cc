@@ -18,6 +18,14 @@ hvd_rank_list list_of(const Ranks& ranks) {
   return {ranks.data(), static_cast<int32_t>(ranks.size())};
 }
 
+// Every row of one of the C API's tables.
+template <typename Row>
+std::vector<Row> table_of(const Row* (*row_at)(int32_t)) {
+  std::vector<Row> table;
+  while (const Row* row = row_at(static_cast<int32_t>(table.size()))) table.push_back(*row);
+  return table;
+}
+
 // The store that the init() in this thread was given. Its exception, if any, is left set.
 thread_local PyObject* torchrun_store = nullptr;
 
@@ -140,6 +148,37 @@ void bind_operations(nb::module_& module) {
       .def("run", quick_start<true>, one, any, any, any, any, any, any, one);
 }
 
+void bind_constants(nb::module_& module) {
+#define HVD_EXPORT(name) module.attr(#name) = static_cast<int>(HVD_##name)
+  HVD_EXPORT(AVERAGE);
+  HVD_EXPORT(SUM);
+  HVD_EXPORT(ADASUM);
+  HVD_EXPORT(MIN);
+  HVD_EXPORT(MAX);
+  HVD_EXPORT(PRODUCT);
+  HVD_EXPORT(ALLREDUCE);
+  HVD_EXPORT(ALLGATHER);
+  HVD_EXPORT(BROADCAST);
+  HVD_EXPORT(ALLTOALL);
+  HVD_EXPORT(REDUCESCATTER);
+  HVD_EXPORT(BARRIER);
+  HVD_EXPORT(JOIN);
+  HVD_EXPORT(WAIT_FOLLOWS);
+  HVD_EXPORT(URGENT);
+  HVD_EXPORT(YIELDING);
+  HVD_EXPORT(WITHOUT_JOINED);
+  HVD_EXPORT(ROOTED);
+  HVD_EXPORT(OTHER_HIERARCHY);
+#undef HVD_EXPORT
+
+  using Traits = hvd_collective_traits;
+  nb::class_<Traits>(module, "Collective")
+      .def_ro("name", &Traits::name)
+      .def_prop_ro("is_ragged", [](const Traits& traits) { return traits.is_ragged != 0; })
+      .def_prop_ro("keeps_shape", [](const Traits& traits) { return traits.keeps_shape != 0; });
+  module.def("collectives", [] { return table_of(hvd_traits_of_collective); });
+}
+
 void bind_information(nb::module_& module) {
   module.def("version", hvd_version);
   module.def("why_not_built", [](const char* plugin) {
@@ -160,13 +199,7 @@ void bind_information(nb::module_& module) {
       .def_ro("bytes", &hvd_dtype_traits::bytes)
       .def_prop_ro("is_opaque",
                    [](const hvd_dtype_traits& traits) { return traits.kind == HVD_KIND_OPAQUE; });
-  module.def("dtypes", [] {
-    std::vector<hvd_dtype_traits> table;
-    while (const hvd_dtype_traits* row = hvd_traits_of(static_cast<int32_t>(table.size()))) {
-      table.push_back(*row);
-    }
-    return table;
-  });
+  module.def("dtypes", [] { return table_of(hvd_traits_of); });
   nb::class_<hvd_counters>(module, "Counters")
       .def_ro("operations", &hvd_counters::operations)
       .def_ro("backend_calls", &hvd_counters::backend_calls)
@@ -185,13 +218,7 @@ void bind_information(nb::module_& module) {
       .def_ro("choices", &hvd_setting::choices)
       .def_ro("default", &hvd_setting::default_value)
       .def_ro("help", &hvd_setting::help);
-  module.def("settings", [] {
-    std::vector<hvd_setting> table;
-    while (const hvd_setting* row = hvd_setting_at(static_cast<int32_t>(table.size()))) {
-      table.push_back(*row);
-    }
-    return table;
-  });
+  module.def("settings", [] { return table_of(hvd_setting_at); });
   module.def(
       "parse_setting",
       [](const char* variable, const std::optional<std::string>& text) {
@@ -211,5 +238,6 @@ NB_MODULE(_core, module) {
   hvd::python::bind_job(module);
   hvd::python::bind_observation(module);
   hvd::python::bind_operations(module);
+  hvd::python::bind_constants(module);
   hvd::python::bind_information(module);
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <horovod/horovod.hpp>
 #include <numeric>
 
 #include "write_notes.h"
@@ -103,7 +104,7 @@ hvd_request read_arguments(int collective, nb::handle name, nb::handle process_s
   request.flags = flags;
   request.name = read_name(name);
   request.process_set = read_process_set(process_set);
-  if (collective == HVD_ALLREDUCE || collective == HVD_REDUCESCATTER) {
+  if (horovod::reduces(collective)) {
     request.op = read_int32(argument, "op", "Average, Sum, Adasum, Min, Max or Product");
     request.prescale = read_factor(prescale, "prescale_factor");
     request.postscale = read_factor(postscale, "postscale_factor");
@@ -159,7 +160,7 @@ nb::object QuickStart::begin(bool waits, int collective, nb::handle tensor, nb::
   hvd_tensor input{};
   const bool is_tensor = reader.is_tensor(tensor);
   if (is_tensor) input = reader.read(tensor, owners.capsules);
-  const bool keeps_shape = collective == HVD_ALLREDUCE || collective == HVD_BROADCAST;
+  const bool keeps_shape = horovod::keeps_shape(collective);
   const bool has_plain_result =
       keeps_shape || (waits && input.device_type == HVD_CPU && input.dtype != HVD_BOOL);
   const int32_t kind = hvd_traits_of(input.dtype)->kind;

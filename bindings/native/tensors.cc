@@ -1,7 +1,6 @@
 #include "tensors.h"
 
 #include <algorithm>
-#include <array>
 #include <memory>
 #include <numeric>
 
@@ -10,43 +9,23 @@ namespace {
 
 using enum dlpack::TypeCode;
 
-// By hvd_dtype, for all but the opaque types.
-constexpr auto kTypes = std::to_array<dlpack::DataType>({
-    {boolean, 8, 1},
-    {signed_integer, 8, 1},
-    {signed_integer, 16, 1},
-    {signed_integer, 32, 1},
-    {signed_integer, 64, 1},
-    {unsigned_integer, 8, 1},
-    {unsigned_integer, 16, 1},
-    {unsigned_integer, 32, 1},
-    {unsigned_integer, 64, 1},
-    {floating, 16, 1},
-    {bfloat, 16, 1},
-    {floating, 32, 1},
-    {floating, 64, 1},
-    {complex, 64, 1},
-    {complex, 128, 1},
-});
-
 std::optional<int32_t> find_dtype(dlpack::DataType exported) {
-  const auto* const found = std::ranges::find(kTypes, exported);
-  if (found == kTypes.end()) return std::nullopt;
-  return static_cast<int32_t>(found - kTypes.begin());
+  const auto* const found =
+      std::ranges::find(dlpack::kDataTypes, exported, &dlpack::TypePair::theirs);
+  if (found == dlpack::kDataTypes.end()) return std::nullopt;
+  return found->ours;
 }
 
 dlpack::DataType type_to_export(int32_t dtype) {
+  const auto* const found = std::ranges::find(dlpack::kDataTypes, dtype, &dlpack::TypePair::ours);
+  if (dtype != HVD_BOOL && found != dlpack::kDataTypes.end()) return found->theirs;
   const hvd_dtype_traits& traits = *hvd_traits_of(dtype);
-  if (dtype != HVD_BOOL && traits.kind != HVD_KIND_OPAQUE) {
-    return kTypes.at(static_cast<size_t>(dtype));
-  }
   // PyTorch 2.1 has no wider unsigned types.
   return {traits.bytes == 1 ? unsigned_integer : signed_integer,
           static_cast<uint8_t>(traits.bytes * 8), 1};
 }
 
 hvd_tensor view_of(const dlpack::Tensor& tensor, int32_t dtype) {
-  constexpr int32_t kPinnedHost = 3;
   // A view of a storage that has been freed may still have its offset.
   auto* const base = static_cast<std::byte*>(tensor.data);
   return {.data = base == nullptr ? nullptr : base + tensor.byte_offset,
@@ -54,7 +33,7 @@ hvd_tensor view_of(const dlpack::Tensor& tensor, int32_t dtype) {
           .strides = tensor.strides,
           .ndim = tensor.ndim,
           .dtype = dtype,
-          .device_type = tensor.device_type == kPinnedHost ? HVD_CPU : tensor.device_type,
+          .device_type = tensor.device_type == dlpack::kCudaHost ? HVD_CPU : tensor.device_type,
           .device_index = tensor.device_index,
           .stream = nullptr};
 }

@@ -9,8 +9,6 @@ from horovod.common.arguments import check_process_set
 from horovod.common.process_sets import ProcessSet
 from horovod.tensorflow._internals import current_graph, outside_control_flow
 
-NAMES = "allreduce", "allgather", "broadcast", "alltoall", "reducescatter"  # By collective.
-
 
 class Call(NamedTuple):
     """The fields of native/call.h."""

@@ -9,10 +9,17 @@ import numpy as np
 
 import tensorflow as tf
 from horovod.common import process_sets
-from horovod.common.constants import ALLTOALL
+from horovod.common.constants import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BROADCAST,
+    COLLECTIVE_NAMES,
+    REDUCESCATTER,
+)
 from horovod.common.job import place
 from horovod.tensorflow import _gradients, _library, _xla
-from horovod.tensorflow._call import NAMES, Call
+from horovod.tensorflow._call import Call
 from horovod.tensorflow._dtypes import as_sendable
 from horovod.tensorflow._internals import (
     current_graph,
@@ -21,7 +28,8 @@ from horovod.tensorflow._internals import (
     orders_its_ops,
 )
 
-RANK, SIZE, LOCAL_RANK, LOCAL_SIZE, IS_INCLUDED = range(5)
+# The values of `Query` in native/kernels.cc.
+RANK, SIZE, LOCAL_RANK, LOCAL_SIZE, IS_INCLUDED = 0, 1, 2, 3, 4
 
 
 def _as_tensor(call: Call) -> Any:
@@ -44,7 +52,7 @@ def run(call: Call, tensors: Sequence[Any], splits: Any = None) -> list[Any]:
     graph = current_graph()
     if graph is not None and is_for_xla():
         return _run_under_xla(call, tensors, splits)
-    name = f"horovod_ng_{NAMES[call.collective]}"
+    name = f"horovod_ng_{COLLECTIVE_NAMES[call.collective]}"
     inputs: list[Any] = [tensors]
     if call.collective == ALLTOALL:
         call = call._replace(argument=int(splits is not None))
@@ -86,7 +94,8 @@ def _gradient_of_op(op: Any, *incoming: Any) -> list[Any]:
     return _gradients.of(run, call, inputs, op.outputs, incoming) + [None] * others
 
 
-for _name in NAMES:
+for _collective in (ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER):
+    _name = COLLECTIVE_NAMES[_collective]
     for _suffix in ("", "Async"):
         tf.RegisterGradient(f"HorovodNg{_name.title()}{_suffix}")(_gradient_of_op)
 
@@ -102,5 +111,11 @@ def query(question: int, process_set_id: int = 0, name: str | None = None) -> An
     if not is_for_xla():
         return _library.ops.horovod_ng_query([question, process_set_id], name=name)
     members, here = process_sets.by_id(process_set_id), place()
-    answers = here.rank, members.size(), here.local_rank, here.local_size, int(members.included())
+    answers = {
+        RANK: here.rank,
+        SIZE: members.size(),
+        LOCAL_RANK: here.local_rank,
+        LOCAL_SIZE: here.local_size,
+        IS_INCLUDED: int(members.included()),
+    }
     return tf.constant(answers[question], name=name)

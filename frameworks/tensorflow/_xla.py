@@ -10,9 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 from horovod.common import process_sets
-from horovod.common.constants import ALLGATHER, ALLTOALL, REDUCESCATTER
+from horovod.common.constants import ALLGATHER, COLLECTIVE_NAMES, RAGGED, REDUCESCATTER
 from horovod.tensorflow import _library
-from horovod.tensorflow._call import NAMES, Call
+from horovod.tensorflow._call import Call
 from horovod.tensorflow._dtypes import BY_NAME
 from horovod.tensorflow._internals import call_xla_module, current_graph
 
@@ -139,7 +139,8 @@ def _check(call: Call, tensors: list[Any], splits: Any) -> None:
         if not problem and tensor.shape.rank is None:
             problem = "a tensor's number of dimensions must be known, as by tf.ensure_shape"
     if problem:
-        raise ValueError(f"{NAMES[call.collective]} inside jit_compile=True: {problem}; {remedy}")
+        name = COLLECTIVE_NAMES[call.collective]
+        raise ValueError(f"{name} inside jit_compile=True: {problem}; {remedy}")
 
 
 def _rows_of(tensor: Any) -> Any:
@@ -175,7 +176,7 @@ def run(call: Call, tensors: list[Any], splits: Any) -> list[Any]:
     *results, token = call_xla_module(module, [*tensors, token, *blanks, token], outputs)
     _tokens[graph] = token.name
     results = list(map(tf.cast, results, dtypes))
-    if call.collective in (ALLGATHER, ALLTOALL):
+    if call.collective in RAGGED:
         shares = [own if call.collective == ALLGATHER else own // size for own in rows]
         results.append(tf.cast([[share] * size for share in shares], tf.int64))
     return results

@@ -16,6 +16,7 @@ from horovod.common.constants import (
     ALLREDUCE,
     ALLTOALL,
     BROADCAST,
+    COLLECTIVE_NAMES,
     REDUCESCATTER,
     Average,
 )
@@ -23,7 +24,7 @@ from horovod.common.job import Job
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.surface import *  # noqa: F403
 from horovod.tensorflow import _ops
-from horovod.tensorflow._call import NAMES, Call, id_of, key_for, part_of
+from horovod.tensorflow._call import Call, id_of, key_for, part_of
 from horovod.tensorflow._internals import unconverted, variable_behind
 from horovod.tensorflow._reductions import reduce_dense, reduce_sparse
 from horovod.tensorflow.compression import Compression
@@ -49,15 +50,15 @@ def _call(
     prescale: float = 1.0,
     postscale: float = 1.0,
 ) -> Call:
-    set_id = id_of(process_set)
+    kind, set_id = COLLECTIVE_NAMES[collective], id_of(process_set)
     try:
         numbers = operator.index(argument), float(prescale), float(postscale)
     except (TypeError, ValueError):
         raise TypeError(
-            f"{NAMES[collective]}: op and root_rank must be ints, and the scale factors floats, "
+            f"{kind}: op and root_rank must be ints, and the scale factors floats, "
             f"not {argument!r}, {prescale!r} and {postscale!r}"
         ) from None
-    key = key_for(NAMES[collective], set_id, name, ignore_name_scope)
+    key = key_for(kind, set_id, name, ignore_name_scope)
     return Call(collective, set_id, *numbers, key=key)
 
 

@@ -17,6 +17,8 @@ from horovod.common.constants import (
     ALLTOALL,
     BARRIER,
     BROADCAST,
+    KEEPS_SHAPE,
+    RAGGED,
     REDUCESCATTER,
     WAIT_FOLLOWS,
     YIELDING,
@@ -68,13 +70,9 @@ def run(
     return _execute(call, tensors, splits)
 
 
-def _is_ragged(collective: int) -> bool:
-    return collective in (ALLGATHER, ALLTOALL)
-
-
 def _execute(call: Call, tensors: Sequence[Tensor], splits: Tensor | None) -> list[Tensor]:
     def present(outputs: Tensors, handle: Handle) -> list[Tensor]:
-        if not _is_ragged(call.collective):
+        if call.collective not in RAGGED:
             return list(outputs)
         rows = [handle.received_rows(index) for index in range(len(outputs))]
         return [*outputs, torch.tensor(rows, dtype=torch.int64, device="cpu")]
@@ -95,7 +93,7 @@ def _execute(call: Call, tensors: Sequence[Tensor], splits: Tensor | None) -> li
 def _remember(ctx: Any, call: Call, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     ctx.call = call
     ctx.shapes = [tensor.shape for tensor in inputs]
-    if _is_ragged(call.collective):
+    if call.collective in RAGGED:
         ctx.save_for_backward(outputs[-1])
     elif call.collective != BROADCAST and call.argument in (Min, Max, Product):
         ctx.save_for_backward(*inputs)
@@ -196,7 +194,7 @@ def _shapes_only(
     tensors: list[Tensor], splits: Tensor | None, known_rows: list[int], *fields: Any
 ) -> list[Tensor]:
     call = _call_of(*fields)
-    if call.collective in (ALLREDUCE, BROADCAST, BARRIER):
+    if call.collective in KEEPS_SHAPE or call.collective == BARRIER:
         return [torch.empty_like(tensor) for tensor in tensors]
     size, position = len(call.process_set.ranks), call.process_set.rank() or 0
     results = []
@@ -209,7 +207,7 @@ def _shapes_only(
         else:
             rows = torch.library.get_ctx().new_dynamic_size()
         results.append(tensor.new_empty((rows, *tensor.shape[1:])))
-    if _is_ragged(call.collective):
+    if call.collective in RAGGED:
         results.append(torch.empty((len(tensors), size), dtype=torch.int64, device="cpu"))
     return results
 

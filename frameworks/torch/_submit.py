@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from horovod.common import _core, collectives
 from horovod.common._core import Handle
-from horovod.common.constants import ALLREDUCE, BROADCAST
+from horovod.common.constants import KEEPS_SHAPE
 from horovod.common.process_sets import ProcessSet
 from horovod.torch import _gpu
 from horovod.torch._dtypes import NUMBERS, OPAQUE, as_integers, reduce_for_pickle, typed
@@ -105,7 +105,7 @@ def start(
                     tensor.detach().copy_(result)
             return present(tensors, handle)
 
-    elif collective in (ALLREDUCE, BROADCAST):
+    elif collective in KEEPS_SHAPE:
         results = outputs = tuple(map(torch.empty_like, inputs))
 
         def finish(handle: Handle) -> Any:

@@ -220,6 +220,21 @@ const hvd_dtype_traits* hvd_traits_of(int32_t dtype) {
   return is_dtype(dtype) ? &traits_of(static_cast<DType>(dtype)) : nullptr;
 }
 
+const hvd_collective_traits* hvd_traits_of_collective(int32_t collective) {
+  static constexpr auto kTraits = [] {
+    std::array<hvd_collective_traits, std::size(kCollectives)> table{};
+    for (size_t i = 0; i < table.size(); ++i) {
+      const auto one = static_cast<Collective>(i);
+      table[i] = {name_of(one).data(), reduces(one), is_ragged(one), keeps_shape(one)};
+    }
+    return table;
+  }();
+  if (!is_collective(collective) || changes_process_sets(static_cast<Collective>(collective))) {
+    return nullptr;
+  }
+  return &kTraits[static_cast<size_t>(collective)];
+}
+
 hvd_status hvd_current_gpu(int32_t* device_index) {
   return guarded(
       [&] { required(device_index, "device_index") = load_cuda().plugin->current_gpu(); });

@@ -1,11 +1,30 @@
 """The private PyTorch calls do what the adapter takes them to do, on this version."""
 
+from pathlib import Path
+
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from harness import ROOT, succeed
+from horovod.common import constants
 from horovod.torch import _internals
 from horovod.torch._optim import passes
 from horovod.torch._optim.checksums import checksum
+
+
+def test_our_declarations_of_dlpack_agree_with_the_real_header():
+    folders = Path(torch.__file__).parent / "include", ROOT / "horovod_core/include"
+    flags = [f"-I{folder}" for folder in folders]
+    flags += ["-DNEEDS_EXCHANGE_API"] * hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+    succeed("c++", "-std=c++20", "-fsyntax-only", *flags, ROOT / "tests/pytorch/real_dlpack.cc")
+
+
+def test_the_traits_of_collectives_come_from_the_core():
+    names = constants.COLLECTIVE_NAMES
+    assert len(names) == 7  # Not the core's own, which change process sets.
+    assert all(getattr(constants, name.upper()) == number for number, name in names.items())
+    assert constants.KEEPS_SHAPE == (constants.ALLREDUCE, constants.BROADCAST)
+    assert constants.RAGGED == (constants.ALLGATHER, constants.ALLTOALL)
 
 
 def test_writes_are_counted():

@@ -3,6 +3,31 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+AVERAGE: int
+SUM: int
+ADASUM: int
+MIN: int
+MAX: int
+PRODUCT: int
+ALLREDUCE: int
+ALLGATHER: int
+BROADCAST: int
+ALLTOALL: int
+REDUCESCATTER: int
+BARRIER: int
+JOIN: int
+WAIT_FOLLOWS: int
+URGENT: int
+YIELDING: int
+WITHOUT_JOINED: int
+ROOTED: int
+OTHER_HIERARCHY: int
+
+class Collective:
+    name: str
+    is_ragged: bool
+    keeps_shape: bool
+
 class Counters:
     operations: int
     backend_calls: int
@@ -120,6 +145,7 @@ def remove_process_set(id: int, /) -> None: ...
 def version() -> str: ...
 def has_launched_peers() -> bool: ...
 def best_cpu_kernels() -> str: ...
+def collectives() -> list[Collective]: ...  # Indexed by a collective's number.
 def dtypes() -> list[DType]: ...
 def counters() -> Counters: ...
 def settings() -> list[Setting]: ...

@@ -1,25 +1,34 @@
-"""The numbers of horovod.h."""
+"""The constants of horovod.h, as plain ints and tuples, which torch.compile can trace."""
 
 from typing import Final
 
-Average: Final = 0
-Sum: Final = 1
-Adasum: Final = 2
-Min: Final = 3
-Max: Final = 4
-Product: Final = 5
+from horovod.common import _core
 
-ALLREDUCE: Final = 0
-ALLGATHER: Final = 1
-BROADCAST: Final = 2
-ALLTOALL: Final = 3
-REDUCESCATTER: Final = 4
-BARRIER: Final = 5
-JOIN: Final = 6
+Average: Final = _core.AVERAGE
+Sum: Final = _core.SUM
+Adasum: Final = _core.ADASUM
+Min: Final = _core.MIN
+Max: Final = _core.MAX
+Product: Final = _core.PRODUCT
 
-WAIT_FOLLOWS: Final = 1
-URGENT: Final = 2
-YIELDING: Final = 4
-WITHOUT_JOINED: Final = 8
-ROOTED: Final = 32  # The argument is then a pair: the usual one, and the root.
-OTHER_HIERARCHY: Final = 64
+ALLREDUCE: Final = _core.ALLREDUCE
+ALLGATHER: Final = _core.ALLGATHER
+BROADCAST: Final = _core.BROADCAST
+ALLTOALL: Final = _core.ALLTOALL
+REDUCESCATTER: Final = _core.REDUCESCATTER
+BARRIER: Final = _core.BARRIER
+JOIN: Final = _core.JOIN
+
+WAIT_FOLLOWS: Final = _core.WAIT_FOLLOWS
+URGENT: Final = _core.URGENT
+YIELDING: Final = _core.YIELDING
+WITHOUT_JOINED: Final = _core.WITHOUT_JOINED
+ROOTED: Final = _core.ROOTED  # The argument is then a pair: the usual one, and the root.
+OTHER_HIERARCHY: Final = _core.OTHER_HIERARCHY
+
+_COLLECTIVES = dict(enumerate(_core.collectives()))
+COLLECTIVE_NAMES: Final = {number: one.name for number, one in _COLLECTIVES.items()}
+# The collectives whose results have their inputs' shapes.
+KEEPS_SHAPE: Final = tuple(number for number, one in _COLLECTIVES.items() if one.keeps_shape)
+# The collectives to which ranks may give different numbers of rows.
+RAGGED: Final = tuple(number for number, one in _COLLECTIVES.items() if one.is_ragged)

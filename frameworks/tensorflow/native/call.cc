@@ -50,8 +50,8 @@ int32_t find_dtype(std::span<const TypeNumber> numbers, int number) {
   return found->ours;
 }
 
-int code_of(const std::exception& error) {
-  enum Code : uint8_t { cancelled = 1, unknown = 2, invalid_argument = 3, failed_precondition = 9 };
+ErrorCode code_of(const std::exception& error) {
+  using enum ErrorCode;
   const auto* const ours = dynamic_cast<const horovod::Exception*>(&error);
   switch (ours == nullptr ? HVD_SYSTEM_ERROR : ours->status()) {
     case HVD_INVALID_ARGUMENT:

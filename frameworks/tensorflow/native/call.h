@@ -17,9 +17,8 @@ struct Call {
   [[nodiscard]] hvd_request request(std::span<const hvd_tensor> inputs,
                                     std::span<const hvd_tensor> outputs) const;
 
-  [[nodiscard]] bool keeps_shape() const {
-    return collective == HVD_ALLREDUCE || collective == HVD_BROADCAST;
-  }
+  [[nodiscard]] bool keeps_shape() const { return horovod::keeps_shape(collective); }
+  [[nodiscard]] bool is_ragged() const { return horovod::is_ragged(collective); }
 
   int collective = 0;
   int process_set = 0;
@@ -39,8 +38,15 @@ struct TypeNumber {
 
 int32_t find_dtype(std::span<const TypeNumber> numbers, int number);
 
-// TensorFlow's and XLA's error code for an exception.
-int code_of(const std::exception& error);
+// TensorFlow and XLA number their errors alike.
+enum class ErrorCode : uint8_t {
+  cancelled = 1,
+  unknown = 2,
+  invalid_argument = 3,
+  failed_precondition = 9
+};
+
+ErrorCode code_of(const std::exception& error);
 
 // One of TensorFlow's libraries' symbols, or null.
 void* find_in_tensorflow(const char* symbol);

@@ -1,7 +1,5 @@
 #include "kernels.h"
 
-#include <array>
-
 #include "completions.h"
 #include "transfer.h"
 
@@ -61,7 +59,10 @@ void run_join(void* /*kernel*/, TF_OpKernelContext* raw) {
   context.guarded([&] { context.set_scalar(horovod::join()); });
 }
 
-// Its input is a question, as numbered in _ops.py, and a process set.
+// The same numbers are in _ops.py, and in saved graphs.
+enum class Query : uint8_t { rank = 0, size = 1, local_rank = 2, local_size = 3, is_included = 4 };
+
+// The op's input is a Query and a process set's id.
 void run_query(void* /*kernel*/, TF_OpKernelContext* raw) {
   const Context context(raw, false);
   context.guarded([&] {
@@ -73,15 +74,18 @@ void run_query(void* /*kernel*/, TF_OpKernelContext* raw) {
     int32_t size = 0;
     int32_t position = 0;
     const hvd_status status = hvd_get_process_set(words[1], &size, &position);
-    constexpr int32_t kIsIncluded = 4;
-    if (words[0] == kIsIncluded) {  // Horovod's codes.
+    const auto is = [&](Query query) { return words[0] == static_cast<int32_t>(query); };
+    if (is(Query::is_included)) {  // A failure gives one of Horovod's two error codes.
       const int32_t failure = status == HVD_NOT_INITIALIZED ? -1 : -2;
       return context.set_scalar(status == HVD_OK ? static_cast<int32_t>(position >= 0) : failure);
     }
     horovod::check(status);
     const hvd_place place = horovod::place();
-    const std::array answers{place.rank, size, place.local_rank, place.local_size};
-    context.set_scalar(answers.at(static_cast<size_t>(words[0])));
+    if (is(Query::rank)) return context.set_scalar(place.rank);
+    if (is(Query::size)) return context.set_scalar(size);
+    if (is(Query::local_rank)) return context.set_scalar(place.local_rank);
+    if (is(Query::local_size)) return context.set_scalar(place.local_size);
+    throw std::out_of_range("the op's query is unknown");
   });
 }
 

@@ -27,7 +27,7 @@ void infer_shapes(TF_ShapeInferenceContext* context, TF_Status* status) {
     Shape shape(TF_NewShapeHandle());
     TF_ShapeInferenceContextGetInput(context, index, shape.get(), status);
     const int64_t rank = TF_ShapeInferenceContextRank(context, shape.get());
-    if (Collective != HVD_ALLREDUCE && Collective != HVD_BROADCAST && rank != kUnknown) {
+    if (!horovod::keeps_shape(Collective) && rank != kUnknown) {
       const Shape rest(TF_NewShapeHandle());
       TF_ShapeInferenceContextSubshape(context, shape.get(), std::min<int64_t>(rank, 1), rank,
                                        rest.get(), status);
@@ -35,7 +35,7 @@ void infer_shapes(TF_ShapeInferenceContext* context, TF_Status* status) {
     }
     TF_ShapeInferenceContextSetOutput(context, index, shape.get(), status);
   }
-  if (Collective != HVD_ALLGATHER && Collective != HVD_ALLTOALL) return;
+  if (!horovod::is_ragged(Collective)) return;
   const Shape ranks =
       with_rows(context, kUnknown, Shape(TF_ShapeInferenceContextScalar(context)), status);
   TF_ShapeInferenceContextSetOutput(context, count, with_rows(context, count, ranks, status).get(),
@@ -79,8 +79,7 @@ void add_collective(const std::string& name) {
   Specs inputs{"tensors: T", "call: uint8"};
   Specs outputs{"results: T"};
   if (Collective == HVD_ALLTOALL) inputs.insert(inputs.begin() + 1, "splits: int64");
-  if (Collective == HVD_ALLTOALL || Collective == HVD_ALLGATHER)
-    outputs.emplace_back("rows: int64");
+  if (horovod::is_ragged(Collective)) outputs.emplace_back("rows: int64");
 
   define(name, inputs, outputs, infer_shapes<Collective>);
   const auto add_blocking = [&](const char* device, auto run) {

@@ -130,7 +130,7 @@ void Transfer::finish(const Context& context) {
     horovod::check(hvd_move_output(handle(), index++, TF_TensorData(result.get()), nullptr));
   }
   settle_gpu();
-  if (call_.collective != HVD_REDUCESCATTER) give_rows(context);
+  if (call_.is_ragged()) give_rows(context);
 }
 
 void Transfer::give_rows(const Context& context) const {

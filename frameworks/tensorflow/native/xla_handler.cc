@@ -57,7 +57,7 @@ void carry_out(const xla::CallFrame& frame, const hvd_tensor& place) {
   horovod::check(status);
   if (call.keeps_shape()) return;
   for (int32_t index = 0; const hvd_tensor& output : outputs) {
-    if (call.collective != HVD_REDUCESCATTER) require_equal_rows(call, handle.get(), index);
+    if (call.is_ragged()) require_equal_rows(call, handle.get(), index);
     hvd_tensor like{};
     horovod::check(hvd_describe_output(handle.get(), index, &like));
     if (like.shape[0] != output.shape[0]) {
@@ -89,7 +89,8 @@ xla::Error* handle_call(xla::CallFrame* frame) {
     carry_out(*frame, place);
     return nullptr;
   } catch (const std::exception& error) {
-    xla::ErrorArguments arguments{{sizeof(arguments), nullptr}, error.what(), code_of(error)};
+    xla::ErrorArguments arguments{
+        {sizeof(arguments), nullptr}, error.what(), static_cast<int>(code_of(error))};
     return frame->api->create_error(&arguments);
   }
 }

@@ -25,11 +25,11 @@ class Progress(IntEnum):
 
 
 class Sent(IntEnum):
-    """A bucket's state, in rising order of the work that it makes."""
+    """Whether a bucket has been sent in this exchange."""
 
     NO = 0
     YES = 1
-    STALE = 2
+    STALE = 2  # It has, but a gradient in it may have changed since.
 
 
 class Report(NamedTuple):
@@ -48,7 +48,7 @@ class Agreement(NamedTuple):
     active: int  # How many ranks took part; the others have joined.
     dense: list[int]  # The gradients to reduce.
     sparse: dict[int, int]
-    buckets: bytes  # The highest state on any rank.
+    buckets: bytes  # Each bucket's `Sent`, combined over the ranks.
     arrivals: list[int]
     has_diverged: bool = False  # Some are due only because the ranks hold different results.
 
@@ -95,6 +95,14 @@ def _check_in_step(reports: dict[int, Report], name: str) -> None:
         )
 
 
+def _combine_buckets(reports: list[Report]) -> bytes:
+    """A bucket is stale if it is stale on any rank, and otherwise sent if any rank has sent it."""
+    return bytes(
+        Sent.STALE if Sent.STALE in states else Sent.YES if Sent.YES in states else Sent.NO
+        for states in zip(*(report.buckets for report in reports), strict=True)
+    )
+
+
 def agree(own: Report, name: str, process_set: ProcessSet) -> Agreement:
     active, reports = compare(own, name, process_set, 0)
     _check_in_step(reports, name)
@@ -121,7 +129,7 @@ def agree(own: Report, name: str, process_set: ProcessSet) -> Agreement:
         active,
         sorted(due - sparse.keys()),
         dict(sorted(sparse.items())),
-        bytes(max(states) for states in zip(*(r.buckets for r in everyone), strict=True)),
+        _combine_buckets(everyone) if others else first.buckets,
         [i for report in everyone for i in report.arrivals],
         len(due) > local_count,
     )

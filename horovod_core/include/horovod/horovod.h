@@ -261,6 +261,16 @@ typedef enum hvd_collective {
   HVD_JOIN = 6           /* No tensors. Until all have joined, this rank adds nothing to sums. */
 } hvd_collective;
 
+typedef struct hvd_collective_traits {
+  const char* name;    /* As in messages: "allreduce" for HVD_ALLREDUCE. */
+  int32_t reduces;     /* It takes an op and scale factors. */
+  int32_t is_ragged;   /* Ranks may send different numbers of rows: see hvd_received_rows(). */
+  int32_t keeps_shape; /* Each result has its input's shape, and goes into the caller's memory. */
+} hvd_collective_traits;
+
+/* NULL unless `collective` is a hvd_collective. They are numbered from 0 with no gaps. */
+HVD_API const hvd_collective_traits* hvd_traits_of_collective(int32_t collective);
+
 typedef enum hvd_reduce_op {
   HVD_AVERAGE = 0,
   HVD_SUM = 1,

@@ -36,6 +36,17 @@ inline int size() { return place().size; }
 inline int local_rank() { return place().local_rank; }
 inline int local_size() { return place().local_size; }
 
+// All false for a number that is not a hvd_collective, which hvd_submit() then refuses.
+inline hvd_collective_traits collective_traits(int32_t collective) {
+  const hvd_collective_traits* const traits = hvd_traits_of_collective(collective);
+  return traits == nullptr ? hvd_collective_traits{"", 0, 0, 0} : *traits;
+}
+inline bool reduces(int32_t collective) { return collective_traits(collective).reduces != 0; }
+inline bool is_ragged(int32_t collective) { return collective_traits(collective).is_ragged != 0; }
+inline bool keeps_shape(int32_t collective) {
+  return collective_traits(collective).keeps_shape != 0;
+}
+
 // A submitted request. Destroying it does not cancel the operation, whose tensors must outlive it.
 class Handle {
  public:

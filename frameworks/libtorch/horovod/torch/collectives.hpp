@@ -102,8 +102,7 @@ inline hvd_request broadcast_from(int root_rank) {
 class Work {
  public:
   Work(hvd_request request, at::TensorList tensors, const Options& options, bool in_place) {
-    const bool keeps_shape =
-        request.collective == HVD_ALLREDUCE || request.collective == HVD_BROADCAST;
+    const bool keeps_shape = horovod::keeps_shape(request.collective);
     std::vector<hvd_tensor> input_views;
     std::vector<hvd_tensor> output_views;
     for (const at::Tensor& tensor : tensors) {
