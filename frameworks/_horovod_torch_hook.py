@@ -28,16 +28,16 @@ def _raise_any_failure() -> None:
         ) from error
 
 
-def _joining() -> Any:
+def _bootstrap() -> Any:
     _raise_any_failure()
-    return importlib.import_module("horovod.torch._c10d.joining")
+    return importlib.import_module("horovod.torch._c10d.bootstrap")
 
 
 def _create_group(options: Any, _: object) -> Any:
-    return _joining().create_group(options)
+    return _bootstrap().create_group(options)
 
 
-def _is_ours_to_meet(url: str) -> bool:
+def _needs_our_rendezvous(url: str) -> bool:
     """Whether PyTorch's own `env://` would fail for want of a variable that we can supply."""
     needed = ["MASTER_ADDR", "MASTER_PORT"]
     needed += [name for name in ("RANK", "WORLD_SIZE") if f"{name.lower()}=" not in url]
@@ -45,9 +45,9 @@ def _is_ours_to_meet(url: str) -> bool:
     return uses_horovod and not all(map(os.environ.get, needed))
 
 
-def _meet(original: Callable[..., Iterator[Any]], url: str, **options: Any) -> Iterator[Any]:
-    if _is_ours_to_meet(url):
-        original = functools.partial(_joining().meet, original)
+def _rendezvous(original: Callable[..., Iterator[Any]], url: str, **options: Any) -> Iterator[Any]:
+    if _needs_our_rendezvous(url):
+        original = functools.partial(_bootstrap().rendezvous, original)
     return original(url, **options)
 
 
@@ -60,12 +60,12 @@ def _register_backend() -> None:
 def _wrap_rendezvous() -> None:
     # There is no public way to stand behind a scheme that PyTorch has taken.
     handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
-    handlers["env"] = functools.partial(_meet, handlers["env"])
+    handlers["env"] = functools.partial(_rendezvous, handlers["env"])
 
 
-def _imitate_torchrun() -> None:
+def _export_torchrun_variables() -> None:
     if "HOROVOD_TORCHRUN_VARIABLES" in os.environ and "HOROVOD_RANK" in os.environ:
-        importlib.import_module("horovod.common.torchrun").imitate_if_asked()
+        importlib.import_module("horovod.common.torchrun").export_variables_if_asked()
 
 
 def _refuse_our_backend(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,7 +96,7 @@ def install() -> None:
         if importlib.import_module("torch.distributed").is_available():
             _register_backend()
             _wrap_rendezvous()
-            _imitate_torchrun()
+            _export_torchrun_variables()
     except Exception as error:
         _failures.append(error)
         with contextlib.suppress(Exception):

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <span>
 
-#include "write_notes.h"
+#include "version_bumps.h"
 
 namespace hvd::python {
 
@@ -54,7 +54,7 @@ Handle::~Handle() {
 }
 
 bool Handle::poll() const {
-  WriteNotes::deliver();
+  VersionBumps::flush();
   return hvd_poll(operation_.get()) != 0;
 }
 
@@ -75,7 +75,7 @@ bool Handle::wait_on_streams() const {
 }
 
 nb::object Handle::wait() {
-  WriteNotes::deliver();
+  VersionBumps::flush();
   hvd_handle operation = operation_.get();
   bool can_let_go = true;
   if (!streams_.empty()) {

@@ -113,9 +113,9 @@ void bind_observation(nb::module_& module) {
 }
 
 template <bool Waits>
-nb::object quick_start(const QuickStart& self, int collective, nb::handle tensor, nb::handle name,
-                       nb::handle process_set, nb::handle argument, nb::handle prescale,
-                       nb::handle postscale, bool in_place) {
+nb::object run_fast_path(const FastPath& self, int collective, nb::handle tensor, nb::handle name,
+                         nb::handle process_set, nb::handle argument, nb::handle prescale,
+                         nb::handle postscale, bool in_place) {
   return self.begin(Waits, collective, tensor, name, process_set, argument, prescale, postscale,
                     in_place);
 }
@@ -140,12 +140,12 @@ void bind_operations(nb::module_& module) {
       .def("fingerprint", fingerprint)
       .def("submit", submit, one, any, any, any, any, any, any, any, one, any, any);
   using Callable = nb::object;
-  nb::class_<QuickStart>(module, "QuickStart")
+  nb::class_<FastPath>(module, "FastPath")
       .def(nb::init<TensorReader, Callable, Callable, Callable, Callable, Callable, Callable>(),
            "bridge"_a, "is_special"_a, "memory_of"_a, "empty_like"_a, "from_capsule"_a,
            "mark_written"_a, "otherwise"_a)
-      .def("start", quick_start<false>, one, any, any, any, any, any, any, one)
-      .def("run", quick_start<true>, one, any, any, any, any, any, any, one);
+      .def("start", run_fast_path<false>, one, any, any, any, any, any, any, one)
+      .def("run", run_fast_path<true>, one, any, any, any, any, any, any, one);
 }
 
 void bind_constants(nb::module_& module) {

@@ -5,7 +5,7 @@
 #include <horovod/horovod.hpp>
 #include <numeric>
 
-#include "write_notes.h"
+#include "version_bumps.h"
 
 namespace hvd::python {
 namespace {
@@ -152,9 +152,9 @@ Handle submit(const TensorReader& reader, int collective, nb::handle inputs, nb:
   return {request, reader, std::move(owners), nb::borrow(finish)};
 }
 
-nb::object QuickStart::begin(bool waits, int collective, nb::handle tensor, nb::handle name,
-                             nb::handle process_set, nb::handle argument, nb::handle prescale,
-                             nb::handle postscale, bool in_place) const {
+nb::object FastPath::begin(bool waits, int collective, nb::handle tensor, nb::handle name,
+                           nb::handle process_set, nb::handle argument, nb::handle prescale,
+                           nb::handle postscale, bool in_place) const {
   const uint32_t flags = waits ? HVD_WAIT_FOLLOWS : 0;
   Owners owners{nb::borrow(tensor), nb::borrow(tensor), {}, {}};
   hvd_tensor input{};
@@ -184,7 +184,7 @@ nb::object QuickStart::begin(bool waits, int collective, nb::handle tensor, nb::
   request.tensor_count = 1;
   Handle handle(request, reader, std::move(owners), nb::none());
   if (in_place && !waits && is_small(input)) {
-    WriteNotes::save(mark_written, tensor);
+    VersionBumps::defer(mark_written, tensor);
   } else if (in_place) {
     mark_written(nb::make_tuple(tensor));
   }

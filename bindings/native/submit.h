@@ -17,7 +17,7 @@ Handle submit(const TensorReader& reader, int collective, nb::handle inputs, nb:
 
 // A collective on one ordinary tensor, with no Python code on the way: for a small
 // tensor, that code would take longer than the reduction. The callables are the framework's.
-struct QuickStart {
+struct FastPath {
   TensorReader reader;
   nb::object is_special;  // Whether a real tensor's memory does not simply hold its values.
   nb::object memory_of;   // What keeps that memory alive.

@@ -15,7 +15,7 @@ __all__ = ["Updater", "adapter", "is_saving", "unconverted"]
 
 outside_traces = tf.init_scope
 
-_xla.advise_keras()  # Keras may have been imported since horovod.tensorflow was.
+_xla.patch_keras_auto_jit()  # Keras may have been imported since horovod.tensorflow was.
 
 
 def evaluate(collective: Callable[[Any], Any], value: Any) -> Any:

@@ -16,11 +16,11 @@ from horovod.common.constants import Adasum
 from horovod.keras._flavour import backend, keras, unconverted
 
 
-class _State(threading.local):
+class _ThreadState(threading.local):
     is_applying = False  # The gradients are final, so a wrapper further in only passes them on.
 
 
-_state = _State()
+_state = _ThreadState()
 
 
 def _update(updater: Any, gradients: Any, variables: Any, apply: Callable[[list[Any]], Any]) -> Any:
@@ -122,7 +122,7 @@ def _reducing_get_gradients(plain: Callable[..., Any], updater: Any) -> Callable
 
 
 @functools.cache
-def _teach_loss_scalers(package: Any) -> None:
+def _patch_loss_scalers(package: Any) -> None:
     """`compile()` puts one around a wrapped optimizer, and it skips a step whose gradients are not
     finite. So the reduction must come first. Around any other optimizer, it acts as before."""
     scaler = package.mixed_precision.LossScaleOptimizer
@@ -146,7 +146,7 @@ def _package_of(optimizer: Any) -> Any:
 
 def distribute(optimizer: Any, options: GradientOptions) -> Any:
     optimizer = getattr(type(optimizer), "_horovod_plain", optimizer)
-    _teach_loss_scalers(_package_of(optimizer))
+    _patch_loss_scalers(_package_of(optimizer))
     if options.op == Adasum:
         raise ValueError("op is Adasum, which Keras's optimizers do not take; use Average or Sum")
     base, updater = type(optimizer), backend.Updater(options)

@@ -14,7 +14,7 @@ with importing.loading("horovod.tensorflow", "tensorflow"):
     from horovod.tensorflow.optimizer import DistributedOptimizer as DistributedOptimizer
     from horovod.tensorflow.tape import *  # noqa: F403
 
-    _xla.advise_keras()
+    _xla.patch_keras_auto_jit()
 
 
 if TYPE_CHECKING:  # A checker that saw `__getattr__` would take any name for one of ours.

@@ -10,7 +10,7 @@ from horovod.common.process_sets import ProcessSet
 from horovod.tensorflow._internals import current_graph, outside_control_flow
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
     """The fields of native/call.h."""
 
     collective: int
@@ -26,7 +26,7 @@ class Call(NamedTuple):
         return " ".join(map(str, self)).encode()
 
     @classmethod
-    def parse(cls, text: bytes) -> "Call":
+    def parse(cls, text: bytes) -> "OpCall":
         kinds = cls.__annotations__.values()
         fields = text.decode().split(" ", len(kinds) - 1)
         return cls(*(kind(field) for kind, field in zip(kinds, fields, strict=True)))
@@ -67,7 +67,7 @@ def part_of(key: str, part: str) -> str:
     return key and f"{key}/{part}"
 
 
-def gradient_key(call: Call) -> str:
+def gradient_key(call: OpCall) -> str:
     graph, key = current_graph(), part_of(call.key, "gradient")
     if graph is None:
         return key

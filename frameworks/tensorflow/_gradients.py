@@ -18,7 +18,7 @@ from horovod.common.constants import (
     Sum,
 )
 from horovod.common.job import place
-from horovod.tensorflow._call import Call, gradient_key
+from horovod.tensorflow._call import OpCall, gradient_key
 
 Run = Callable[..., list[Any]]
 
@@ -40,7 +40,7 @@ def _slopes(reduce: Callable[[int, list[Any]], list[Any]], op: int, values: list
 
 
 def of(
-    run: Run, call: Call, inputs: Sequence[Any], outputs: Sequence[Any], incoming: Sequence[Any]
+    run: Run, call: OpCall, inputs: Sequence[Any], outputs: Sequence[Any], incoming: Sequence[Any]
 ) -> list[Any]:
     """One for each of the inputs. `run` is how the call itself was run."""
     is_continuous = [one.dtype.is_floating or one.dtype.is_complex for one in inputs]
@@ -49,7 +49,7 @@ def of(
     gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
 
     def again(collective: int, argument: int, tensors: list[Any], splits: Any = None) -> list[Any]:
-        back = Call(collective, call.process_set, argument, key=gradient_key(call))
+        back = OpCall(collective, call.process_set, argument, key=gradient_key(call))
         return run(back, tensors, splits)[: len(tensors)]
 
     if call.collective == ALLTOALL:
@@ -72,7 +72,7 @@ def of(
     return [next(remaining) if wanted else None for wanted in is_continuous]
 
 
-def _of_reduction(again: Run, call: Call, inputs: list[Any], gradients: list[Any]) -> list[Any]:
+def _of_reduction(again: Run, call: OpCall, inputs: list[Any], gradients: list[Any]) -> list[Any]:
     selects = call.argument in (Min, Max, Product)
     scale = call.prescale * call.postscale
     if call.collective == REDUCESCATTER:

@@ -19,7 +19,7 @@ from horovod.common.constants import (
 )
 from horovod.common.job import place
 from horovod.tensorflow import _gradients, _library, _xla
-from horovod.tensorflow._call import Call
+from horovod.tensorflow._call import OpCall
 from horovod.tensorflow._dtypes import as_sendable
 from horovod.tensorflow._internals import (
     current_graph,
@@ -32,7 +32,7 @@ from horovod.tensorflow._internals import (
 RANK, SIZE, LOCAL_RANK, LOCAL_SIZE, IS_INCLUDED = 0, 1, 2, 3, 4
 
 
-def _as_tensor(call: Call) -> Any:
+def _as_tensor(call: OpCall) -> Any:
     return tf.constant(np.frombuffer(call.text(), np.uint8))
 
 
@@ -44,7 +44,7 @@ def overlaps_ops() -> bool:
     return _library.has_async_ops and current_graph() is not None and not is_for_xla()
 
 
-def run(call: Call, tensors: Sequence[Any], splits: Any = None) -> list[Any]:
+def run(call: OpCall, tensors: Sequence[Any], splits: Any = None) -> list[Any]:
     """The results; after those of allgather and alltoall, how many rows came from each rank."""
     tensors = [as_sendable(tensor) for tensor in tensors]
     if not tensors:
@@ -75,7 +75,7 @@ def run(call: Call, tensors: Sequence[Any], splits: Any = None) -> list[Any]:
     return outputs
 
 
-def _run_under_xla(call: Call, tensors: list[Any], splits: Any = None) -> list[Any]:
+def _run_under_xla(call: OpCall, tensors: list[Any], splits: Any = None) -> list[Any]:
     def forward(*inputs: Any) -> tuple[list[Any], Any]:
         outputs = _xla.run(call, list(inputs), splits)
 
@@ -88,7 +88,7 @@ def _run_under_xla(call: Call, tensors: list[Any], splits: Any = None) -> list[A
 
 
 def _gradient_of_op(op: Any, *incoming: Any) -> list[Any]:
-    call = Call.parse(tf.get_static_value(op.inputs[-1]).tobytes())
+    call = OpCall.parse(tf.get_static_value(op.inputs[-1]).tobytes())
     others = 2 if call.collective == ALLTOALL else 1
     inputs = list(op.inputs)[:-others]
     return _gradients.of(run, call, inputs, op.outputs, incoming) + [None] * others

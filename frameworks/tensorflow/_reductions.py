@@ -8,7 +8,7 @@ import tensorflow as tf
 from horovod.common.arguments import check_compression
 from horovod.common.constants import ALLGATHER, WITHOUT_JOINED, Average, Sum
 from horovod.tensorflow import _ops
-from horovod.tensorflow._call import Call
+from horovod.tensorflow._call import OpCall
 from horovod.tensorflow._dtypes import as_reducible
 
 
@@ -16,7 +16,7 @@ def on_device(device: str) -> Any:
     return tf.device(device) if device else contextlib.nullcontext()
 
 
-def reduce_dense(call: Call, tensors: Sequence[Any], compression: Any, device: str) -> list[Any]:
+def reduce_dense(call: OpCall, tensors: Sequence[Any], compression: Any, device: str) -> list[Any]:
     check_compression(compression)
     with on_device(device):
         pairs = [compression.compress(as_reducible(tensor)) for tensor in tensors]
@@ -25,7 +25,7 @@ def reduce_dense(call: Call, tensors: Sequence[Any], compression: Any, device: s
         return list(map(compression.decompress, results, contexts))
 
 
-def reduce_sparse(call: Call, slices: Any, device: str) -> Any:
+def reduce_sparse(call: OpCall, slices: Any, device: str) -> Any:
     """Every rank's rows, one rank after another, which add up to the result."""
     if call.argument not in (Average, Sum):
         raise NotImplementedError(
@@ -33,7 +33,7 @@ def reduce_sparse(call: Call, slices: Any, device: str) -> Any:
             "sparse_as_dense=True"
         )
     with on_device(device):
-        gather = Call(ALLGATHER, call.process_set, flags=WITHOUT_JOINED, key=call.key)
+        gather = OpCall(ALLGATHER, call.process_set, flags=WITHOUT_JOINED, key=call.key)
         indices = tf.convert_to_tensor(slices.indices)
         parts = [as_reducible(slices.values), tf.cast(indices, tf.int64)]
         values, all_indices, _ = _ops.run(gather, parts)

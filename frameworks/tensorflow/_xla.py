@@ -12,7 +12,7 @@ import tensorflow as tf
 from horovod.common import process_sets
 from horovod.common.constants import ALLGATHER, COLLECTIVE_NAMES, RAGGED, REDUCESCATTER
 from horovod.tensorflow import _library
-from horovod.tensorflow._call import Call
+from horovod.tensorflow._call import OpCall
 from horovod.tensorflow._dtypes import BY_NAME
 from horovod.tensorflow._internals import call_xla_module, current_graph
 
@@ -45,15 +45,15 @@ def why_unusable() -> str:
     return str(register().decode())
 
 
-def advise_keras() -> None:
+def patch_keras_auto_jit() -> None:
     """Keras 3 turns XLA on by itself where it sees a GPU, and must not if XLA cannot call us."""
     if _library.VERSION < (2, 19) and importlib.util.find_spec("keras"):
         importlib.import_module("keras")
     model = getattr(sys.modules.get("keras"), "Model", None)
     if model is not None and hasattr(model, "_resolve_auto_jit_compile"):
         chooses = inspect.unwrap(model._resolve_auto_jit_compile)
-        advised = functools.wraps(chooses)(lambda self: chooses(self) and not why_unusable())
-        model._resolve_auto_jit_compile = advised
+        patched = functools.wraps(chooses)(lambda self: chooses(self) and not why_unusable())
+        model._resolve_auto_jit_compile = patched
 
 
 def _types(specs: list[tf.TensorSpec]) -> list[str]:
@@ -95,7 +95,7 @@ def _quoted(data: bytes) -> str:
 
 
 def _module(
-    call: Call, dtypes: list[Any], inputs: list[tf.TensorSpec], outputs: list[tf.TensorSpec]
+    call: OpCall, dtypes: list[Any], inputs: list[tf.TensorSpec], outputs: list[tf.TensorSpec]
 ) -> str:
     """It takes the inputs, and then a blank of each output, from which XLA learns what was not
     known of its shape when the function was traced."""
@@ -125,7 +125,7 @@ def _module(
         }} }}"""
 
 
-def _check(call: Call, tensors: list[Any], splits: Any) -> None:
+def _check(call: OpCall, tensors: list[Any], splits: Any) -> None:
     remedy = "set jit_compile=False, or make this call outside the compiled function"
     problem = ""
     if why_unusable():
@@ -149,7 +149,7 @@ def _rows_of(tensor: Any) -> Any:
     return tf.shape(tensor)[0] if tensor.shape[0] is None else tensor.shape[0]
 
 
-def run(call: Call, tensors: list[Any], splits: Any) -> list[Any]:
+def run(call: OpCall, tensors: list[Any], splits: Any) -> list[Any]:
     _check(call, tensors, splits)
     dtypes = [tensor.dtype for tensor in tensors]
     tensors = [tf.cast(one, _CARRIERS.get(one.dtype.name, one.dtype)) for one in tensors]

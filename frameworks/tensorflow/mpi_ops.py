@@ -24,7 +24,7 @@ from horovod.common.job import Job
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.surface import *  # noqa: F403
 from horovod.tensorflow import _ops
-from horovod.tensorflow._call import Call, id_of, key_for, part_of
+from horovod.tensorflow._call import OpCall, id_of, key_for, part_of
 from horovod.tensorflow._internals import unconverted, variable_behind
 from horovod.tensorflow._reductions import reduce_dense, reduce_sparse
 from horovod.tensorflow.compression import Compression
@@ -49,7 +49,7 @@ def _call(
     argument: int = 0,
     prescale: float = 1.0,
     postscale: float = 1.0,
-) -> Call:
+) -> OpCall:
     kind, set_id = COLLECTIVE_NAMES[collective], id_of(process_set)
     try:
         numbers = operator.index(argument), float(prescale), float(postscale)
@@ -59,7 +59,7 @@ def _call(
             f"not {argument!r}, {prescale!r} and {postscale!r}"
         ) from None
     key = key_for(kind, set_id, name, ignore_name_scope)
-    return Call(collective, set_id, *numbers, key=key)
+    return OpCall(collective, set_id, *numbers, key=key)
 
 
 def _group(tensors: Iterable[Any]) -> list[Any]:

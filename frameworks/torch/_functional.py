@@ -35,7 +35,7 @@ from horovod.torch._submit import Tensors, start
 from torch import Tensor
 
 
-class Call(NamedTuple):
+class FunctionalCall(NamedTuple):
     collective: int
     name: str | None
     process_set: ProcessSet
@@ -47,7 +47,7 @@ class Call(NamedTuple):
 
 
 def run(
-    call: Call,
+    call: FunctionalCall,
     tensors: Sequence[Tensor],
     splits: Tensor | None = None,
     known_rows: Sequence[int] = (),
@@ -70,7 +70,9 @@ def run(
     return _execute(call, tensors, splits)
 
 
-def _execute(call: Call, tensors: Sequence[Tensor], splits: Tensor | None) -> list[Tensor]:
+def _execute(
+    call: FunctionalCall, tensors: Sequence[Tensor], splits: Tensor | None
+) -> list[Tensor]:
     def present(outputs: Tensors, handle: Handle) -> list[Tensor]:
         if call.collective not in RAGGED:
             return list(outputs)
@@ -90,7 +92,9 @@ def _execute(call: Call, tensors: Sequence[Tensor], splits: Tensor | None) -> li
 # ---- Gradients ----
 
 
-def _remember(ctx: Any, call: Call, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+def _remember(
+    ctx: Any, call: FunctionalCall, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> None:
     ctx.call = call
     ctx.shapes = [tensor.shape for tensor in inputs]
     if call.collective in RAGGED:
@@ -99,11 +103,13 @@ def _remember(ctx: Any, call: Call, inputs: Sequence[Tensor], outputs: Sequence[
         ctx.save_for_backward(*inputs)
 
 
-def _plain(call: Call, collective: int, op: int = 0, scale: float = 1.0) -> Call:
+def _plain(
+    call: FunctionalCall, collective: int, op: int = 0, scale: float = 1.0
+) -> FunctionalCall:
     return call._replace(collective=collective, argument=op, prescale=1.0, postscale=scale)
 
 
-def _sensitivities(call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
+def _sensitivities(call: FunctionalCall, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The derivative of a Min, Max or Product of all ranks' values by this rank's values."""
 
     def reduced(op: int, tensors: list[Tensor]) -> list[Tensor]:
@@ -124,7 +130,7 @@ def _sensitivities(call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
-    forward: Call = ctx.call
+    forward: FunctionalCall = ctx.call
     # Named and yielding, so that a rank which skips this pass gets no other call's data, and the
     # others get an error rather than a hang.
     call = forward._replace(name=f"{forward.name or 'unnamed'}.grad", flags=YIELDING)
@@ -167,7 +173,7 @@ def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, splits: Tensor | None, *tensors: Tensor) -> Tensors:
+    def forward(ctx: Any, call: FunctionalCall, splits: Tensor | None, *tensors: Tensor) -> Tensors:
         outputs = _execute(call, tensors, splits)
         _remember(ctx, call, tensors, outputs)
         return tuple(outputs)
@@ -186,8 +192,8 @@ class _Differentiable(torch.autograd.Function):
 # ---- The custom op ----
 
 
-def _call_of(collective: int, name: str | None, set_id: int, *rest: Any) -> Call:
-    return Call(collective, name, process_sets.by_id(set_id), *rest[:-1])
+def _call_of(collective: int, name: str | None, set_id: int, *rest: Any) -> FunctionalCall:
+    return FunctionalCall(collective, name, process_sets.by_id(set_id), *rest[:-1])
 
 
 def _shapes_only(

@@ -29,7 +29,7 @@ def start_sparse_allreduce(
     merged = tensor.detach().coalesce()
     shape, dtype = merged.shape, merged.dtype
     # Holds no values. Its shape makes the ranks compare the tensor's shape and the op.
-    witness = torch.empty((0, *shape, op), dtype=torch.uint8, device=merged.device)
+    shape_check = torch.empty((0, *shape, op), dtype=torch.uint8, device=merged.device)
 
     def add_up(gathered: Tensors, _: Handle) -> Any:
         # Copies: adding to a sparse tensor resizes its memory, which the engine's does not allow.
@@ -45,5 +45,5 @@ def start_sparse_allreduce(
         total = total.div(divisor, rounding_mode="trunc") if is_integral else total
         return present(total.to(dtype))
 
-    parts = (merged.indices().t(), merged.values(), witness)
+    parts = (merged.indices().t(), merged.values(), shape_check)
     return start(ALLGATHER, parts, name, process_set, flags=WITHOUT_JOINED, present=add_up)

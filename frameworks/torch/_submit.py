@@ -138,7 +138,7 @@ def _start_any_one(collective: int, tensor: Tensor, *rest: Any) -> Handle:
 
 
 # `start()` for one tensor, where microseconds count.
-_quick = _core.QuickStart(
+_fast_path = _core.FastPath(
     _bridge,
     is_special=Tensor.is_neg,
     memory_of=Tensor.untyped_storage,
@@ -147,4 +147,7 @@ _quick = _core.QuickStart(
     mark_written=mark_written,
     otherwise=_start_any_one,
 )
-start_one, run_one = _quick.start, _quick.run  # The second also waits, and gives the result.
+start_one, run_one = (
+    _fast_path.start,
+    _fast_path.run,
+)  # The second also waits, and gives the result.

@@ -142,7 +142,7 @@ def broadcast_optimizer_state(
     is_root = rank() == root_rank
     if sharding := sharding_of(optimizer):
         # A state that is spread over the ranks is one state already, and only the settings travel.
-        if broadcast_object(bool(sharding.shares), root_rank, name, process_set):
+        if broadcast_object(bool(sharding.shards), root_rank, name, process_set):
             _set_settings(
                 optimizer, broadcast_object(_settings_of(optimizer), root_rank, name, process_set)
             )

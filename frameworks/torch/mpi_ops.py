@@ -26,7 +26,7 @@ from horovod.common.constants import (
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.surface import *  # noqa: F403
-from horovod.torch._functional import Call, run
+from horovod.torch._functional import FunctionalCall, run
 from horovod.torch._internals import is_compiling
 from horovod.torch._sparse import start_sparse_allreduce
 from horovod.torch._submit import Tensors, as_group, check_tensor, only, run_one, start, start_one
@@ -45,7 +45,7 @@ __all__ = [
 __all__ += surface.__all__
 
 
-def _run_compressed(call: Call, tensors: Tensors, compression: Any) -> list[Tensor]:
+def _run_compressed(call: FunctionalCall, tensors: Tensors, compression: Any) -> list[Tensor]:
     if compression is NoneCompressor:
         return run(call, tensors)
     check_compression(compression)
@@ -72,7 +72,7 @@ def _run_plain(
     return result
 
 
-def _compiled_in_place(call: Call, tensors: Tensors) -> Tensors:
+def _compiled_in_place(call: FunctionalCall, tensors: Tensors) -> Tensors:
     """The compiler's ops may not write to their inputs, so the results are copied back."""
     with torch.no_grad():
         for index, result in enumerate(run(call, tensors)):
@@ -83,7 +83,7 @@ def _compiled_in_place(call: Call, tensors: Tensors) -> Tensors:
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Returns when every rank of the set has called it. Other operations may still be pending."""
     if is_compiling():
-        run(Call(BARRIER, None, process_set), (torch.empty(0),))  # An op needs a tensor.
+        run(FunctionalCall(BARRIER, None, process_set), (torch.empty(0),))  # An op needs a tensor.
     else:
         collectives.barrier(process_set)
 
@@ -112,7 +112,7 @@ def allreduce(
             ALLREDUCE, tensor, name, process_set, op, prescale_factor, postscale_factor, False
         )
         return result
-    call = Call(ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
+    call = FunctionalCall(ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
     return _run_compressed(call, (tensor,), compression)[0]
 
 
@@ -129,7 +129,7 @@ def allreduce_(
     if average is not None or op is None:
         op = resolve_op(op, average)
     if is_compiling():
-        call = Call(ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
+        call = FunctionalCall(ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
         return _compiled_in_place(call, (tensor,))[0]
     run_one(ALLREDUCE, tensor, name, process_set, op, prescale_factor, postscale_factor, True)
     return tensor
@@ -181,7 +181,7 @@ def grouped_allreduce(
 ) -> list[Tensor]:
     """`allreduce` of several tensors, as one operation."""
     op = resolve_op(op, average)
-    call = Call(ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
+    call = FunctionalCall(ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
     return _run_compressed(call, as_group(tensors), compression)
 
 
@@ -195,7 +195,7 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensors:
     """`grouped_allreduce` in place."""
-    call = Call(
+    call = FunctionalCall(
         ALLREDUCE, name, process_set, resolve_op(op, average), prescale_factor, postscale_factor
     )
     group = as_group(tensors)
@@ -264,7 +264,7 @@ def allgather(
     """Joins every rank's tensor along the first dimension, which may differ between ranks."""
     if _is_plain(tensor):
         return _run_plain(ALLGATHER, tensor, name, process_set)
-    return run(Call(ALLGATHER, name, process_set), (tensor,))[0]
+    return run(FunctionalCall(ALLGATHER, name, process_set), (tensor,))[0]
 
 
 def allgather_async(
@@ -278,7 +278,7 @@ def grouped_allgather(
     tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensors:
     """`allgather` of several tensors, as one operation."""
-    return tuple(run(Call(ALLGATHER, name, process_set), as_group(tensors))[:-1])
+    return tuple(run(FunctionalCall(ALLGATHER, name, process_set), as_group(tensors))[:-1])
 
 
 def grouped_allgather_async(
@@ -300,7 +300,7 @@ def broadcast(
     """Returns the root's tensor. `root_rank` is a rank of the world, in any process set."""
     if _is_plain(tensor):
         return _run_plain(BROADCAST, tensor, name, process_set, root_rank)
-    return run(Call(BROADCAST, name, process_set, root_rank), (tensor,))[0]
+    return run(FunctionalCall(BROADCAST, name, process_set, root_rank), (tensor,))[0]
 
 
 def broadcast_(
@@ -311,7 +311,9 @@ def broadcast_(
 ) -> Tensor:
     """`broadcast` in place."""
     if is_compiling():
-        return _compiled_in_place(Call(BROADCAST, name, process_set, root_rank), (tensor,))[0]
+        return _compiled_in_place(
+            FunctionalCall(BROADCAST, name, process_set, root_rank), (tensor,)
+        )[0]
     run_one(BROADCAST, tensor, name, process_set, root_rank, 1.0, 1.0, True)
     return tensor
 
@@ -374,7 +376,7 @@ def alltoall(
     """
     if splits is None and _is_plain(tensor):
         return _run_plain(ALLTOALL, tensor, name, process_set)
-    output, rows = run(Call(ALLTOALL, name, process_set), (tensor,), _read_splits(splits))
+    output, rows = run(FunctionalCall(ALLTOALL, name, process_set), (tensor,), _read_splits(splits))
     return output if splits is None else (output, rows[0].to(torch.int32))
 
 
@@ -412,7 +414,7 @@ def reducescatter(
             REDUCESCATTER, tensor, name, process_set, op, prescale_factor, postscale_factor, False
         )
         return result
-    call = Call(REDUCESCATTER, name, process_set, op, prescale_factor, postscale_factor)
+    call = FunctionalCall(REDUCESCATTER, name, process_set, op, prescale_factor, postscale_factor)
     return _run_compressed(call, (tensor,), compression)[0]
 
 
@@ -447,7 +449,7 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
     """`reducescatter` of several tensors, as one operation."""
-    call = Call(REDUCESCATTER, name, process_set, op, prescale_factor, postscale_factor)
+    call = FunctionalCall(REDUCESCATTER, name, process_set, op, prescale_factor, postscale_factor)
     return _run_compressed(call, as_group(tensors), compression)
 
 

@@ -17,7 +17,7 @@ from horovod.torch._optim.exchange import Exchange
 from horovod.torch._optim.options import Options, read_names
 from horovod.torch._optim.reducer import Reducer
 from horovod.torch._optim.sharding import Sharding, local_class_of, sharding_of
-from horovod.torch._optim.shares import Split, choose_split
+from horovod.torch._optim.shards import Split, choose_split
 from horovod.torch.compression import Compression
 from torch import Tensor
 
@@ -70,7 +70,7 @@ class _DistributedOptimizer(_Base):
             )
         wrapping.stepping = True
         try:
-            is_spread = wrapping.sharding is not None and bool(wrapping.sharding.shares)
+            is_spread = wrapping.sharding is not None and bool(wrapping.sharding.shards)
             if not _has_peers(exchange.options) and not is_spread:
                 return local_step(*args, **kwargs)
             if not wrapping.skipping:
@@ -178,7 +178,7 @@ def _distributed_class(ours: type, local_class: type[torch.optim.Optimizer]) -> 
 
 
 def _wrap(optimizer: Any, options: Options) -> Any:
-    if (sharding := sharding_of(optimizer)) and sharding.shares:
+    if (sharding := sharding_of(optimizer)) and sharding.shards:
         raise ValueError(
             "this optimizer's state is already spread over the ranks; to wrap it anew, first call "
             "optimizer.load_state_dict(optimizer.state_dict()) on every rank"

@@ -95,10 +95,10 @@ def test_the_short_forms_by_position_and_by_name(tmp_path):
 
 
 def test_every_parameter_has_pytorchs_name():
-    from horovod.torch._c10d.group import Group
+    from horovod.torch._c10d.group import ProcessGroupHorovod
 
     compared = 0
-    for name, method in vars(Group).items():
+    for name, method in vars(ProcessGroupHorovod).items():
         theirs = getattr(getattr(dist.ProcessGroup, name, None), "__doc__", None) or ""
         if "Tensor" not in theirs and "barrier" not in name:
             continue

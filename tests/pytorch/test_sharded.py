@@ -18,7 +18,7 @@ import horovod.torch as hvd
 from harness import HOROVODRUN, ROOT, lines_of, succeed
 from horovod.common import membership
 from horovod.common.exceptions import HorovodMismatchError
-from horovod.torch._optim.shares import share_out
+from horovod.torch._optim.shards import assign_shards
 
 OPTIMIZERS = {
     "SGD": {"lr": 0.05, "momentum": 0.9, "nesterov": True, "weight_decay": 0.01},
@@ -123,8 +123,8 @@ def test_each_rank_keeps_its_share_of_the_state():
 def test_shares_cover_each_element_once_and_few_tensors_are_cut(ranks):
     shapes = [(1000, 30), (1, 197, 64), (), (0, 3), (2, 5000), *[(64, 64), (64,)] * 20]
     parameters, loads = [torch.zeros(shape) for shape in shapes], [0] * ranks
-    shares = share_out(parameters[:10], loads, "elements")
-    shares |= share_out(parameters[10:], loads, "elements")
+    shares = assign_shards(parameters[:10], loads, "elements")
+    shares |= assign_shards(parameters[10:], loads, "elements")
     given = [0] * ranks
     for parameter in parameters:
         for share in shares[parameter]:

@@ -115,7 +115,7 @@ def test_the_op_itself_refuses_a_string():
     from horovod.tensorflow import _call, _library, _ops
 
     with pytest.raises(tf.errors.InvalidArgumentError, match="type cannot be sent"):
-        _library.ops.horovod_ng_allgather([tf.constant(["a"])], _ops._as_tensor(_call.Call(1, 0)))
+        _library.ops.horovod_ng_allgather([tf.constant(["a"])], _ops._as_tensor(_call.OpCall(1, 0)))
 
 
 def variables_of(rank):

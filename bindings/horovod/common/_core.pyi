@@ -86,7 +86,7 @@ class Bridge:
         /,
     ) -> Handle: ...
 
-class QuickStart:
+class FastPath:
     def __init__(
         self,
         bridge: Bridge,

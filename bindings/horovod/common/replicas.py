@@ -34,11 +34,11 @@ def compare_replicas(tensors: Sequence[Replica], process_set: ProcessSet) -> Non
     held = gather_by_rank((host_name(), [one.digest for one in tensors]), _NAME, process_set)
     differences = []
     for index, tensor in enumerate(tensors):
-        camps: dict[object, list[int]] = {}
+        ranks_by_digest: dict[object, list[int]] = {}
         for rank, (_, digests) in held.items():
-            camps.setdefault(digests[index], []).append(rank)
-        if len(camps) > 1:
-            usual = max(camps.values(), key=len)  # In a tie, that of the lowest rank.
+            ranks_by_digest.setdefault(digests[index], []).append(rank)
+        if len(ranks_by_digest) > 1:
+            usual = max(ranks_by_digest.values(), key=len)  # In a tie, that of the lowest rank.
             differences.append((tensor.name, usual[0], sorted(held.keys() - set(usual))))
     name, usual_rank, (odd, *more) = differences[0]
     raise HorovodMismatchError(

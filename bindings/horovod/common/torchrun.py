@@ -14,12 +14,12 @@ from horovod.common.exceptions import HorovodInternalError
 
 Store = Callable[[str, str | None], str | None]
 
-_MEETING_PLACE = ("MASTER_ADDR", "MASTER_PORT")
-_PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_MASTER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT")
+_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 _SECONDS_TO_ANSWER = 2.0
 
-_stand_ins: list[Store] = []
+_store_overrides: list[Store] = []
 # By host and port. Kept for good, since this process may be serving one to the others.
 _stores: dict[tuple[str, str], Any] = {}
 
@@ -60,7 +60,7 @@ def ask(store: Any, name: str, text: str | None) -> str | None:
 
 
 def _ask_torchruns(name: str, text: str | None) -> str | None:
-    host, port = (os.environ[variable] for variable in _MEETING_PLACE)
+    host, port = (os.environ[variable] for variable in _MASTER_VARIABLES)
     try:
         if (host, port) not in _stores:
             # PyTorch would wait for the server without a word. The core says what it waits for.
@@ -77,36 +77,36 @@ def _ask_torchruns(name: str, text: str | None) -> str | None:
 
 def store() -> Store | None:
     """For the core, which calls it only under torchrun. None if there can be no such store."""
-    if _stand_ins:
-        return _stand_ins[-1]
-    usable = all(map(os.environ.get, _MEETING_PLACE)) and importlib.util.find_spec("torch")
+    if _store_overrides:
+        return _store_overrides[-1]
+    usable = all(map(os.environ.get, _MASTER_VARIABLES)) and importlib.util.find_spec("torch")
     return _ask_torchruns if usable else None
 
 
 @contextlib.contextmanager
-def standing_in(own_store: Store, rank: int, size: int) -> Iterator[None]:
+def using_store(own_store: Store, rank: int, size: int) -> Iterator[None]:
     """Within this, `init()` acts as under torchrun, with this store."""
     variables = {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_PORT": "0"}
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
-    _stand_ins.append(own_store)
+    _store_overrides.append(own_store)
     try:
         yield
     finally:
-        _stand_ins.pop()
+        _store_overrides.pop()
         for name in variables:
             del os.environ[name]
         os.environ.update(before)
 
 
-def imitate(*place: object) -> None:
+def export_variables(*place: object) -> None:
     """Sets the variables that scripts for torchrun read, unless they are set."""
-    for name, value in zip(_PLACE, place, strict=True):
+    for name, value in zip(_RANK_VARIABLES, place, strict=True):
         os.environ.setdefault(name, str(value))
 
 
-def imitate_if_asked() -> None:
+def export_variables_if_asked() -> None:
     """The same, from horovodrun's variables, and before `init()`."""
-    ours = [f"HOROVOD_{name.replace('WORLD_', '')}" for name in _PLACE]
+    ours = [f"HOROVOD_{name.replace('WORLD_', '')}" for name in _RANK_VARIABLES]
     if _core.parse_setting("HOROVOD_TORCHRUN_VARIABLES") and all(map(os.environ.get, ours)):
-        imitate(*map(os.environ.get, ours))
+        export_variables(*map(os.environ.get, ours))

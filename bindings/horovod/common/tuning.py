@@ -103,13 +103,13 @@ class Tuner:
         self._process_set, self._effect = process_set, effect
         self._chosen: Trial | None = None
         _log_file()  # So that a bad path fails before any training.
-        self.start_anew()
+        self.reset()
 
-    def start_anew(self) -> None:
+    def reset(self) -> None:
         """For when the ranks may be out of step, as after a join or an elastic reset."""
         self.trial = configured()
         self._search: Generator[Trial, float, Trial] | None = None
-        self._has_met = False
+        self._has_synced_choice = False
         self._warmups = int(_core.parse_setting("HOROVOD_AUTOTUNE_WARMUP_SAMPLES"))
         steps = int(_core.parse_setting("HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE"))
         # The first step with new settings also makes its buckets, and is not timed.
@@ -117,8 +117,8 @@ class Tuner:
 
     def stepped(self, name: str) -> None:
         """Every rank calls this at the end of each step."""
-        if not self._has_met:
-            self._has_met = True
+        if not self._has_synced_choice:
+            self._has_synced_choice = True
             self._chosen = next(filter(None, self._of_all(self._chosen, name)), None)
         if self._chosen is not None:
             self.trial = self._chosen

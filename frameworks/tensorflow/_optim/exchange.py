@@ -14,7 +14,7 @@ import tensorflow as tf
 from horovod.common.arguments import GradientOptions
 from horovod.common.constants import ALLREDUCE, URGENT, Average, Sum
 from horovod.tensorflow import _ops
-from horovod.tensorflow._call import Call, id_of, key_for, part_of
+from horovod.tensorflow._call import OpCall, id_of, key_for, part_of
 from horovod.tensorflow._internals import is_for_xla
 from horovod.tensorflow._optim.buckets import plan
 from horovod.tensorflow._reductions import reduce_dense, reduce_sparse
@@ -23,7 +23,7 @@ from horovod.tensorflow._reductions import reduce_dense, reduce_sparse
 _SPARSE, _NOT_SPARSE, _LACKING, _USED = range(4)
 
 
-class Result(NamedTuple):
+class ReducedGradient(NamedTuple):
     value: Any
     # These two are tensors of a graph. If this rank lacks the gradient: whether any has it.
     is_used: Any = None
@@ -31,7 +31,7 @@ class Result(NamedTuple):
     is_uniform: Any = None
 
 
-class Part(NamedTuple):
+class LocalGradient(NamedTuple):
     """What this rank has of one gradient."""
 
     source: Any
@@ -43,18 +43,18 @@ class Part(NamedTuple):
         return self.value is None or self.has_earlier is not None
 
 
-def _dense(part: Part) -> Any:
+def _dense(part: LocalGradient) -> Any:
     value = tf.zeros_like(part.source) if part.value is None else tf.convert_to_tensor(part.value)
     return tf.ensure_shape(value, part.source.shape) if is_for_xla() else value
 
 
 class _Exchange:
-    def __init__(self, parts: Sequence[Part], options: GradientOptions) -> None:
+    def __init__(self, parts: Sequence[LocalGradient], options: GradientOptions) -> None:
         self._parts, self._options = parts, options
         set_id = id_of(options.process_set)
         self._key = key_for("gradients", set_id)
         factor = float(options.predivide_factor)
-        self._call = Call(ALLREDUCE, set_id, options.op, 1 / factor, factor, URGENT)
+        self._call = OpCall(ALLREDUCE, set_id, options.op, 1 / factor, factor, URGENT)
         stays_sparse = options.op in (Average, Sum) and not options.sparse_as_dense
         self._is_sparse = [
             isinstance(part.value, tf.IndexedSlices) and stays_sparse and not is_for_xla()
@@ -72,7 +72,7 @@ class _Exchange:
             if part.has_earlier is not None:
                 used = tf.cast([part.has_earlier], tf.int32)
                 own = tf.tensor_scatter_nd_update(own, [[index, _USED]], used)
-        call = Call(ALLREDUCE, self._call.process_set, Sum, flags=URGENT)
+        call = OpCall(ALLREDUCE, self._call.process_set, Sum, flags=URGENT)
         with tf.device("CPU"):
             return _ops.run(call._replace(key=part_of(self._key, "kinds")), [own])[0]
 
@@ -93,15 +93,15 @@ class _Exchange:
         call = self._call._replace(key=part_of(self._key, f"rows {index}"))
         return reduce_sparse(call, self._parts[index].value, self._options.device_sparse)
 
-    def run_eagerly(self) -> list[Result]:
+    def run_eagerly(self) -> list[ReducedGradient]:
         counts = self._counts.numpy()
         used = [index for index, count in enumerate(counts) if count[_USED]]
         dense = {i: _dense(self._parts[i]) for i in used if counts[i, _NOT_SPARSE]}
         values = self._reduce_dense(dense)
         values |= {index: self._reduce_sparse(index) for index in used if index not in dense}
-        return [Result(values.get(index)) for index in range(len(counts))]
+        return [ReducedGradient(values.get(index)) for index in range(len(counts))]
 
-    def add_to_graph(self) -> list[Result]:
+    def add_to_graph(self) -> list[ReducedGradient]:
         has = self._counts > 0
         inputs = {index: self._input(index, has) for index in range(len(self._parts))}
         # Ranks whose lists differ fail at the counts, and start nothing that could be left waiting.
@@ -113,11 +113,13 @@ class _Exchange:
         results = []
         for index, part in enumerate(self._parts):
             if self._is_sparse[index]:
-                results.append(Result(self._slices(index, has, values[index]), None, is_uniform))
+                results.append(
+                    ReducedGradient(self._slices(index, has, values[index]), None, is_uniform)
+                )
             elif part.is_lacking():
-                results.append(Result(values[index], has[index, _USED], is_uniform))
+                results.append(ReducedGradient(values[index], has[index, _USED], is_uniform))
             else:
-                results.append(Result(values[index]))
+                results.append(ReducedGradient(values[index]))
         return results
 
     def _input(self, index: int, has: Any) -> Any:
@@ -142,7 +144,7 @@ class _Exchange:
         return tf.IndexedSlices(values, indices, own.dense_shape)
 
 
-def exchange(parts: Sequence[Part], options: GradientOptions) -> list[Result]:
+def exchange(parts: Sequence[LocalGradient], options: GradientOptions) -> list[ReducedGradient]:
     if not parts:
         return []
     started = _Exchange(parts, options)

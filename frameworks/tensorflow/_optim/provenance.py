@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 from horovod.tensorflow._internals import current_graph
-from horovod.tensorflow._optim.exchange import Result
+from horovod.tensorflow._optim.exchange import ReducedGradient
 
 _READS = frozenset(("ReadVariableOp", "VariableV2"))
 
@@ -43,7 +43,7 @@ class _Note:
     is_local: bool
     values: "list[weakref.ref[Any]]" = field(default_factory=list)  # Eager, and not yet applied.
     value_names: tuple[str, ...] = ()
-    doubt_names: tuple[str, ...] = ()
+    condition_names: tuple[str, ...] = ()
 
     def is_from(self, graph: Any) -> bool:
         return self.graph is None if graph is None else (self.graph and self.graph()) is graph
@@ -56,7 +56,7 @@ def _tensors_of(value: Any) -> list[Any]:
     return [one for one in tf.nest.flatten(value, expand_composites=True) if one is not None]
 
 
-def record(variable: Any, result: Result, is_local: bool) -> None:
+def record(variable: Any, result: ReducedGradient, is_local: bool) -> None:
     if not isinstance(variable, tf.Variable):
         return
     key, graph = id(variable), current_graph()
@@ -68,10 +68,10 @@ def record(variable: Any, result: Result, is_local: bool) -> None:
         note.values += [] if result.value is None else [weakref.ref(result.value)]
     else:
         note.value_names = tuple(tensor.name for tensor in _tensors_of(result.value))
-        note.doubt_names = tuple("" if tensor is None else tensor.name for tensor in result[1:])
+        note.condition_names = tuple("" if tensor is None else tensor.name for tensor in result[1:])
 
 
-def _origin_at_once(tensor: Any) -> _Origin | None:
+def _direct_origin(tensor: Any) -> _Origin | None:
     op = tensor.op
     if op.type in _READS:
         return _Origin.SCALAR_VARIABLE if tensor.shape.rank == 0 else _Origin.OTHER
@@ -95,7 +95,7 @@ def _origin_of(gradient: Any, known: dict[str, _Origin]) -> _Origin:
         tensor = pending.pop()
         if tensor.name in known:
             continue
-        if (origin := _origin_at_once(tensor)) is not None:
+        if (origin := _direct_origin(tensor)) is not None:
             known[tensor.name] = origin
         elif unknown := [one for one in tensor.op.inputs if one.name not in known]:
             pending += [tensor, *unknown]
@@ -104,24 +104,26 @@ def _origin_of(gradient: Any, known: dict[str, _Origin]) -> _Origin:
     return of_all(tensors)
 
 
-def _examine_eagerly(gradient: Any, note: _Note) -> tuple[Status, Result]:
+def _examine_eagerly(gradient: Any, note: _Note) -> tuple[Status, ReducedGradient]:
     others = [value for value in note.values if value() is not gradient and value() is not None]
     is_final = gradient is None or any(value() is gradient for value in note.values)
     note.values = others if is_final else []
-    return Status.FINAL if is_final else Status.UNSURE, Result(gradient)
+    return Status.FINAL if is_final else Status.UNSURE, ReducedGradient(gradient)
 
 
 def _examine_in_graph(
     gradient: Any, note: _Note, known: dict[str, _Origin]
-) -> tuple[Status, Result]:
+) -> tuple[Status, ReducedGradient]:
     origin = _origin_of(gradient, known)
     if gradient is not None and (_Origin.RESULT not in origin or _Origin.OTHER in origin):
-        return Status.UNSURE, Result(gradient)
+        return Status.UNSURE, ReducedGradient(gradient)
     # With a variable's value in it, a dense one may be a gradient though no rank had one.
     if origin != _Origin.RESULT and not isinstance(gradient, tf.IndexedSlices):
-        return Status.FINAL, Result(gradient)
-    doubts = [current_graph().get_tensor_by_name(n) if n else None for n in note.doubt_names]
-    return Status.FINAL, Result(gradient, *doubts)
+        return Status.FINAL, ReducedGradient(gradient)
+    conditions = [
+        current_graph().get_tensor_by_name(n) if n else None for n in note.condition_names
+    ]
+    return Status.FINAL, ReducedGradient(gradient, *conditions)
 
 
 def comes_from_a_function(variable: Any) -> bool:
@@ -129,7 +131,9 @@ def comes_from_a_function(variable: Any) -> bool:
     return id(variable) in _notes and not _notes[id(variable)].is_from(current_graph())
 
 
-def examine(gradients: Sequence[Any], variables: Sequence[Any]) -> list[tuple[Status, Result]]:
+def examine(
+    gradients: Sequence[Any], variables: Sequence[Any]
+) -> list[tuple[Status, ReducedGradient]]:
     """Also forgets the notes, but for those from a function that may run again."""
     graph = current_graph()
     notes = [_notes.get(id(variable)) for variable in variables]
@@ -137,7 +141,7 @@ def examine(gradients: Sequence[Any], variables: Sequence[Any]) -> list[tuple[St
     known = {name: _Origin.RESULT for note in here for name in note.value_names}
     answers = []
     for gradient, variable, note in zip(gradients, variables, notes, strict=True):
-        status, result = Status.LOCAL if note is None else Status.UNSURE, Result(gradient)
+        status, result = Status.LOCAL if note is None else Status.UNSURE, ReducedGradient(gradient)
         if note is not None and note.is_from(graph):
             if graph is None:
                 status, result = _examine_eagerly(gradient, note)

@@ -12,9 +12,9 @@ from horovod.common.constants import Average
 from horovod.tensorflow import _ops
 from horovod.tensorflow._internals import current_graph, orders_its_ops, variable_behind
 from horovod.tensorflow._optim import provenance
-from horovod.tensorflow._optim.exchange import Part, Result, exchange
+from horovod.tensorflow._optim.exchange import LocalGradient, ReducedGradient, exchange
 from horovod.tensorflow._optim.provenance import Status
-from horovod.tensorflow._optim.window import Window
+from horovod.tensorflow._optim.window import AccumulationWindow
 from horovod.tensorflow.compression import Compression
 
 Apply = Callable[[list[Any]], Any]
@@ -60,10 +60,10 @@ def _in_branch(apply: Apply) -> Apply:
     return lambda values: apply(list(map(brought_in, values)))
 
 
-def _apply(results: list[Result], variables: list[Any], apply: Apply) -> Any:
+def _apply(results: list[ReducedGradient], variables: list[Any], apply: Apply) -> Any:
     """Where the ranks' graphs differ, all take the same dense step, so that they stay equal."""
-    doubts = [result.is_uniform for result in results if result.is_uniform is not None]
-    if not doubts:
+    conditions = [result.is_uniform for result in results if result.is_uniform is not None]
+    if not conditions:
         return apply([result.value for result in results])
 
     apply = _in_branch(apply)
@@ -84,7 +84,9 @@ def _apply(results: list[Result], variables: list[Any], apply: Apply) -> Any:
         with tf.control_dependencies([applied]):
             return _after([v.assign(tf.where(used, v.read_value(), old)) for v, used, old in kept])
 
-    return tf.cond(tf.reduce_all(list({id(d): d for d in doubts}.values())), as_traced, as_dense)
+    return tf.cond(
+        tf.reduce_all(list({id(d): d for d in conditions}.values())), as_traced, as_dense
+    )
 
 
 class Updater:
@@ -93,7 +95,7 @@ class Updater:
         self.options = options
         self._reduces = reduces
         passes = options.passes_per_step
-        self._window = Window(passes, options.average_passes) if passes > 1 else None
+        self._window = AccumulationWindow(passes, options.average_passes) if passes > 1 else None
         # After reduce() has added a pass to the window, until update(): whether it was the last.
         self._is_due: Any = None
 
@@ -103,9 +105,9 @@ class Updater:
         Until a window's last pass, it returns their sums so far.
         """
         sources = list(map(variable_behind, sources))
-        answers = [(Status.LOCAL, Result(gradient)) for gradient in gradients]
+        answers = [(Status.LOCAL, ReducedGradient(gradient)) for gradient in gradients]
         if self._window is None:
-            results = self._finalize(answers, list(map(Part, sources, gradients)))
+            results = self._finalize(answers, list(map(LocalGradient, sources, gradients)))
         else:
             self._is_due, results = self._reduce_if_due(self._window, answers, sources)
         local = self._local_ids()
@@ -132,7 +134,7 @@ class Updater:
             )
         answers = provenance.examine(gradients, variables)
         if self._window is None:
-            parts = list(map(Part, variables, gradients))
+            parts = list(map(LocalGradient, variables, gradients))
             return _apply(self._finalize(answers, parts), variables, apply)
         is_due = self._is_due
         if is_due is None or any(status is Status.LOCAL for status, _ in answers):
@@ -149,37 +151,48 @@ class Updater:
         )
 
     def _reduce_if_due(
-        self, window: Window, answers: list[tuple[Status, Result]], sources: list[Any]
-    ) -> tuple[Any, list[Result]]:
+        self,
+        window: AccumulationWindow,
+        answers: list[tuple[Status, ReducedGradient]],
+        sources: list[Any],
+    ) -> tuple[Any, list[ReducedGradient]]:
         is_due, totals = window.add(
-            [Part(s, r.value) for s, (_, r) in zip(sources, answers, strict=True)]
+            [LocalGradient(s, r.value) for s, (_, r) in zip(sources, answers, strict=True)]
         )
 
-        def finalize() -> list[Result]:
+        def finalize() -> list[ReducedGradient]:
             parts = window.close(totals)
             pairs = zip(answers, parts, strict=True)
-            return self._finalize([(status, Result(p.value)) for (status, _), p in pairs], parts)
+            return self._finalize(
+                [(status, ReducedGradient(p.value)) for (status, _), p in pairs], parts
+            )
 
         if tf.executing_eagerly():
-            return is_due, finalize() if is_due else [Result(part.value) for part in totals]
+            return is_due, finalize() if is_due else [
+                ReducedGradient(part.value) for part in totals
+            ]
         # Both branches must give tensors in the same places, which the first to be traced decides.
-        template: list[Result] = []
+        template: list[ReducedGradient] = []
 
         def when_due() -> list[Any]:
             template[:] = finalize()
             return [field for result in template for field in result if field is not None]
 
         def until_then() -> list[Any]:
-            stand_ins = [
-                Result(part.value, tf.constant(True), tf.constant(True)) for part in totals
+            placeholders = [
+                ReducedGradient(part.value, tf.constant(True), tf.constant(True)) for part in totals
             ]
-            fields = zip(tf.nest.flatten(template), tf.nest.flatten(stand_ins), strict=True)
-            return [stand_in for field, stand_in in fields if field is not None]
+            fields = zip(tf.nest.flatten(template), tf.nest.flatten(placeholders), strict=True)
+            return [placeholder for field, placeholder in fields if field is not None]
 
         outputs = iter(tf.compat.v1.cond(is_due, when_due, until_then, strict=True))
-        return is_due, [Result(*(f if f is None else next(outputs) for f in r)) for r in template]
+        return is_due, [
+            ReducedGradient(*(f if f is None else next(outputs) for f in r)) for r in template
+        ]
 
-    def _finalize(self, answers: list[tuple[Status, Result]], parts: list[Part]) -> list[Result]:
+    def _finalize(
+        self, answers: list[tuple[Status, ReducedGradient]], parts: list[LocalGradient]
+    ) -> list[ReducedGradient]:
         options = self.options
         local = self._local_ids()
         results = [result for _, result in answers]
@@ -190,7 +203,7 @@ class Updater:
             dtype = part.source.dtype
             if id(part.source) in local:
                 if status is Status.LOCAL and options.scale_local_gradients:
-                    results[index] = Result(self._divided(part.value))
+                    results[index] = ReducedGradient(self._divided(part.value))
             elif status is not Status.FINAL and (dtype.is_floating or dtype.is_complex):
                 chosen[status].append(index)
         # An average leaves a result as it is, and is what the default asks for if it was none.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-from horovod.tensorflow._optim.exchange import Part
+from horovod.tensorflow._optim.exchange import LocalGradient
 
 
 def _zeroed(shape: Any, dtype: Any) -> Any:
@@ -28,7 +28,7 @@ def _add(variable: Any, value: Any) -> Any:
         return tf.identity(total)
 
 
-_windows: "weakref.WeakSet[Window]" = weakref.WeakSet()
+_windows: "weakref.WeakSet[AccumulationWindow]" = weakref.WeakSet()
 
 
 def empty_windows() -> list[Any]:
@@ -42,14 +42,14 @@ def empty_windows() -> list[Any]:
     return [one.assign(tf.zeros(one.shape, one.dtype), read_value=False) for one in variables]
 
 
-class Window:
+class AccumulationWindow:
     def __init__(self, passes: int, averages: bool) -> None:
         self._passes, self._averages = passes, averages
         self._counts: dict[int, Any] = {}  # Variables that are given together share one.
         self._sums: dict[int, tuple[Any, Any, Any]] = {}  # A source, its sum, and how many terms.
         _windows.add(self)
 
-    def add(self, parts: Sequence[Part]) -> tuple[Any, list[Part]]:
+    def add(self, parts: Sequence[LocalGradient]) -> tuple[Any, list[LocalGradient]]:
         """Returns whether this pass is the last, and the sums so far."""
         passes = self._count_of([part.source for part in parts])
         totals = []
@@ -64,7 +64,9 @@ class Window:
             count = _add(terms, tf.constant(int(value is not None), tf.int64))
             # With no order of its own, a graph runs only what its results need.
             with tf.control_dependencies([count]):
-                totals.append(Part(source, _add(total, term), count > 0 if value is None else None))
+                totals.append(
+                    LocalGradient(source, _add(total, term), count > 0 if value is None else None)
+                )
         with tf.control_dependencies([part.value for part in totals]):
             return tf.equal(_add(passes, tf.constant(1, tf.int64)) % self._passes, 0), totals
 
@@ -77,7 +79,7 @@ class Window:
     def was_closed(self, sources: Sequence[Any]) -> Any:
         return tf.equal(self._count_of(sources) % self._passes, 0)
 
-    def close(self, totals: Sequence[Part]) -> list[Part]:
+    def close(self, totals: Sequence[LocalGradient]) -> list[LocalGradient]:
         """Starts the next window, and returns what is to be reduced."""
         resets = [
             variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)

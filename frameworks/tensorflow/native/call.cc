@@ -7,7 +7,7 @@
 
 namespace hvd::tensorflow {
 
-Call::Call(std::string_view text) {
+OpCall::OpCall(std::string_view text) {
   const auto read = [&](auto& field) {
     const auto [end, error] = std::from_chars(text.begin(), text.end(), field);
     if (error != std::errc() || end == text.end()) {
@@ -26,8 +26,8 @@ Call::Call(std::string_view text) {
   key = text;
 }
 
-hvd_request Call::request(std::span<const hvd_tensor> inputs,
-                          std::span<const hvd_tensor> outputs) const {
+hvd_request OpCall::request(std::span<const hvd_tensor> inputs,
+                            std::span<const hvd_tensor> outputs) const {
   hvd_request request = hvd_request_defaults(HVD_ALLREDUCE);
   request.collective = collective;
   request.process_set = process_set;

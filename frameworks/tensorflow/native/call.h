@@ -10,8 +10,8 @@ namespace hvd::tensorflow {
 
 // An op's arguments. They come as an input, since TensorFlow keeps a kernel for ever for each set
 // of attributes, and has no attribute of type double. The text is the fields in order, with spaces.
-struct Call {
-  explicit Call(std::string_view text);
+struct OpCall {
+  explicit OpCall(std::string_view text);
 
   // It points into this call and the tensors.
   [[nodiscard]] hvd_request request(std::span<const hvd_tensor> inputs,

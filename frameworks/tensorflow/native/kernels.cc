@@ -22,7 +22,7 @@ void run_blocking(void* /*kernel*/, TF_OpKernelContext* raw) {
 
 // `done` points at a std::function on the caller's stack, so the C API alone cannot finish later.
 // That it is this type shows in the name of the method that it is passed to.
-bool can_finish_later() {
+bool supports_async_kernels() {
   return find_in_tensorflow(
              "_ZN10tensorflow16ThreadPoolDevice12ComputeAsyncEPNS_13AsyncOpKernelEPNS_"
              "15OpKernelContextESt8functionIFvvEE") != nullptr;

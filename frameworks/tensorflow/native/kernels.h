@@ -15,6 +15,6 @@ void run_join(void* kernel, TF_OpKernelContext* context);
 void run_query(void* kernel, TF_OpKernelContext* context);
 
 // Whether run_async() is safe with this build of TensorFlow.
-[[nodiscard]] bool can_finish_later();
+[[nodiscard]] bool supports_async_kernels();
 
 }  // namespace hvd::tensorflow

@@ -89,7 +89,7 @@ void add_collective(const std::string& name) {
   add_blocking("CPU", run_blocking<false>);
   add_blocking("GPU", run_blocking<true>);
 
-  if (!can_finish_later()) return;
+  if (!supports_async_kernels()) return;
   const std::string async = name + "Async";
   define(async, inputs, outputs, infer_shapes<Collective>);
   const auto add_async = [&](const char* device, auto run) {

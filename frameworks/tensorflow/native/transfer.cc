@@ -11,10 +11,10 @@ std::span<T> elements_of(const TensorPtr& tensor) {
           TF_TensorByteSize(tensor.get()) / sizeof(T)};
 }
 
-Call read_call(const Context& context) {
+OpCall read_call(const Context& context) {
   const TensorPtr tensor = context.input(TF_NumInputs(context.get()) - 1);
   const auto text = elements_of<const char>(tensor);
-  Call call({text.data(), text.size()});
+  OpCall call({text.data(), text.size()});
   if (call.by_iteration != 0 && TF_GetFrameId(context.get()) != 0) {
     call.key += " in loop " + std::to_string(TF_GetFrameId(context.get())) + ", iteration " +
                 std::to_string(TF_GetIterId(context.get()));
@@ -99,7 +99,7 @@ void Transfer::add_tensor(const Context& context, int index) {
 }
 
 // The C API does not give TensorFlow's stream, on which a new tensor's memory may still be in use.
-void Transfer::settle_gpu() const {
+void Transfer::synchronize_gpu() const {
   if (gpu_) horovod::check(hvd_synchronize_gpu(*gpu_));
 }
 
@@ -111,7 +111,7 @@ void Transfer::submit(uint32_t flags) {
     request.splits = splits_.empty() ? &kNoSplit : splits_.data();
     request.split_count = static_cast<int32_t>(splits_.size());
   }
-  settle_gpu();
+  synchronize_gpu();
   handle_ = horovod::Handle(request);
 }
 
@@ -125,15 +125,15 @@ void Transfer::finish(const Context& context) {
     horovod::check(hvd_describe_output(handle(), index, &like));
     results.push_back(context.allocate(index, {like.shape, static_cast<size_t>(like.ndim)}));
   }
-  settle_gpu();
+  synchronize_gpu();
   for (int32_t index = 0; const TensorPtr& result : results) {
     horovod::check(hvd_move_output(handle(), index++, TF_TensorData(result.get()), nullptr));
   }
-  settle_gpu();
-  if (call_.is_ragged()) give_rows(context);
+  synchronize_gpu();
+  if (call_.is_ragged()) set_received_rows(context);
 }
 
-void Transfer::give_rows(const Context& context) const {
+void Transfer::set_received_rows(const Context& context) const {
   const auto count = static_cast<int32_t>(inputs_.size());
   std::vector<int64_t> table;
   int32_t ranks = 0;

@@ -100,10 +100,10 @@ class Transfer {
 
  private:
   void add_tensor(const Context& context, int index);
-  void give_rows(const Context& context) const;
-  void settle_gpu() const;
+  void set_received_rows(const Context& context) const;
+  void synchronize_gpu() const;
 
-  Call call_;
+  OpCall call_;
   std::optional<int32_t> gpu_;
   std::vector<TensorPtr> tensors_;
   std::vector<std::vector<int64_t>> shapes_;

@@ -26,7 +26,7 @@ std::vector<hvd_tensor> views_of(const xla::Buffers& buffers, xla::Text dtypes, 
   return views;
 }
 
-void require_equal_rows(const Call& call, hvd_handle handle, int32_t index) {
+void require_equal_rows(const OpCall& call, hvd_handle handle, int32_t index) {
   const int64_t* rows = nullptr;
   int32_t ranks = 0;
   horovod::check(hvd_received_rows(handle, index, &rows, &ranks));
@@ -37,9 +37,9 @@ void require_equal_rows(const Call& call, hvd_handle handle, int32_t index) {
                         "rows, and XLA needs fixed shapes; pad them, or set jit_compile=False");
 }
 
-void carry_out(const xla::CallFrame& frame, const hvd_tensor& place) {
+void execute(const xla::CallFrame& frame, const hvd_tensor& place) {
   const xla::Text& text = *frame.attributes.items[0];
-  const Call call({text.data, text.size});
+  const OpCall call({text.data, text.size});
   const xla::Text dtypes = frame.attributes.size > 1 ? *frame.attributes.items[1] : xla::Text{};
   const std::vector<hvd_tensor> inputs = views_of(frame.arguments, dtypes, place);
   const std::vector<hvd_tensor> outputs = views_of(frame.results, dtypes, place);
@@ -86,7 +86,7 @@ xla::Error* handle_call(xla::CallFrame* frame) {
       place.stream = stream.stream;
       horovod::check(hvd_current_gpu(&place.device_index));
     }
-    carry_out(*frame, place);
+    execute(*frame, place);
     return nullptr;
   } catch (const std::exception& error) {
     xla::ErrorArguments arguments{

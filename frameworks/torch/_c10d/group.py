@@ -12,8 +12,8 @@ from horovod.common._core import Handle
 from horovod.common.constants import URGENT, WAIT_FOLLOWS
 from horovod.common.process_sets import ProcessSet
 from horovod.torch._c10d.overloads import either, one_list, only, read_options
-from horovod.torch._c10d.transfers import Call, Tensors
-from horovod.torch._c10d.work import NO_LIMIT, Backlog, Work
+from horovod.torch._c10d.transfers import GroupCall, Tensors
+from horovod.torch._c10d.work import NO_LIMIT, PendingWorks, Work
 from horovod.torch._internals import TORCH_VERSION
 from torch import Tensor
 
@@ -31,7 +31,7 @@ def _lacking(what: str, remedy: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-class Group(_Base):  # type: ignore[misc]
+class ProcessGroupHorovod(_Base):  # type: ignore[misc]
     """Its calls are numbered, so they must come in one order on all ranks, as on any back end."""
 
     supports_splitting = supports_coalescing = False
@@ -48,23 +48,23 @@ class Group(_Base):  # type: ignore[misc]
         self._on_shutdown = on_shutdown
         self._starting = threading.Lock()
         self._calls = 0
-        self._backlog = Backlog()
+        self._pending = PendingWorks()
         self._recent: collections.deque[Work] = collections.deque(maxlen=_WORKS_KEPT)
 
     def _start(
         self, opts: Any, like: Tensor | None, method: Callable[..., Handle], *arguments: Any
     ) -> Work:
         flags = URGENT if getattr(opts, "asyncOp", True) else WAIT_FOLLOWS
-        self._backlog.await_callbacks()
+        self._pending.await_callbacks()
         with self._starting:  # A call that is refused takes no number.
             name = f"group {self._name}, call {self._calls + 1}"
-            handle = method(Call(name, self._process_set, flags), *arguments)
+            handle = method(GroupCall(name, self._process_set, flags), *arguments)
             self._calls += 1
         timeout = opts.timeout if opts.timeout > NO_LIMIT else self._timeout
         if timeout > NO_LIMIT:
             handle.limit_time(timeout.total_seconds())
-        work = Work(handle, torch.device("cpu") if like is None else like.device, self._backlog)
-        self._backlog.add(work)
+        work = Work(handle, torch.device("cpu") if like is None else like.device, self._pending)
+        self._pending.add(work)
         self._recent.append(work)
         return work
 
@@ -76,11 +76,11 @@ class Group(_Base):  # type: ignore[misc]
     ) -> Work:  # fmt: skip
         opts = read_options(opts, "op", op=op, timeout=timeout)
         tensor = only(either(tensors, tensor))
-        return self._start(opts, tensor, Call.allreduce, [tensor], opts.reduceOp)
+        return self._start(opts, tensor, GroupCall.allreduce, [tensor], opts.reduceOp)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         opts = read_options(opts, "op")
-        return self._start(opts, tensors[0], Call.allreduce, tensors, opts.reduceOp)
+        return self._start(opts, tensors[0], GroupCall.allreduce, tensors, opts.reduceOp)
 
     def reduce(
         self, tensors: Any = None, opts: Any = None, op: Any = None, timeout: Any = None, *,
@@ -89,7 +89,7 @@ class Group(_Base):  # type: ignore[misc]
         stands_for = "op" if isinstance(opts, dist.ReduceOp) else "root"
         opts = read_options(opts, stands_for, root=root, op=op, timeout=timeout)
         tensor = only(either(tensors, tensor))
-        return self._start(opts, tensor, Call.reduce, [tensor], opts.reduceOp, opts.rootRank)
+        return self._start(opts, tensor, GroupCall.reduce, [tensor], opts.reduceOp, opts.rootRank)
 
     def broadcast(
         self, tensors: Any = None, opts: Any = None, timeout: Any = None, *,
@@ -97,7 +97,7 @@ class Group(_Base):  # type: ignore[misc]
     ) -> Work:  # fmt: skip
         opts = read_options(opts, "root", root=root, timeout=timeout)
         tensor = only(either(tensors, tensor))
-        return self._start(opts, tensor, Call.broadcast, [tensor], opts.rootRank)
+        return self._start(opts, tensor, GroupCall.broadcast, [tensor], opts.rootRank)
 
     def allgather(
         self, output_tensors: Any, input_tensors: Any = None, opts: Any = None, *,
@@ -105,13 +105,13 @@ class Group(_Base):  # type: ignore[misc]
     ) -> Work:  # fmt: skip
         opts = read_options(opts, "timeout", timeout=timeout)
         input = only(either(input_tensors, input_tensor))
-        return self._start(opts, input, Call.allgather, [one_list(output_tensors)], [input])
+        return self._start(opts, input, GroupCall.allgather, [one_list(output_tensors)], [input])
 
     def allgather_coalesced(
         self, output_lists: Sequence[Tensors], input_list: Tensors, opts: Any = None
     ) -> Work:
         opts, lists = read_options(opts, "timeout"), list(zip(*output_lists, strict=True))
-        return self._start(opts, input_list[0], Call.allgather, lists, input_list)
+        return self._start(opts, input_list[0], GroupCall.allgather, lists, input_list)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
@@ -120,7 +120,7 @@ class Group(_Base):  # type: ignore[misc]
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
         opts = read_options(opts, "timeout")
-        return self._start(opts, inputs[0], Call.allgather_single, outputs, inputs)
+        return self._start(opts, inputs[0], GroupCall.allgather_single, outputs, inputs)
 
     def reduce_scatter(
         self, output_tensors: Any = None, input_tensors: Any = None, opts: Any = None,
@@ -129,7 +129,7 @@ class Group(_Base):  # type: ignore[misc]
         opts = read_options(opts, "op", op=op, timeout=timeout)
         output = only(either(output_tensors, output))
         inputs = one_list(either(input_tensors, input))
-        return self._start(opts, output, Call.reduce_scatter, output, inputs, opts.reduceOp)
+        return self._start(opts, output, GroupCall.reduce_scatter, output, inputs, opts.reduceOp)
 
     def reduce_scatter_single(
         self, outputTensor: Tensor, inputTensor: Tensor, opts: Any = None
@@ -141,12 +141,14 @@ class Group(_Base):  # type: ignore[misc]
     ) -> Work:
         opts = read_options(opts, "op")
         return self._start(
-            opts, inputs[0], Call.reduce_scatter_single, outputs, inputs, opts.reduceOp
+            opts, inputs[0], GroupCall.reduce_scatter_single, outputs, inputs, opts.reduceOp
         )
 
     def alltoall(self, output_tensors: Tensors, input_tensors: Tensors, opts: Any = None) -> Work:
         opts = read_options(opts, "timeout")
-        return self._start(opts, input_tensors[0], Call.alltoall, output_tensors, input_tensors)
+        return self._start(
+            opts, input_tensors[0], GroupCall.alltoall, output_tensors, input_tensors
+        )
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_split_sizes: Sequence[int],
@@ -154,7 +156,7 @@ class Group(_Base):  # type: ignore[misc]
     ) -> Work:  # fmt: skip
         opts = read_options(opts, "timeout", timeout=timeout)
         splits = output_split_sizes, input_split_sizes
-        return self._start(opts, input, Call.alltoall_single, output, input, *splits)
+        return self._start(opts, input, GroupCall.alltoall_single, output, input, *splits)
 
     def gather(
         self, output_tensors: Any, input_tensors: Any = None, opts: Any = None,
@@ -162,7 +164,9 @@ class Group(_Base):  # type: ignore[misc]
     ) -> Work:  # fmt: skip
         opts = read_options(opts, "root", root=root, timeout=timeout)
         input = only(either(input_tensors, input_tensor))
-        return self._start(opts, input, Call.gather, one_list(output_tensors), input, opts.rootRank)
+        return self._start(
+            opts, input, GroupCall.gather, one_list(output_tensors), input, opts.rootRank
+        )
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         opts = read_options(opts, "root")
@@ -181,19 +185,19 @@ class Group(_Base):  # type: ignore[misc]
     ) -> Work:  # fmt: skip
         opts = read_options(opts, "root", root=root, timeout=timeout)
         output, inputs = only(either(output_tensors, output_tensor)), one_list(input_tensors)
-        return self._start(opts, output, Call.scatter, output, inputs, opts.rootRank)
+        return self._start(opts, output, GroupCall.scatter, output, inputs, opts.rootRank)
 
     def barrier(self, opts: Any = None, *, timeout: Any = None) -> Work:
         """As on PyTorch's own back ends, it also ends the group's earlier calls."""
         opts = read_options(opts, "timeout", timeout=timeout)
-        earlier = self._backlog.snapshot()
+        earlier = self._pending.snapshot()
 
         def finish_earlier(_: Handle) -> Tensors:
             while earlier:
                 earlier.pop(0).finish()
             return []
 
-        return self._start(opts, None, Call.barrier, finish_earlier)
+        return self._start(opts, None, GroupCall.barrier, finish_earlier)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         self.barrier(timeout=timeout).wait()
@@ -237,7 +241,7 @@ class Group(_Base):  # type: ignore[misc]
     def get_group_store(self) -> Any:
         return self._store
 
-    def _get_backend(self, device: torch.device) -> "Group":
+    def _get_backend(self, device: torch.device) -> "ProcessGroupHorovod":
         return self
 
     @property
@@ -250,6 +254,6 @@ class Group(_Base):  # type: ignore[misc]
         self._timeout = timeout
 
     def shutdown(self) -> None:
-        self._backlog.close()
+        self._pending.close()
         if self._on_shutdown is not None:
             self._on_shutdown()

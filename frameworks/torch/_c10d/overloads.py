@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 
-class Options(NamedTuple):
+class ShortFormOptions(NamedTuple):
     """What the short form's arguments say, under the names of PyTorch's options."""
 
     reduceOp: Any
@@ -40,7 +40,7 @@ def read_options(opts: Any, stands_for: str, **named: Any) -> Any:
         timeout = datetime.timedelta(seconds=timeout)
     if not isinstance(timeout, datetime.timedelta):
         raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
-    return Options(op, operator.index(given.get("root", 0)), timeout)
+    return ShortFormOptions(op, operator.index(given.get("root", 0)), timeout)
 
 
 def either(first: Any, second: Any) -> Any:

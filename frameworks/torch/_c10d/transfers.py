@@ -93,7 +93,7 @@ def _take_new(handle: Handle, index: int, like: Tensor) -> Tensor:
 
 
 @dataclasses.dataclass
-class Call:
+class GroupCall:
     """One use of a group. Each method starts it, and its handle gives the list of the results."""
 
     name: str

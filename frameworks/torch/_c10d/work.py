@@ -21,7 +21,7 @@ NO_LIMIT = datetime.timedelta(0)
 # With more unfinished works than this, a script may be one that never waits for them.
 _MOST_UNFINISHED = 32
 
-_follower = threading.local()
+_this_thread = threading.local()
 
 
 @functools.cache
@@ -32,11 +32,11 @@ def _side_stream(device: torch.device) -> Any:
 class Work(c10d.Work):
     """Any thread may call any method. The handle gives the list of the results."""
 
-    def __init__(self, handle: Handle, device: torch.device, backlog: "Backlog") -> None:
+    def __init__(self, handle: Handle, device: torch.device, pending: "PendingWorks") -> None:
         super().__init__()
         self._handle = handle
         self._gpu = device if device.type == "cuda" else None
-        self._backlog = backlog
+        self._pending = pending
         self._finishing = threading.Lock()
         self._is_finished = False
         self._results: list[Tensor] = []
@@ -59,7 +59,7 @@ class Work(c10d.Work):
             if self._gpu is not None:
                 self._queued = torch.cuda.current_stream(self._gpu).record_event()
             self._is_finished = True
-        self._backlog.discard(self)
+        self._pending.discard(self)
 
     def wait(self, timeout: datetime.timedelta = NO_LIMIT) -> bool:
         if timeout > NO_LIMIT:
@@ -98,14 +98,16 @@ class Work(c10d.Work):
             self._future = ended.then(lambda done: done.value())
             self._is_error_known = True
             # A callback that waits for this would otherwise wait for its own thread.
-            if self._is_finished or hasattr(_follower, "is_following"):
+            if self._is_finished or hasattr(_this_thread, "is_callback_thread"):
                 self._fulfil(ended)
             else:
-                self._backlog.follow(functools.partial(self._follow, ended))
+                self._pending.run_on_callback_thread(
+                    functools.partial(self._fulfil_on_callback_thread, ended)
+                )
         return self._future
 
-    def _follow(self, future: Future[list[Tensor]]) -> None:
-        _follower.is_following = True
+    def _fulfil_on_callback_thread(self, future: Future[list[Tensor]]) -> None:
+        _this_thread.is_callback_thread = True
         # On a stream of its own, or the script's work on the default stream would wait as well.
         with torch.cuda.stream(_side_stream(self._gpu)) if self._gpu else contextlib.nullcontext():
             self._fulfil(future)
@@ -125,26 +127,26 @@ class Work(c10d.Work):
             )
 
 
-class Backlog:
+class PendingWorks:
     """A group's unfinished works, oldest first, and the thread that fulfils their futures."""
 
     def __init__(self) -> None:
         self._works: dict[Work, None] = {}
-        self._follower = ThreadPoolExecutor(1, "horovod-futures")
-        self._followed: concurrent.futures.Future[None] | None = None  # The last.
+        self._executor = ThreadPoolExecutor(1, "horovod-futures")
+        self._last_callback: concurrent.futures.Future[None] | None = None  # The last.
 
-    def follow(self, fulfil: Callable[[], None]) -> None:
-        self._followed = self._follower.submit(fulfil)
+    def run_on_callback_thread(self, fulfil: Callable[[], None]) -> None:
+        self._last_callback = self._executor.submit(fulfil)
 
     def await_callbacks(self) -> None:
         """They may make calls too, as PowerSGD's do, and those must take one order on all ranks."""
-        if self._followed is not None and not hasattr(_follower, "is_following"):
-            self._followed.result()
+        if self._last_callback is not None and not hasattr(_this_thread, "is_callback_thread"):
+            self._last_callback.result()
 
     def close(self) -> None:
         for work in self.snapshot():
             work.finish()
-        self._follower.shutdown()
+        self._executor.shutdown()
 
     def add(self, work: Work) -> None:
         if len(self._works) >= _MOST_UNFINISHED:

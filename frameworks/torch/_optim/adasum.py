@@ -14,7 +14,7 @@ from torch import Tensor
 class AdasumExchange(Exchange):
     @never_compiled
     def step(self, optimizer: torch.optim.Optimizer, local_step: Closure) -> Any:
-        self.introduce()
+        self.ensure_number()
         ordered = self.options.ordered(parameters_of(optimizer))
         trainable = [parameter for _, parameter in ordered if parameter.requires_grad]
         before = [parameter.detach().clone() for parameter in trainable]

@@ -50,7 +50,7 @@ class Bucket:
         gpu = _gpu.index_of(gradient.parameter)
         self._streams.add((gpu, current_stream(gpu)))
 
-    def can_leave_early(self) -> bool:
+    def can_send_early(self) -> bool:
         """A transfer follows only the current streams. Autograd joins the others when it ends."""
         return self.handle is None and all(current_stream(gpu) == s for gpu, s in self._streams)
 

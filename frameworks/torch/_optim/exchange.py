@@ -21,21 +21,21 @@ class Exchange:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.roster = _rosters.setdefault(options.process_set, Roster())
+        self.registry = _registries.setdefault(options.process_set, OptimizerRegistry())
         self.number: int | None = None  # The same on every rank, from its first use on.
-        self.roster.enrol(self)
+        self.registry.register(self)
 
     @property
     def name(self) -> str:
         return f"optimizer.{self.number}"
 
-    def introduce(self) -> None:
+    def ensure_number(self) -> None:
         """Makes sure that it has a name. Every rank calls this."""
-        self.roster.follow_epoch()
+        self.registry.follow_epoch()
         if self.number is None:
-            self.roster.meet([self], "optimizer.first_step", 0)
+            self.registry.negotiate([self], "optimizer.first_step", 0)
 
-    def start_anew(self) -> None:
+    def reset(self) -> None:
         """Forgets what the ranks had agreed on, which one that joined early has missed."""
         self.number = None
 
@@ -55,48 +55,48 @@ class Exchange:
         raise NotImplementedError
 
 
-class Roster:
+class OptimizerRegistry:
     """The optimizers of one process set on this rank."""
 
     def __init__(self) -> None:
         self.members: weakref.WeakValueDictionary[int, Exchange] = weakref.WeakValueDictionary()
-        self._enrolled = 0
+        self._registered = 0
         self._numbered = 0
         self._epoch = Job.epoch
 
-    def enrol(self, exchange: Exchange) -> None:
-        self._enrolled += 1
-        self.members[self._enrolled] = exchange
+    def register(self, exchange: Exchange) -> None:
+        self._registered += 1
+        self.members[self._registered] = exchange
 
     def follow_epoch(self) -> None:
         if self._epoch != Job.epoch:
             self._epoch = Job.epoch
             self._numbered = 0
             for exchange in list(self.members.values()):
-                exchange.start_anew()
+                exchange.reset()
 
-    def meet(self, due: Sequence[Exchange], name: str, flags: int) -> list[Exchange]:
+    def negotiate(self, due: Sequence[Exchange], name: str, flags: int) -> list[Exchange]:
         """The optimizers that are due on any rank, numbered, in the same order on all."""
         process_set = due[0].options.process_set
         alive = dict(self.members)
         numbered = {e.number: e for e in alive.values() if e.number is not None}
         # One with no number is known by how many have been made since, which those that a single
         # rank made earlier do not change.
-        new = {self._enrolled - serial: e for serial, e in alive.items() if e.number is None}
+        new = {self._registered - serial: e for serial, e in alive.items() if e.number is None}
         numbers = sorted(number for number, e in numbered.items() if e in due)
         ages = sorted(age for age, e in new.items() if e in due)
-        _, wishes = compare((numbers, ages), name, process_set, flags)
-        if len(wishes) > 1:
+        _, requests = compare((numbers, ages), name, process_set, flags)
+        if len(requests) > 1:
             own = set(numbered), set(new)
             held = gather_by_rank(own, name, process_set, WITHOUT_JOINED).values()
-            wanted = {number for theirs, _ in wishes.values() for number in theirs}
+            wanted = {number for theirs, _ in requests.values() for number in theirs}
             # One that some rank has already dropped is left out.
             numbers = sorted(wanted.intersection(*(theirs for theirs, _ in held)))
-            wanted = {age for _, theirs in wishes.values() for age in theirs}
+            wanted = {age for _, theirs in requests.values() for age in theirs}
             if all(wanted <= theirs for _, theirs in held):
                 ages = sorted(wanted)
             # Otherwise a rank has since made one for itself, and they are paired as they come.
-            elif len({len(theirs) for _, theirs in wishes.values()}) > 1:
+            elif len({len(theirs) for _, theirs in requests.values()}) > 1:
                 raise HorovodMismatchError(
                     "a rank uses a new distributed optimizer that another rank does not have; "
                     "make the same ones on every rank"
@@ -107,4 +107,4 @@ class Roster:
         return [numbered[number] for number in numbers] + [new[age] for age in ages]
 
 
-_rosters: weakref.WeakKeyDictionary[ProcessSet, Roster] = weakref.WeakKeyDictionary()
+_registries: weakref.WeakKeyDictionary[ProcessSet, OptimizerRegistry] = weakref.WeakKeyDictionary()

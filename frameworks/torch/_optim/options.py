@@ -15,7 +15,7 @@ from horovod.common.arguments import (
 )
 from horovod.common.constants import Adasum
 from horovod.common.process_sets import ProcessSet
-from horovod.torch._optim.shares import Split
+from horovod.torch._optim.shards import Split
 from torch import Tensor
 
 NOT_ELASTIC = (

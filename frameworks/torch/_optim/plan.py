@@ -11,7 +11,7 @@ from horovod.torch._optim.options import Options
 
 # A gradient that no rank has produced for this many exchanges, as after freezing, leaves the plan:
 # while it stays, its bucket never fills and cannot go early.
-_PATIENCE = 8
+_MAX_IDLE_EXCHANGES = 8
 
 
 def _bytes_of(gradient: Gradient) -> int:
@@ -46,9 +46,9 @@ class Plan:
         """Takes note of an exchange. Returns the order for a new plan, if it needs one."""
         self._idle = {g: self._idle.get(g, 0) + 1 for g in self.order if g not in due}
         all_planned = len(self.order) - len(self._idle) == len(due)
-        if all_planned and max(self._idle.values(), default=0) < _PATIENCE:
+        if all_planned and max(self._idle.values(), default=0) < _MAX_IDLE_EXCHANGES:
             return None
-        kept = [g for g in self.order if self._idle.get(g, 0) < _PATIENCE]
+        kept = [g for g in self.order if self._idle.get(g, 0) < _MAX_IDLE_EXCHANGES]
         return list(dict.fromkeys([*(g for g in arrivals if g in due), *due, *kept]))
 
     def discard(self) -> None:

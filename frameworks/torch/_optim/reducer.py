@@ -24,7 +24,7 @@ from horovod.torch._optim import passes
 from horovod.torch._optim.agreement import Agreement, Progress, Report, Sent, agree
 from horovod.torch._optim.bucket import Bucket
 from horovod.torch._optim.checksums import checksum, checksums_on_gpu
-from horovod.torch._optim.exchange import Closure, Exchange, Roster
+from horovod.torch._optim.exchange import Closure, Exchange, OptimizerRegistry
 from horovod.torch._optim.gradient import EDITED, LOCAL, Gradient
 from horovod.torch._optim.options import Options, parameters_of
 from horovod.torch._optim.plan import Plan, cut
@@ -64,12 +64,12 @@ class Reducer(Exchange):
         self._has_warned = False
         self.find_parameters(optimizer)
 
-    def start_anew(self) -> None:
-        super().start_anew()
+    def reset(self) -> None:
+        super().reset()
         self._plan.discard()
         self._plan = Plan("", [], self.options, tuning.configured())
         if self._tuner is not None:
-            self._tuner.start_anew()
+            self._tuner.reset()
         self._full = None
         self._steps = 0
         self._has_result = self._has_diverged = False
@@ -96,7 +96,7 @@ class Reducer(Exchange):
         # A full bucket leaves one gradient later, when the script's own hooks are done with it.
         if self._full is not None:
             bucket, self._full = self._full, None
-            if bucket.can_leave_early() and self._passes + 1 >= self.options.passes_per_step:
+            if bucket.can_send_early() and self._passes + 1 >= self.options.passes_per_step:
                 with torch.no_grad():
                     bucket.send(URGENT)
         planned = self._plan.bucket_of.get(gradient)
@@ -110,28 +110,34 @@ class Reducer(Exchange):
                     self._full = planned
 
     def _open_pass(self, first: Gradient) -> None:
-        self.roster.follow_epoch()
+        self.registry.follow_epoch()
         if self._has_result and not self._has_arrivals:
             results = [g for g in self._gradients if g is not first and g.keeps_result()]
             self._result_zeroed = bool(results) and all(g.was_zeroed() for g in results)
         self._pass_id = current_pass()
         self._pass_is_open = self._has_arrivals = True
-        passes.report_at_end(Reducer._pass_ended, self.roster)
+        passes.report_at_end(Reducer._pass_ended, self.registry)
 
     @staticmethod
     @never_compiled
-    def _pass_ended(rosters: set[Roster]) -> None:
-        teams = [[e for e in list(r.members.values()) if isinstance(e, Reducer)] for r in rosters]
+    def _pass_ended(registries: set[OptimizerRegistry]) -> None:
+        by_process_set = [
+            [e for e in list(r.members.values()) if isinstance(e, Reducer)] for r in registries
+        ]
         # In one order on every rank, whichever process set's gradients came first.
-        for team in sorted(filter(None, teams), key=lambda team: team[0].options.process_set.ranks):
-            for reducer in team:
+        for reducers in sorted(
+            filter(None, by_process_set), key=lambda reducers: reducers[0].options.process_set.ranks
+        ):
+            for reducer in reducers:
                 reducer._passes += 1
-            due = [r for r in team if r._has_arrivals and r._passes >= r.options.passes_per_step]
+            due = [
+                r for r in reducers if r._has_arrivals and r._passes >= r.options.passes_per_step
+            ]
             try:
                 if due:
                     Reducer._finalize(due)
             finally:
-                for reducer in team:
+                for reducer in reducers:
                     reducer._close_pass()
 
     @staticmethod
@@ -139,7 +145,7 @@ class Reducer(Exchange):
         # A rank that has skipped its pass never comes to this meeting. Once it blocks on something
         # else, the engine sees that the ranks wait for each other, and the meeting gives way.
         try:
-            agreed = due[0].roster.meet(due, "optimizer.backward", YIELDING)
+            agreed = due[0].registry.negotiate(due, "optimizer.backward", YIELDING)
         except OperationWithdrawn as reason:
             due[0]._warn_once(f"another rank skipped this backward pass ({reason})")
             return
@@ -304,7 +310,7 @@ class Reducer(Exchange):
 
     @never_compiled
     def synchronize(self, optimizer: torch.optim.Optimizer) -> None:
-        self.introduce()
+        self.ensure_number()
         is_window_full = self._passes + 1 >= self.options.passes_per_step
         if self._pass_is_open and is_window_full and current_pass() == -1:
             self._warn_once("the pass raised an error, or this PyTorch did not show where it ended")

@@ -17,7 +17,14 @@ from horovod.common.exceptions import HorovodMismatchError
 from horovod.torch import _internals
 from horovod.torch._optim.exchange import Exchange
 from horovod.torch._optim.options import parameters_of
-from horovod.torch._optim.shares import Share, Split, State, check_apart, follows_shape, share_out
+from horovod.torch._optim.shards import (
+    Shard,
+    Split,
+    State,
+    assign_shards,
+    check_apart,
+    follows_shape,
+)
 from horovod.torch._optim.whole_state import broadcast_from_owners, gather_state
 from torch import Tensor
 
@@ -31,7 +38,7 @@ class Sharding:
 
     def forget(self) -> None:
         """Call it when the optimizer's state has been replaced by a whole one."""
-        self.shares: dict[Tensor, list[Share]] = {}
+        self.shards: dict[Tensor, list[Shard]] = {}
         self._ranks: list[int] = []
         self._loads: list[int] = []
         self._unchecked: list[Tensor] = []  # Those that this step has shared out.
@@ -78,7 +85,7 @@ class Sharding:
         ranks = self._check_ranks(exchange)
         named = exchange.options.ordered(parameters_of(optimizer))
         state = optimizer.state
-        new = [p for _, p in named if p not in self.shares and (p.grad is not None or state.get(p))]
+        new = [p for _, p in named if p not in self.shards and (p.grad is not None or state.get(p))]
         if new:
             check_apart(named)
         new_ids = set(map(id, new))
@@ -100,26 +107,26 @@ class Sharding:
                 )
 
         self._history, self._consolidated = history, None
-        if not self.shares:
+        if not self.shards:
             self._ranks, self._loads = list(ranks), [0] * len(ranks)
-        for parameter, shares in share_out(new, self._loads, self.split).items() if new else ():
-            self.shares[parameter] = shares
+        for parameter, shards in assign_shards(new, self._loads, self.split).items() if new else ():
+            self.shards[parameter] = shards
             # An entry on every rank: PyTorch's checkpointing takes a step on one that has none.
-            share = _own(shares, _position(exchange))
-            state[parameter] = share.state_of(state.get(parameter, {}), parameter) if share else {}
+            shard = _own(shards, _position(exchange))
+            state[parameter] = shard.state_of(state.get(parameter, {}), parameter) if shard else {}
         self._unchecked = new
         return [p for _, p in named if p.grad is not None]
 
     def _check_state(self, optimizer: Any, position: int) -> None:
         """At the first step, so that a state which cannot be saved is not found at the last."""
         for parameter in self._unchecked:
-            if (share := _own(self.shares[parameter], position)) and share.rows:
+            if (shard := _own(self.shards[parameter], position)) and shard.rows:
                 for key, value in optimizer.state[parameter].items():
-                    follows_shape(key, value, share.of(parameter).shape)
+                    follows_shape(key, value, shard.of(parameter).shape)
 
     def _check_ranks(self, exchange: Exchange) -> list[int]:
         ranks = exchange.options.process_set.ranks
-        if self.shares and ranks != self._ranks:
+        if self.shards and ranks != self._ranks:
             raise RuntimeError(
                 f"this optimizer's state is spread over ranks {self._ranks}, and there are now "
                 f"{ranks}; take its state_dict() before shutdown(), and load that after init()"
@@ -132,15 +139,15 @@ class Sharding:
         parts: dict[Tensor, Tensor] = {}
         views: dict[Tensor, Tensor] = {}
         for parameter in due:
-            share = _own(self.shares[parameter], position)
-            if share is not None and share.rows is None:
+            shard = _own(self.shards[parameter], position)
+            if shard is not None and shard.rows is None:
                 parts[parameter] = parameter
-            elif share is not None and parameter.grad is not None:
+            elif shard is not None and parameter.grad is not None:
                 # Fused optimizers take a tensor's memory for one run of elements.
-                views[parameter] = share.of(parameter.detach())
+                views[parameter] = shard.of(parameter.detach())
                 part = parts[parameter] = views[parameter].contiguous().requires_grad_()
                 vars(part).update(vars(parameter))  # Scripts hang their own settings there.
-                grad = share.of(parameter.grad.detach())
+                grad = shard.of(parameter.grad.detach())
                 _internals.set_grad(part, grad if grad.is_sparse else grad.contiguous())
         lists = [group["params"] for group in optimizer.param_groups]
         state = optimizer.state
@@ -163,8 +170,8 @@ class Sharding:
         by_owner = collections.defaultdict(list)
         for parameter in due:
             values = parameter.detach()
-            for share in self.shares[parameter]:
-                by_owner[share.owner].append(share.of(values))
+            for shard in self.shards[parameter]:
+                by_owner[shard.owner].append(shard.of(values))
         broadcast_from_owners(by_owner, f"{exchange.name}.values", exchange.options.process_set)
 
     # ---- Checkpoints ----
@@ -173,7 +180,7 @@ class Sharding:
         process_set = exchange.options.process_set
         if rank not in process_set.ranks:
             raise ValueError(f"to is {rank!r}; it must be one of the ranks {process_set.ranks}")
-        if self.shares:
+        if self.shards:
             self._consolidated = rank, self._gather_state(optimizer, exchange, rank)
 
     @contextlib.contextmanager
@@ -185,7 +192,7 @@ class Sharding:
             if whole is None:
                 raise RuntimeError(f"the state has been consolidated on rank {rank}; save it there")
         else:
-            whole = self._gather_state(optimizer, exchange, None) if self.shares else own
+            whole = self._gather_state(optimizer, exchange, None) if self.shards else own
         optimizer.state = whole
         try:
             yield
@@ -195,17 +202,17 @@ class Sharding:
     def _gather_state(self, optimizer: Any, exchange: Exchange, to: int | None) -> State | None:
         self._check_ranks(exchange)
         named = exchange.options.ordered(parameters_of(optimizer))
-        shares = {p: self.shares[p] for _, p in named if p in self.shares}
+        shards = {p: self.shards[p] for _, p in named if p in self.shards}
         name = f"{exchange.name}.state"
-        return gather_state(optimizer.state, shares, name, exchange.options.process_set, to)
+        return gather_state(optimizer.state, shards, name, exchange.options.process_set, to)
 
 
 def _position(exchange: Exchange) -> int:
     return exchange.options.process_set.rank() or 0
 
 
-def _own(shares: list[Share], position: int) -> Share | None:
-    return next((share for share in shares if share.owner == position), None)
+def _own(shards: list[Shard], position: int) -> Shard | None:
+    return next((shard for shard in shards if shard.owner == position), None)
 
 
 def _digest(*values: object) -> str:

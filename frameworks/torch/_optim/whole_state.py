@@ -8,7 +8,7 @@ from horovod.common.collectives import gather_by_rank
 from horovod.common.constants import BROADCAST, WAIT_FOLLOWS, YIELDING
 from horovod.common.exceptions import HorovodMismatchError, OperationWithdrawn
 from horovod.common.process_sets import ProcessSet
-from horovod.torch._optim.shares import Share, State, follows_shape
+from horovod.torch._optim.shards import Shard, State, follows_shape
 from horovod.torch._submit import start
 from torch import Tensor
 
@@ -59,13 +59,13 @@ def _outline(value: object) -> object:
 
 
 def gather_state(
-    own: State, shares: Mapping[Tensor, list[Share]], name: str, ranks: ProcessSet, to: int | None
+    own: State, shards: Mapping[Tensor, list[Shard]], name: str, ranks: ProcessSet, to: int | None
 ) -> State | None:
     """The whole state, on rank `to` or on all. In host memory, since it may not fit in a GPU's.
 
     `shares` is in the same order on every rank.
     """
-    outline = [{key: _outline(v) for key, v in own.get(p, {}).items()} for p in shares]
+    outline = [{key: _outline(v) for key, v in own.get(p, {}).items()} for p in shards]
     try:
         # It yields, so that a rank which is the only one to save does not hang the job.
         answers = gather_by_rank((to, outline), name, ranks, YIELDING).values()
@@ -74,11 +74,11 @@ def gather_state(
     if len({(theirs, len(parameters)) for theirs, parameters in answers}) > 1:
         raise HorovodMismatchError(f"{name}: the ranks have made different calls; {_HOW_TO_SAVE}")
 
-    whole: State = collections.defaultdict(dict, {k: v for k, v in own.items() if k not in shares})
+    whole: State = collections.defaultdict(dict, {k: v for k, v in own.items() if k not in shards})
     keeps = to is None or ranks.ranks.index(to) == ranks.rank()
     outlines = [parameters for _, parameters in answers]
-    for index, (parameter, its_shares) in enumerate(shares.items()):
-        parts = {share: outlines[share.owner][index] for share in its_shares}
+    for index, (parameter, its_shards) in enumerate(shards.items()):
+        parts = {shard: outlines[shard.owner][index] for shard in its_shards}
         state, by_owner = _lay_out(parameter, parts, own, ranks.rank())
         broadcast_from_owners(by_owner, name, ranks)
         if state and keeps:
@@ -89,24 +89,24 @@ def gather_state(
 
 
 def _lay_out(
-    parameter: Tensor, outlines: Mapping[Share, State], own: State, position: int | None
+    parameter: Tensor, outlines: Mapping[Shard, State], own: State, position: int | None
 ) -> tuple[State, dict[int, list[Tensor]]]:
     """One parameter's state, with this rank's part filled in; and what each rank is to fill."""
     state: State = {}
     by_owner = collections.defaultdict(list)
-    for share, outline in outlines.items():
+    for shard, outline in outlines.items():
         for key, value in outline.items():
-            is_cut = share.rows is not None and follows_shape(key, value, share.of(parameter).shape)
+            is_cut = shard.rows is not None and follows_shape(key, value, shard.of(parameter).shape)
             if key in state and not is_cut:
                 continue
             if not isinstance(value, _Blank):  # It has come along; if it is cut, it is sparse.
-                joins = key in state and share.rows
+                joins = key in state and shard.rows
                 state[key] = torch.cat([state[key], value], joins[0]) if joins else value
                 continue
             if key not in state:
                 state[key] = value.like(parameter, is_cut)
-            part = share.of(state[key]) if is_cut else state[key]
-            by_owner[share.owner].append(part)
-            if share.owner == position:
+            part = shard.of(state[key]) if is_cut else state[key]
+            by_owner[shard.owner].append(part)
+            if shard.owner == position:
                 part.copy_(own[parameter][key].detach())
     return state, by_owner

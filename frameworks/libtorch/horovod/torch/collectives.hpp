@@ -65,7 +65,7 @@ inline hvd_dtype dtype_of(const at::Tensor& tensor) {
 }
 
 // Only the default stream can be named without CUDA's headers, so any other is waited for.
-inline void settle_stream(const at::Tensor& tensor) {
+inline void synchronize_stream(const at::Tensor& tensor) {
   if (!tensor.is_cuda()) return;
   const c10::impl::VirtualGuardImpl cuda(c10::DeviceType::CUDA);
   const c10::Stream current = cuda.getStream(tensor.device());
@@ -77,7 +77,7 @@ inline hvd_tensor view_of(const at::Tensor& tensor) {
     throw Exception(HVD_INVALID_ARGUMENT, "a tensor is on " + tensor.device().str() +
                                               "; it must be on the CPU or on an NVIDIA GPU");
   }
-  settle_stream(tensor);
+  synchronize_stream(tensor);
   return {tensor.data_ptr(),       tensor.sizes().data(),
           tensor.strides().data(), static_cast<int32_t>(tensor.dim()),
           dtype_of(tensor),        tensor.is_cpu() ? HVD_CPU : HVD_CUDA,
@@ -169,7 +169,7 @@ class Work {
     const at::IntArrayRef shape(result.shape, static_cast<size_t>(result.ndim));
     if (input.is_cpu()) return at::from_blob(result.data, shape, hvd_free, input.options());
     at::Tensor output = at::empty(shape, input.options());
-    detail::settle_stream(output);
+    detail::synchronize_stream(output);
     check(hvd_move_output(handle_.get(), index, output.data_ptr(), nullptr));
     const c10::impl::VirtualGuardImpl cuda(c10::DeviceType::CUDA);
     cuda.synchronizeStream(cuda.getDefaultStream(input.device()));

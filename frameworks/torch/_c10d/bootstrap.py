@@ -13,9 +13,9 @@ from horovod.common import _core, basics, membership, torchrun, tuning
 from horovod.common.collectives import broadcast_object
 from horovod.common.job import place
 from horovod.common.process_sets import private_set
-from horovod.torch._c10d.group import Group
+from horovod.torch._c10d.group import ProcessGroupHorovod
 
-Meeting = Iterator[tuple[Any, int, int]]  # A store, this rank, and the size.
+Rendezvous = Iterator[tuple[Any, int, int]]  # A store, this rank, and the size.
 
 
 def _init() -> None:
@@ -28,7 +28,7 @@ def _init() -> None:
     basics.init()
 
 
-def meet(original: Callable[..., Meeting], url: str, **options: Any) -> Meeting:
+def rendezvous(original: Callable[..., Rendezvous], url: str, **options: Any) -> Rendezvous:
     """`env://` under a launcher that does not set torchrun's variables."""
     _init()
     here = place()
@@ -43,7 +43,7 @@ def meet(original: Callable[..., Meeting], url: str, **options: Any) -> Meeting:
             f"init_process_group was given {given}, but no {missing}, and Horovod takes this "
             f"process for rank {here.rank} of {here.size}; set what is missing, or pass init_method"
         )
-    torchrun.imitate(here.rank, here.size, here.local_rank, here.local_size)
+    torchrun.export_variables(here.rank, here.size, here.local_rank, here.local_size)
     if os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
         return original(url, **options)
     timeout = options.get("timeout", dist.default_pg_timeout)
@@ -76,7 +76,7 @@ def _make_store(timeout: datetime.timedelta) -> Any:
     return store or dist.TCPStore(addresses[here.rank], port, is_master=False, timeout=timeout)
 
 
-def create_group(options: Any) -> Group:
+def create_group(options: Any) -> ProcessGroupHorovod:
     """PyTorch calls this on the members of each new group."""
     rank, size = options.group_rank, options.group_size
     ranks = list(options.global_ranks_in_group) or list(range(size))
@@ -89,7 +89,7 @@ def create_group(options: Any) -> Group:
     has_no_launcher = not basics.is_initialized() and not _core.has_launched_peers()
     leaves = has_no_launcher and world[1] > 1
     if leaves:
-        _join_without_launcher(options, len(ranks), *world)
+        _init_without_launcher(options, len(ranks), *world)
     _init()
     if (place().rank, place().size) != world:
         raise ValueError(
@@ -97,15 +97,15 @@ def create_group(options: Any) -> Group:
             f"for rank {place().rank} of {place().size}; leave out rank and world_size, and call "
             "hvd.init() only after init_process_group()"
         )
-    return Group(private_set(ranks), options, basics.shutdown if leaves else None)
+    return ProcessGroupHorovod(private_set(ranks), options, basics.shutdown if leaves else None)
 
 
-def _join_without_launcher(options: Any, members: int, rank: int, size: int) -> None:
+def _init_without_launcher(options: Any, members: int, rank: int, size: int) -> None:
     """For processes that a script has started itself, as by `torch.multiprocessing.spawn`."""
     if members != size:
         raise ValueError(
             "all ranks must join Horovod before some of them can form a group; first make a "
             'group of all with the back end "horovod"'
         )
-    with torchrun.standing_in(functools.partial(torchrun.ask, options.store), rank, size):
+    with torchrun.using_store(functools.partial(torchrun.ask, options.store), rank, size):
         basics.init()

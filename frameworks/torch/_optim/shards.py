@@ -17,10 +17,10 @@ _BY_ELEMENTS = "SGD Adam AdamW Adamax NAdam RAdam Adagrad Adadelta RMSprop Rprop
 _BY_TENSORS = "SparseAdam Adafactor Muon"
 
 
-def choose_split(local_class: type, wish: object) -> Split:
+def choose_split(local_class: type, sharded: object) -> Split:
     """How finely an optimizer of this class can be split. `wish` is the argument `sharded`."""
-    if wish is not True and wish not in ("elements", "tensors"):
-        raise ValueError(f"sharded is {wish!r}; it must be True, False, 'elements' or 'tensors'")
+    if sharded is not True and sharded not in ("elements", "tensors"):
+        raise ValueError(f"sharded is {sharded!r}; it must be True, False, 'elements' or 'tensors'")
     name = local_class.__name__
     if issubclass(local_class, torch.optim.LBFGS):
         raise ValueError(
@@ -38,12 +38,12 @@ def choose_split(local_class: type, wish: object) -> Split:
     )
     is_ours = getattr(torch.optim, known.__name__, None) is known
     if is_ours and known.__name__ in _BY_TENSORS.split():
-        if wish == "elements":
+        if sharded == "elements":
             raise ValueError(f"{name} is not element-wise; pass sharded=True or 'tensors'")
         return "tensors"
-    if wish == "tensors":
+    if sharded == "tensors":
         return "tensors"
-    if wish == "elements" or (is_ours and known.__name__ in _BY_ELEMENTS.split()):
+    if sharded == "elements" or (is_ours and known.__name__ in _BY_ELEMENTS.split()):
         return "elements"
     raise ValueError(
         f"sharded=True cannot tell whether {name} may be split: if its step takes a norm over all "
@@ -56,7 +56,7 @@ def _adds_methods(one: type) -> bool:
     return any(callable(value) and not name.startswith("__") for name, value in vars(one).items())
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """One rank's part of a parameter: all of it, or some rows along one dimension."""
 
     owner: int  # A position in the process set.
@@ -112,7 +112,7 @@ def _level(loads: Sequence[int], more: int) -> float:
     return min((sum(ascending[:n]) + more) / n for n in range(1, len(loads) + 1))
 
 
-def _cut(shape: Sequence[int], loads: list[int], level: float) -> list[Share]:
+def _cut(shape: Sequence[int], loads: list[int], level: float) -> list[Shard]:
     ranks, elements = len(loads), torch.Size(shape).numel()
     if elements <= 1:
         return _give_whole(elements, loads)
@@ -131,22 +131,22 @@ def _cut(shape: Sequence[int], loads: list[int], level: float) -> list[Share]:
         owner = loads.index(min(loads))
         counts[owner] = counts.get(owner, 0) + 1
         loads[owner] += row
-    shares, first = [], 0
+    shards, first = [], 0
     for owner, count in sorted(counts.items()):
-        shares.append(Share(owner, None if count == rows else (dimension, first, count)))
+        shards.append(Shard(owner, None if count == rows else (dimension, first, count)))
         first += count
-    return shares
+    return shards
 
 
-def _give_whole(elements: int, loads: list[int]) -> list[Share]:
+def _give_whole(elements: int, loads: list[int]) -> list[Shard]:
     owner = loads.index(min(loads))
     loads[owner] += elements
-    return [Share(owner, None)]
+    return [Shard(owner, None)]
 
 
-def share_out(
+def assign_shards(
     parameters: Iterable[Tensor], loads: list[int], split: Split
-) -> dict[Tensor, list[Share]]:
+) -> dict[Tensor, list[Shard]]:
     """The shares of more parameters. `loads` has each rank's elements so far, and is added to.
 
     The ranks are filled one after another, so few tensors are cut, however many ranks there are.

@@ -7,17 +7,17 @@ namespace hvd::python {
 // Tells a framework which tensors we write in place. For small ones that call costs more than
 // their reduction, so they may be saved up until the script next waits or polls: it may not look at
 // them before then. Used under the GIL.
-class WriteNotes {
+class VersionBumps {
  public:
-  static void save(nb::handle mark_written, nb::handle tensor) {
+  static void defer(nb::handle mark_written, nb::handle tensor) {
     constexpr size_t kMostSaved = 1024;
     Saved& all = saved();
-    if (!all.mark_written.is(mark_written) || all.tensors.size() >= kMostSaved) deliver();
+    if (!all.mark_written.is(mark_written) || all.tensors.size() >= kMostSaved) flush();
     all.mark_written = nb::borrow(mark_written);
     all.tensors.append(tensor);
   }
 
-  static void deliver() {
+  static void flush() {
     Saved& all = saved();
     if (!all.tensors.empty()) all.mark_written(nb::tuple(std::exchange(all.tensors, nb::list())));
   }
