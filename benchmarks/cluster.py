@@ -17,7 +17,7 @@ from rich.progress import Progress
 from run import compete, describe, median_ratio, print_rows, progress_bar, started
 from workloads import SUMS
 
-# Not as cluster.testbed, since this file's own name hides that folder.
+# Not imported as cluster.testbed, since this file's own name hides that folder.
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "cluster"))
 testbed = importlib.import_module("testbed")
 
@@ -31,7 +31,7 @@ class Line:
     workload: str
     ranks_per_host: int
     is_limited: bool
-    # The most that our time may be as a ratio of torch's, or else the least share of the link.
+    # The target: our highest allowed time as a ratio of torch's, or our lowest share of the link.
     target: float
     is_against_torch: bool
 
@@ -72,7 +72,7 @@ def judge(line: Line, ours: list[float], torchs: list[float]) -> list[str]:
         result, target = f"{ratio:.2f} of torch's time", f"at most {line.target:g}"
         is_met = ratio <= line.target
     else:
-        # Between two hosts, a sum cannot do with less than the tensors' bytes each way.
+        # Between two hosts, an allreduce must send at least the tensors' bytes each way.
         bits = 32 * sum(SUMS[line.workload][0])
         share = bits / statistics.median(ours) / LINK_BITS_PER_SECOND
         result, target = f"{share:.1%} of the link's rate", f"at least {line.target:.0%}"

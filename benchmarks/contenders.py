@@ -76,7 +76,7 @@ class Sharded(Horovod):
 
 
 class NoExchange(Horovod):
-    """Two processes that train side by side, each by itself."""
+    """Two processes that train independently, with no communication."""
 
     exchanges = False
 
@@ -85,7 +85,7 @@ class NoExchange(Horovod):
 
 
 class InStep(NoExchange):
-    """The same, but the faster waits for the slower at each step, as under any exchange."""
+    """No gradient exchange, but a barrier at each step, which any exchange implies."""
 
     def prepare_training(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
         optimizer.register_step_pre_hook(lambda *_: self.barrier())
@@ -214,7 +214,7 @@ class BareLoop(Contender):
         self._library.barrier(self._seats.ctypes, self.rank)
 
     def _buffers(self, name: str, count: int) -> tuple[Any, Any]:
-        """This rank's, and the other's."""
+        """This rank's buffer, and the other rank's."""
         return np.empty(count, "f4"), np.empty(0, "f4")
 
     def prepare_sum(self, name: str, sizes: list[int]) -> tuple[list[Any], Callable[[], object]]:

@@ -54,7 +54,7 @@ class RawNccl:
 
 def report(name: str, ours: Call, theirs: Call, peer: str, target: float | None) -> None:
     turns: tuple[list[float], list[float]] = [], []
-    for _ in range(1 + TURNS):  # The first warms up.
+    for _ in range(1 + TURNS):  # The first turn is a warm-up.
         for call, times in zip((ours, theirs), turns, strict=True):
             torch.cuda.synchronize()
             hvd.barrier()
@@ -112,7 +112,7 @@ def main() -> None:
     hvd.init()
     gpus = torch.cuda.device_count()
     is_shared = gpus < hvd.local_size()
-    if is_shared:  # NCCL allows that if it takes the ranks to be on different hosts.
+    if is_shared:  # NCCL lets ranks share a GPU if it believes they are on different hosts.
         os.environ.update(NCCL_HOSTID=f"rank{hvd.rank()}", NCCL_SOCKET_IFNAME="lo")
     torch.cuda.set_device(hvd.local_rank() % gpus)
     torch.cuda.synchronize()

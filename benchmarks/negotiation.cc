@@ -33,7 +33,7 @@ constexpr Case kCases[] = {
     {"repeated withdrawal", scenario::withdrawal},
 };
 
-// The counts are the same each time, and the time is the least.
+// Repeats a run and keeps the shortest time. The counts are the same in every run.
 Traffic measure(const Case& one, int hosts, int ranks_each) {
   constexpr int kRounds = 3;
   Traffic best;
@@ -68,7 +68,7 @@ void print_steps() {
   }
 }
 
-// Growth is the power of the ranks, from a job with a quarter of the hosts.
+// Growth is the exponent of the number of ranks, relative to a job with a quarter of the hosts.
 void print_cases() {
   print_heading("simulated");
   std::puts(" growth of all messages out | of all bytes out | of CPU |");

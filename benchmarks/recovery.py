@@ -1,7 +1,8 @@
 """How soon an elastic job of 8 ranks trains again after a worker is killed.
 
-`python recovery.py` starts the job, whose workers run this file too. Whenever it is whole, one of
-them notes the time and kills itself. The next step that all survivors finish ends the measurement.
+`python recovery.py` starts the job, whose workers run this file too. Whenever the job has all its
+workers, one of them records the time and kills itself. The measurement ends at the next step that
+all survivors finish.
 """
 
 import json

@@ -1,7 +1,7 @@
 """Times this project beside its peers, on two ranks, and prints a table in Markdown.
 
 All contenders are started once. They then take short turns at each workload, round after round, so
-that a machine's changing speed falls on all alike. Those whose turn it is not are suspended.
+that drift in the machine's speed affects all alike. Contenders are suspended between their turns.
 """
 
 import argparse
@@ -27,7 +27,7 @@ OURS, MPI, GLOO, HOROVOD, ALONE = (
 BARE_LOOPS = {"bare loop, staged": "BareLoop", "bare loop, in place": "BareLoopInPlace"}
 UNEXCHANGED = {ALONE: "NoExchange", "a barrier only": "InStep"}
 
-# The most that our time may be, as a ratio of a peer's.
+# The targets: our highest allowed time, as a ratio of each peer's.
 TARGETS = {
     "4 B": (MPI, 2.0),
     "64 KiB": (MPI, 0.6),
@@ -64,7 +64,7 @@ class Team:
         self._log = folder / "log"
         self._ranks: list[Any] = []
         self._pids: list[int] = []
-        self.answers: list[Any] = []  # Each rank's last.
+        self.answers: list[Any] = []  # Each rank's latest answer.
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(folder / "driver"))
         self._listener.listen()
@@ -150,7 +150,7 @@ def commands(horovod_environment: Path | None) -> dict[str, list[str]]:
     found = {OURS: on_ranks("Horovod"), MPI: on_open_mpi(), GLOO: on_ranks("TorchGloo")}
     if horovod_environment is not None:
         theirs = horovod_environment.resolve() / "bin"
-        # Bound, as Open MPI binds by default: unbound, its spinning threads come to share a core.
+        # Bind to cores, as Open MPI does by default, or its spinning threads end up sharing one.
         found[HOROVOD] = [
             str(theirs / "mpirun"),
             "-bind-to",

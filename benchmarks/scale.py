@@ -14,7 +14,7 @@ from typing import Any
 
 from run import print_rows, progress_bar
 
-# Not as cluster.testbed, since cluster.py hides that folder.
+# Not imported as cluster.testbed, since cluster.py hides that folder.
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "cluster"))
 testbed = importlib.import_module("testbed")
 

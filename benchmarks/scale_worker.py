@@ -63,7 +63,7 @@ OPERATIONS: dict[str, Callable[[int], None]] = {
 
 
 def median_seconds(operation: Callable[[int], None], turns: int) -> float:
-    """Of the slowest rank in each turn. One more comes first, untimed."""
+    """The slowest rank's time in each turn, after one untimed warm-up."""
     times = []
     for turn in range(turns + 1):
         barrier()

@@ -1,7 +1,7 @@
 """Looks for cliffs: times every collective at many sizes, beside Open MPI and torch's Gloo.
 
-It prints our time over each peer's, and the steepest growth of our time with the bytes.
-Then it times ever more tensors.
+It prints the ratio of our time to each peer's, and the steepest growth of our time with the size.
+Then it times growing numbers of tensors.
 """
 
 import argparse
@@ -25,7 +25,7 @@ DTYPES = ["float32", "bfloat16"]
 SIZES = [4, 1 << 10, 1 << 16, 1 << 20, 1 << 24, 1 << 27, 1 << 30]
 WORKER = "sweep_worker.py"
 SECONDS_PER_TURN = 0.015
-# From here on, a contender has one turn and then frees its memory.
+# From this size on, a contender has one turn and then frees its memory.
 LARGE = 1 << 26
 
 Times = dict[str, float]  # By contender.
@@ -75,7 +75,7 @@ def sweep(arguments: argparse.Namespace) -> Results:
 
 
 def steepest(times: dict[int, Times]) -> str:
-    """By how much ten times the bytes multiply our time, at the most."""
+    """The largest factor by which our time grows when the size grows tenfold."""
     pairs = itertools.pairwise(times.items())
     growths = [
         (b[OURS] / a[OURS]) ** (1 / math.log10(big / small)) for (small, a), (big, b) in pairs

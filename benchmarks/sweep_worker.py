@@ -82,7 +82,7 @@ def _pattern(first: int, count: int, dtype: torch.dtype) -> Tensor:
 
 
 class Case:
-    """Its first call is checked. Sums in place then grow, to infinity, which takes no longer."""
+    """One case, whose first call is checked. In-place sums then overflow, which costs no time."""
 
     def __init__(self, contender: contenders.Contender, kind: str, name: str) -> None:
         self._contender = contender

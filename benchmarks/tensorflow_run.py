@@ -9,7 +9,7 @@ from pathlib import Path
 from run import ALONE, HOROVOD, OURS, Team, describe, median_ratio, print_rows
 
 MIRRORED = "MultiWorkerMirroredStrategy"
-# The most that our time may be, as a ratio of each peer's.
+# The targets: our highest allowed time, as a ratio of each peer's.
 TARGETS = {"resnet50": {HOROVOD: 0.35}, "keras-fit": {HOROVOD: 0.85, MIRRORED: 1.0}}
 SAMPLES_PER_TURN = {"resnet50": 5, "keras-fit": 1}
 
@@ -62,7 +62,7 @@ def main() -> None:
         for number, (name, command) in enumerate(found.items()):
             if not Path(command[0]).exists():
                 sys.exit(f"{name} needs {command[0]}; `make bench-tensorflow` installs it")
-            # That one would miss its heartbeats, and it sleeps between its turns.
+            # MIRRORED is not suspended, or it would miss its heartbeats. It sleeps between turns.
             teams[name] = Team(command, folder / str(number), suspends=name != MIRRORED)
             stack.callback(teams[name].close)
             teams[name].connect()

@@ -1,6 +1,7 @@
 """What the timeline adds to a training step. Run it under `horovodrun -np 2`.
 
-The same ranks train with it and without it by turns. A turn is long enough to include the writing.
+The same ranks alternate between training with and without it. A turn is long enough to include
+writing the file.
 """
 
 import statistics

@@ -27,7 +27,7 @@ def resnet50_sizes() -> list[int]:
     return [*sizes, 2048 * 1000, 1000]
 
 
-# Each one's element counts, and how many calls make one sample.
+# For each workload: its tensors' element counts, and how many calls make one sample.
 SUMS = {
     "4 B": ([1], 64),
     "64 KiB": ([1 << 14], 32),
@@ -135,14 +135,14 @@ class Training:
         return (time.perf_counter() - start) / self._STEPS
 
     def state_bytes(self) -> int:
-        """The optimizer's, on this rank."""
+        """The size of the optimizer's state on this rank."""
         states = getattr(self._optimizer, "optim", self._optimizer).state.values()
         return sum(
             v.untyped_storage().nbytes() for s in states for v in s.values() if v is not None
         )
 
     def fingerprint(self) -> float:
-        """Equal on both ranks for as long as their weights are."""
+        """A value that is equal on both ranks as long as their weights are."""
         if not self._contender.exchanges:
             return 0
         return sum(float(p.detach().sum()) for p in self._model.parameters())

@@ -1,8 +1,8 @@
-"""Says so when the real Horovod and horovod-ng, which both install `horovod`, have collided.
+"""Reports a collision between Horovod and horovod-ng, which both install the package `horovod`.
 
 Installing Horovod replaces our `horovod/__init__.py` and `horovodrun`, and uninstalling it deletes
-them, so nothing inside the package can report it. Python imports this module as it starts, for
-horovod-ng.pth. It imports nothing new, and reads no file until a program looks for `horovod`.
+them, so nothing inside the package can report it. horovod-ng.pth makes Python import this module at
+startup. It imports nothing new, and reads no file until a program looks for `horovod`.
 """
 
 import os
@@ -32,7 +32,7 @@ def _text(*path: str) -> str:
 
 
 def _real_horovod(site: str) -> str:
-    """Its folder of metadata, or "". One that installs no files only satisfies a requirement."""
+    """Horovod's metadata folder, or "". A placeholder package that installs no files is ignored."""
     for name in os.listdir(site):
         if name.startswith("horovod-") and name.endswith((".dist-info", ".egg-info")):
             files = _text(site, name, "RECORD")
@@ -42,7 +42,7 @@ def _real_horovod(site: str) -> str:
 
 
 def _collision(initializer: str) -> str:
-    """What is wrong with the package that has this `__init__.py`, with the remedy; or ""."""
+    """Describes the collision, and its remedy, for the package with this `__init__.py`; or ""."""
     site = os.path.dirname(os.path.dirname(initializer))
     is_ours, real = "horovod-ng" in _text(initializer), _real_horovod(site)
     is_here = os.path.samefile(site, _SITE)
@@ -67,7 +67,7 @@ def _collision(initializer: str) -> str:
 
 
 def _warn(message: str) -> None:
-    # Not by `warnings`, whose filters would hide it or make it an error.
+    # Not through `warnings`, whose filters could hide the message or make it an error.
     if sys.stderr is not None:
         sys.stderr.write(f"horovod-ng: warning: {message}\n")
 
@@ -89,7 +89,8 @@ def _reporting(spec: "ModuleSpec | None") -> "ModuleSpec | None":
 
     class Loader(SourceFileLoader):
         def exec_module(self, module: "ModuleType") -> None:
-            _warn(message)  # Also before an ImportError, which a script may take for "train alone".
+            # Warn even if we then raise: a script may catch ImportError and train alone.
+            _warn(message)
             if initializer is None:
                 raise ImportError(message, name="horovod")
             super().exec_module(module)
@@ -112,7 +113,7 @@ class _Finder:
             return None
 
 
-# Just before the finder that searches sys.path, so that any other one keeps its turn.
+# Insert ours just before the finder that searches sys.path, so that the others keep their priority.
 _names = [getattr(finder, "__name__", "") for finder in sys.meta_path]
 if "PathFinder" in _names:
     sys.meta_path.insert(_names.index("PathFinder"), _Finder)

@@ -1,8 +1,8 @@
 """Makes "horovod" a back end of torch.distributed, with no import in the script.
 
-PyTorch 2.5 and later call `install` whenever they are imported, by an entry point. So this module
-lies outside the package, and loads nothing of ours until a script has a use for it. It never
-raises into `import torch`: a failure is kept for the first use of our back end.
+PyTorch 2.5 and later call `install` on import, through an entry point. So this module is outside
+the package, and loads nothing of ours until a script needs it. It never raises into `import torch`:
+a failure is saved, and raised on the first use of our back end.
 """
 
 import contextlib
@@ -58,7 +58,7 @@ def _register_backend() -> None:
 
 
 def _wrap_rendezvous() -> None:
-    # There is no public way to stand behind a scheme that PyTorch has taken.
+    # PyTorch has no public way to wrap the handler of a scheme that it has registered.
     handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
     handlers["env"] = functools.partial(_rendezvous, handlers["env"])
 
@@ -81,7 +81,7 @@ def _refuse_our_backend(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _report_on_first_use() -> None:
-    """PyTorch would otherwise fail before it reaches us, with an error that hides the cause."""
+    """Raises a saved failure when our back end is asked for. PyTorch's error would hide it."""
     import torch.distributed as dist
 
     for name in ("init_process_group", "new_group"):

@@ -19,12 +19,12 @@ __version__ = _version()
 cmake_prefix_path = _os.path.dirname(__file__)
 
 
-if TYPE_CHECKING:  # A checker that saw `__getattr__` would take any name for one of ours.
+if TYPE_CHECKING:  # Hide `__getattr__`, or a type checker would accept any name.
     from horovod.runner import run as run
 else:
 
     def __getattr__(name: str) -> Any:
-        # The launcher depends on this package, and a worker has no use for it.
+        # Imported lazily: the launcher imports this package, and workers do not need the launcher.
         if name == "run":
             from horovod.runner import run
 

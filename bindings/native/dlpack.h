@@ -63,7 +63,7 @@ struct Tensor {
   uint64_t byte_offset;
 };
 
-// What a capsule of this name holds. Every framework version reads and writes this form.
+// A capsule of this name holds a ManagedTensor. Every framework version reads and writes this form.
 inline constexpr const char* kCapsuleName = "dltensor";
 struct ManagedTensor {
   Tensor tensor;
@@ -71,7 +71,7 @@ struct ManagedTensor {
   void (*deleter)(ManagedTensor*);
 };
 
-// A tensor class may offer this table, which spares the capsule.
+// A tensor class may offer this table of functions, which describes a tensor without a capsule.
 inline constexpr const char* kExchangeAttribute = "__dlpack_c_exchange_api__";
 inline constexpr const char* kExchangeCapsuleName = "dlpack_exchange_api";
 inline constexpr uint32_t kMajorVersion = 1;

@@ -6,7 +6,7 @@
 namespace hvd::python {
 
 void raise(hvd_status status) {
-  // A signal handler's exception is already set.
+  // A signal handler has already set the exception.
   if (status == HVD_INTERRUPTED && PyErr_Occurred() != nullptr) throw nb::python_error();
   const std::string text = hvd_last_error();
   nb::object type = nb::borrow(PyExc_ValueError);
@@ -16,7 +16,7 @@ void raise(hvd_status status) {
                                                        : "HorovodInternalError";
     type = nb::module_::import_("horovod.common.exceptions").attr(name);
   }
-  // A variable's value, which a message may quote, need not be UTF-8.
+  // A message may quote an environment variable, whose value need not be UTF-8.
   const nb::object message = nb::steal(
       PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
   if (message.is_valid()) PyErr_SetObject(type.ptr(), message.ptr());
@@ -26,7 +26,7 @@ void raise(hvd_status status) {
 std::string text_of(nb::handle value) {
   const nb::object text = nb::steal(PyObject_Str(value.ptr()));
   if (!text.is_valid()) throw nb::python_error();
-  // A str may hold surrogates, which UTF-8 does not.
+  // A str may hold surrogates, which UTF-8 cannot encode.
   const nb::object bytes =
       nb::steal(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace"));
   if (!bytes.is_valid()) throw nb::python_error();
@@ -51,7 +51,7 @@ void take_gil_back(PyThreadState* thread) {
 }
 
 int run_signal_handlers() {
-  // Only the main thread runs handlers, and another must not ask for the GIL during exit.
+  // Only the main thread runs handlers, and other threads must not ask for the GIL during exit.
   if (syscall(SYS_gettid) != getpid() || Py_IsInitialized() == 0) return 0;
   const PyGILState_STATE state = PyGILState_Ensure();
   const int raised = PyErr_CheckSignals();

@@ -16,8 +16,8 @@ inline void check(hvd_status status) {
   if (status != HVD_OK) raise(status);
 }
 
-// str(value). Never write nb::str(x.attr("y")) for that: an accessor becomes any of nanobind's
-// types with no conversion and no check, so c_str() of what is not a str would be null.
+// Returns str(value). Do not write nb::str(x.attr("y")) instead: nanobind turns an accessor into
+// any of its types unchecked, so c_str() would be null if the attribute were not a str.
 std::string text_of(nb::handle value);
 
 // Raises TypeError("`what` must be `expected`, not <the type of `value`>").

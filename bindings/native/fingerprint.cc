@@ -7,7 +7,7 @@
 namespace hvd::python {
 namespace {
 
-// Independent lanes keep up with memory, which std::hash does not.
+// Eight independent lanes hash as fast as memory can be read; std::hash is slower.
 class Hash {
  public:
   static constexpr size_t kBlock = 64;
@@ -55,7 +55,7 @@ nb::object fingerprint(const TensorReader& reader, nb::handle tensor, bool whole
   const size_t blocks = size / Hash::kBlock;
   // Odd, so that the samples do not all fall in one column.
   const size_t step = whole || blocks <= kSamples ? 1 : (blocks / kSamples) | 1;
-  // The samples are far apart and seldom in the cache, so they are all asked for at once.
+  // The samples are far apart and seldom in the cache, so prefetch them all first.
   for (size_t i = 0; step > 1 && i < blocks; i += step) __builtin_prefetch(data + i * Hash::kBlock);
   Hash hash;
   for (size_t i = 0; i < blocks; i += step) hash.add(data + i * Hash::kBlock, Hash::kBlock);

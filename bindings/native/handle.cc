@@ -12,14 +12,14 @@ struct Handle::Dropped {
   Owners owners;
 };
 
-// Never destroyed: by then there is no Python to give the objects back to.
+// Never destroyed, since static destructors run after Python has been finalized.
 std::vector<Handle::Dropped>& Handle::dropped() {
   static auto* const kDropped = new std::vector<Dropped>;  // NOLINT(*-owning-memory)
   return *kDropped;
 }
 
 void Handle::sweep_dropped() {
-  // Sweeping once per so many calls as there are entries keeps a long list from costing its square.
+  // The longer the list, the less often it is swept, so that the total cost is not quadratic.
   static size_t calls = 0;
   auto& all = dropped();
   if (all.empty() || ++calls * 4 < all.size()) return;
@@ -27,7 +27,7 @@ void Handle::sweep_dropped() {
   const auto done = std::partition(all.begin(), all.end(), [](const Dropped& entry) {
     return hvd_is_done(entry.operation.get()) == 0;
   });
-  // Freeing an object can run Python code that comes back here, so the list is put right first.
+  // Freeing an object can run Python code that re-enters this function, so erase the entries first.
   const std::vector<Dropped> freed(std::make_move_iterator(done),
                                    std::make_move_iterator(all.end()));
   all.erase(done, all.end());
@@ -58,8 +58,8 @@ bool Handle::poll() const {
   return hvd_poll(operation_.get()) != 0;
 }
 
-// A framework gives freed memory only to later work on the same stream. So once that stream waits
-// for the operation, the tensors can go, though the GPU has yet to get to them.
+// A framework reuses freed GPU memory only for later work on the same stream. So once that stream
+// waits for the operation, the tensors can be released, even if the GPU has not run it yet.
 bool Handle::wait_on_streams() const {
   std::vector<hvd_stream> current = streams_;
   bool are_same = true;

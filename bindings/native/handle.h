@@ -17,17 +17,17 @@ struct Owners {
 
 // An operation, and the Python objects whose memory it uses. Used under the GIL.
 //
-// Letting go of a tensor needs the GIL, which the engine's thread never takes. So a handle that is
-// dropped while its operation is pending leaves its objects on a list, which later calls sweep.
+// Releasing a tensor needs the GIL, which the engine's thread never takes. So a handle that is
+// dropped while its operation is pending moves its objects to a list, which later calls sweep.
 class Handle {
  public:
-  // wait() gives the outputs; or, if `finish` is not None, what finish(handle) gave the first time.
+  // wait() returns the outputs or, if `finish` is not None, the cached result of finish(handle).
   Handle(const hvd_request& request, const TensorReader& reader, Owners owners, nb::object finish);
   Handle(Handle&&) noexcept = default;
   Handle& operator=(Handle&&) = delete;
   ~Handle();
 
-  // For tensors on a GPU, it makes the current stream wait, and not the host.
+  // For tensors on a GPU, it makes the current stream wait, and does not block the host.
   nb::object wait();
   [[nodiscard]] bool poll() const;
   void limit_time(double seconds) const { check(hvd_limit_time(operation_.get(), seconds)); }
@@ -54,7 +54,7 @@ class Handle {
   nb::object result_;
   Owners owners_;
   nb::object finish_;
-  std::vector<hvd_stream> streams_;  // For each GPU, the one that was current on submission.
+  std::vector<hvd_stream> streams_;  // For each GPU, the current stream at submission.
   nb::object current_stream_;
 };
 

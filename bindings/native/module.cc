@@ -26,7 +26,7 @@ std::vector<Row> table_of(const Row* (*row_at)(int32_t)) {
   return table;
 }
 
-// The store that the init() in this thread was given. Its exception, if any, is left set.
+// The store passed to this thread's init(). If it raises, the Python exception is left set.
 thread_local PyObject* torchrun_store = nullptr;
 
 int ask_torchrun_store(const char* name, const char* text, const char** found) {
@@ -121,7 +121,7 @@ nb::object run_fast_path(const FastPath& self, int collective, nb::handle tensor
 }
 
 void bind_operations(nb::module_& module) {
-  // Positional arguments, of which `any` may be None.
+  // Positional arguments: `one` must not be None, and `any` may be.
   const auto one = nb::arg();
   const auto any = nb::arg().none();
   nb::class_<Handle>(module, "Handle")
@@ -233,7 +233,7 @@ void bind_information(nb::module_& module) {
 }  // namespace hvd::python
 
 NB_MODULE(_core, module) {
-  // Scripts end with handles in globals and in daemon threads, which is no leak worth a report.
+  // Scripts often exit with handles in globals and daemon threads; do not report those as leaks.
   nanobind::set_leak_warnings(false);
   hvd::python::bind_job(module);
   hvd::python::bind_observation(module);

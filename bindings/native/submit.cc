@@ -21,7 +21,7 @@ int64_t read_integer(nb::handle value, const char* what, const char* expected) {
   return number;
 }
 
-// What does not fit is out of range for every use, and stays so.
+// Clamps to int32. A clamped value is still out of range for every use, so the core refuses it.
 int32_t read_int32(nb::handle value, const char* what, const char* expected) {
   return static_cast<int32_t>(
       std::clamp<int64_t>(read_integer(value, what, expected), INT32_MIN, INT32_MAX));
@@ -132,7 +132,7 @@ Handle submit(const TensorReader& reader, int collective, nb::handle inputs, nb:
   if (root.is_valid()) request.root_rank = read_int32(root, "root_rank", "an int");
   std::vector<int64_t> splits;
   if (collective == HVD_ALLTOALL && !argument.is_none()) {
-    splits.reserve(1);  // So that an empty list is not taken for none.
+    splits.reserve(1);  // So that data() is not null, which would mean equal splits.
     for (const nb::handle rows : argument) {
       splits.push_back(read_integer(rows, "each of splits", "an int"));
     }

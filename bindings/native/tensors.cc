@@ -39,7 +39,7 @@ hvd_tensor view_of(const dlpack::Tensor& tensor, int32_t dtype) {
 }
 
 hvd_tensor view_of_bytes(char* data, int64_t size, std::vector<nb::object>& owners) {
-  // A view's shape must live somewhere; a bytes object's contents are aligned for it.
+  // The view points to its shape, so store that in a bytes object, which is suitably aligned.
   const nb::bytes shape(&size, sizeof(size));
   owners.push_back(shape);
   return {data,   static_cast<const int64_t*>(shape.data()), nullptr, 1, HVD_UINT8, HVD_CPU, 0,
@@ -142,7 +142,7 @@ nb::object capsule_of(const hvd_tensor& output) {
       .deleter = [](dlpack::ManagedTensor* self) {
         std::unique_ptr<OwnedTensor>(static_cast<OwnedTensor*>(self->context)).reset();
       }};
-  // Whoever takes the tensor renames the capsule, and calls the deleter later.
+  // A consumer that takes the tensor renames the capsule, and calls the deleter itself later.
   PyObject* const capsule =
       PyCapsule_New(&owned->managed, dlpack::kCapsuleName, [](PyObject* self) {
         if (PyCapsule_IsValid(self, dlpack::kCapsuleName) == 0) return;

@@ -1,4 +1,4 @@
-// Tensors cross by DLPack, so this module links to no framework.
+// Tensors are passed by DLPack, so this module links to no framework.
 #pragma once
 
 #include <optional>
@@ -9,7 +9,7 @@
 
 namespace hvd::python {
 
-// How one framework's tensors are read. Used under the GIL.
+// Reads one framework's tensors. Python knows it as `Bridge`. Used under the GIL.
 class TensorReader {
  public:
   // `to_capsule(tensor)` gives a DLPack capsule. It is called where `tensor_class` has no exchange

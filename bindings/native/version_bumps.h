@@ -4,9 +4,9 @@
 
 namespace hvd::python {
 
-// Tells a framework which tensors we write in place. For small ones that call costs more than
-// their reduction, so they may be saved up until the script next waits or polls: it may not look at
-// them before then. Used under the GIL.
+// Tells a framework which tensors we write in place, so that it bumps their versions. For a small
+// tensor that call costs more than the reduction, so the calls are deferred until the script next
+// waits or polls; it must not read the tensors before then. Used under the GIL.
 class VersionBumps {
  public:
   static void defer(nb::handle mark_written, nb::handle tensor) {
@@ -28,7 +28,7 @@ class VersionBumps {
     nb::list tensors;
   };
 
-  // Never destroyed: by then there is no Python to give the objects back to.
+  // Never destroyed, since static destructors run after Python has been finalized.
   static Saved& saved() {
     static auto* const kSaved = new Saved;  // NOLINT(*-owning-memory)
     return *kSaved;

@@ -23,7 +23,7 @@ def DistributedOptimizer(
     groups: Any = None,
     **others: Any,
 ) -> Any:
-    """That of `horovod.tensorflow.keras`, whose other arguments it takes by keyword."""
+    """Like `horovod.tensorflow.keras.DistributedOptimizer`; pass its other arguments by keyword."""
     return _api.DistributedOptimizer(
         optimizer, name, device_dense, device_sparse, compression, sparse_as_dense,
         gradient_predivide_factor, op, num_groups=num_groups, groups=groups, **others,

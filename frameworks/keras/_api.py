@@ -42,7 +42,7 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """The optimizer, with its state, made to apply all ranks' average gradients.
+    """Wraps `optimizer`, keeping its state, so that it applies the average of all ranks' gradients.
 
     Its `register_local_var(var)` leaves a variable's gradient unreduced. `name` is unused.
     """
@@ -109,7 +109,7 @@ def broadcast_global_variables(root_rank: int) -> None:
 
 
 def check_replicas(model: Any, process_set: ProcessSet = global_process_set) -> None:
-    """That of `horovod.tensorflow`, on any of Keras's back ends."""
+    """Like `horovod.tensorflow.check_replicas`, on any Keras back end."""
     to_array = keras.ops.convert_to_numpy if IS_KERAS_3 else keras.backend.get_value
     compare_variables(model, lambda one: np.asarray(to_array(one)), process_set)
 
@@ -123,7 +123,7 @@ def allreduce(
     op: int | None = None,
     compression: Any = Compression.none,
 ) -> Any:
-    """The average of all ranks' values, or what `op` says. A value is what makes a tensor."""
+    """Reduces all ranks' values by `op`, by default Average. A value is anything tensor-like."""
     if op is None and average is not None:
         op, average = Average if average else Sum, None
     collective = functools.partial(
@@ -134,7 +134,7 @@ def allreduce(
 
 
 def allgather(value: Any, name: str | None = None) -> Any:
-    """All ranks' values, joined along the first dimension."""
+    """All ranks' values, concatenated along the first dimension."""
     return backend.evaluate(lambda tensor: backend.adapter.allgather(tensor, name=name), value)
 
 

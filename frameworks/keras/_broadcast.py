@@ -1,4 +1,4 @@
-"""Gives every rank the root's model and optimizer before the first step, which may build them."""
+"""Broadcasts the root's model and optimizer before the first step, which may build them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from horovod.keras._flavour import backend, keras, unconverted
 
 def variables_of(optimizer: Any) -> list[Any]:
     listed = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
-    # Keras 2 lists none of these.
+    # Keras 2's `variables` leaves out the loss scale and the learning rate.
     scale = getattr(optimizer, "_loss_scale", None)
     others = [getattr(scale, name, None) for name in ("current_loss_scale", "counter")]
     others.append(getattr(optimizer, "learning_rate", None))
@@ -27,7 +27,7 @@ def _weights_of(model: Any) -> list[Any]:
 
 
 def state_of(model: Any) -> list[Any]:
-    """Not `model.variables`, which has the seeds of the dropout layers too."""
+    """The weights and optimizer variables. `model.variables` would include dropout's seeds."""
     # A GAN, say, has optimizers of its own.
     found = [getattr(model, "optimizer", None), *vars(model).values()]
     optimizers = [one for one in found if hasattr(type(one), "apply_gradients")]
@@ -54,7 +54,7 @@ class FirstBroadcast:
 
     @property
     def is_done(self) -> bool:
-        """After an elastic job's reset it is due again, since a newcomer will wait for it."""
+        """False again after an elastic reset, since a new worker will wait for the broadcast."""
         return self._done_at == Job.resets
 
     def before_training(self, model: Any) -> None:
@@ -76,7 +76,7 @@ class FirstBroadcast:
             backend.run(keras, done)
 
     def _before_eager_step(self, model: Any, data: Any) -> None:
-        """If it cannot build everything, the broadcast follows the step."""
+        """Builds the model and broadcasts it. If it cannot be built yet, `after` broadcasts it."""
         if not model.built and type(model).call is not keras.Model.call:
             model(keras.utils.unpack_x_y_sample_weight(data)[0])
         everyones = _compare(model)

@@ -26,7 +26,7 @@ def evaluate(collective: Callable[[Any], Any], value: Any) -> Any:
 
 
 def run(keras: Any, op: Any) -> None:
-    """In `tf.compat.v1` mode, runs it in Keras's session."""
+    """In `tf.compat.v1` mode, runs `op` in Keras's session."""
     if op is not None:
         package = keras if hasattr(keras.backend, "get_session") else tf.compat.v1.keras
         package.backend.get_session().run(op)
@@ -42,7 +42,7 @@ def is_tracing() -> bool:
 
 
 def have_values(variables: list[Any]) -> bool:
-    """Those that a function creates get theirs only after its first trace."""
+    """Variables created in a tf.function are initialized only after its first trace."""
     with tf.init_scope():
         return all(variable_behind(variable).is_initialized() for variable in variables)
 
@@ -56,7 +56,7 @@ def moments(inputs: Any, axes: Any, mask: Any) -> tuple[Any, Any]:
     count = tf.reduce_sum(weights, axes, keepdims=True)
     mean = tf.math.divide_no_nan(tf.reduce_sum(values * weights, axes, keepdims=True), count)
     spread = tf.reduce_sum(tf.square(values - mean) * weights, axes, keepdims=True)
-    # In float64, so that the difference below loses nothing of a float32's variance.
+    # In float64, so that subtracting the squared mean below keeps float32's precision.
     count, mean, spread = (tf.cast(one, tf.float64) for one in (count, mean, spread))
     own = tf.stack([count, count * mean, spread + count * mean * mean])
     count, total, squares = tf.unstack(adapter.allreduce(own, op=adapter.Sum))

@@ -28,7 +28,7 @@ def evaluate(collective: Callable[[Any], Any], value: Any) -> Any:
 
 
 def run(keras: Any, op: None) -> None:
-    """All has been done at once."""
+    """PyTorch is eager, so there is nothing left to run."""
 
 
 def broadcast_variables(variables: list[Any], root_rank: int, device: str) -> None:
@@ -53,7 +53,7 @@ def moments(inputs: Tensor, axes: Sequence[int], mask: Tensor | None) -> tuple[T
 
     count = total(weights)
     mean = total(inputs) / count.clamp(min=1)
-    # In float64, so that the difference below loses nothing of a float32's variance.
+    # In float64, so that subtracting the squared mean below keeps float32's precision.
     count, mean, spread = count.double(), mean.double(), total((inputs - mean) ** 2).double()
     own = torch.stack([count, count * mean, spread + count * mean * mean])
     count, sums, squares = own if inputs.is_meta else adapter.allreduce(own, op=adapter.Sum)
@@ -63,7 +63,7 @@ def moments(inputs: Tensor, axes: Sequence[int], mask: Tensor | None) -> tuple[T
 
 
 class Updater:
-    """Keras hands over all gradients at once, so they travel as one group."""
+    """Reduces a step's gradients as one group, since Keras hands them over all at once."""
 
     def __init__(self, options: GradientOptions) -> None:
         self.options = options
@@ -87,7 +87,7 @@ class Updater:
         return apply(reduced)
 
     def _add(self, values: list[Any], variables: Sequence[Any]) -> int:
-        """Returns how many passes these variables have had."""
+        """Accumulates one pass, and returns how many passes these variables have had."""
         if self._resets != Job.resets:
             self._resets, self._passes, self._sums = Job.resets, {}, {}
         passes = 1 + max(self._passes.get(id(variable), 0) for variable in variables)

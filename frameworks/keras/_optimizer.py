@@ -1,7 +1,7 @@
 """Makes an optimizer of Keras 3, of Keras 2, or of Keras 2's `legacy` reduce its gradients.
 
 The wrapper shares the optimizer's `__dict__`, so its slots, step count and schedule stay as they
-are. It also gives the optimizer's class as its `__class__`, so what Keras saves is the plain one.
+are. It reports the optimizer's class as its `__class__`, so Keras saves a plain optimizer.
 """
 
 import copy
@@ -17,7 +17,7 @@ from horovod.keras._flavour import backend, keras, unconverted
 
 
 class _ThreadState(threading.local):
-    is_applying = False  # The gradients are final, so a wrapper further in only passes them on.
+    is_applying = False  # The gradients are reduced, so an inner wrapper only passes them on.
 
 
 _state = _ThreadState()
@@ -37,7 +37,7 @@ def _update(updater: Any, gradients: Any, variables: Any, apply: Callable[[list[
 
 
 def build(optimizer: Any, variables: list[Any]) -> None:
-    """Creates its slots, if it has none yet."""
+    """Creates the optimizer's slots, if it has none yet."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     if hasattr(optimizer, "apply"):
         if not optimizer.built:
@@ -50,7 +50,7 @@ def build(optimizer: Any, variables: list[Any]) -> None:
 
 
 def _updater_of(optimizer: Any) -> Any:
-    """Its own, or that of the optimizer inside a LossScaleOptimizer; or None."""
+    """The updater of this optimizer, or of the one inside a LossScaleOptimizer; or None."""
     for one in optimizer, getattr(optimizer, "inner_optimizer", None):
         if (updater := getattr(type(one), "_horovod_updater", None)) is not None:
             return updater
@@ -58,7 +58,7 @@ def _updater_of(optimizer: Any) -> Any:
 
 
 def _reducing_apply(plain: Callable[..., Any]) -> Callable[..., Any]:
-    """For Keras 3."""
+    """Wraps Keras 3's `apply`."""
 
     @unconverted
     @functools.wraps(plain)
@@ -69,7 +69,7 @@ def _reducing_apply(plain: Callable[..., Any]) -> Callable[..., Any]:
         variables = list(
             self._trainable_variables if trainable_variables is None else trainable_variables
         )
-        build(self, variables)  # Not inside a branch.
+        build(self, variables)  # Now, since variables cannot be created inside a tf.cond.
         _update(updater, grads, variables, lambda final: plain(self, final, variables))
         return None
 
@@ -77,7 +77,7 @@ def _reducing_apply(plain: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _reducing_apply_gradients(plain: Callable[..., Any]) -> Callable[..., Any]:
-    """For Keras 2."""
+    """Wraps Keras 2's `apply_gradients`."""
 
     @unconverted
     @functools.wraps(plain)
@@ -98,7 +98,7 @@ def _reducing_apply_gradients(plain: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _reducing_compute(plain: Callable[..., Any], updater: Any) -> Callable[..., Any]:
-    """For Keras 2, where a script may clip the gradients that its optimizer has computed."""
+    """Wraps Keras 2's `compute_gradients`, so that a script clips reduced gradients."""
 
     @unconverted
     @functools.wraps(plain)
@@ -112,7 +112,7 @@ def _reducing_compute(plain: Callable[..., Any], updater: Any) -> Callable[..., 
 
 
 def _reducing_get_gradients(plain: Callable[..., Any], updater: Any) -> Callable[..., Any]:
-    """The same, for `legacy` in a v1 graph."""
+    """Wraps a `legacy` optimizer's `get_gradients`, which v1 graphs use."""
 
     @functools.wraps(plain)
     def get_gradients(self: Any, loss: Any, params: Any) -> Any:
@@ -123,8 +123,11 @@ def _reducing_get_gradients(plain: Callable[..., Any], updater: Any) -> Callable
 
 @functools.cache
 def _patch_loss_scalers(package: Any) -> None:
-    """`compile()` puts one around a wrapped optimizer, and it skips a step whose gradients are not
-    finite. So the reduction must come first. Around any other optimizer, it acts as before."""
+    """Makes LossScaleOptimizer reduce the gradients before it checks that they are finite.
+
+    `compile()` puts one around our wrapper, and all ranks must skip the same steps. Around any
+    other optimizer, it is unchanged.
+    """
     scaler = package.mixed_precision.LossScaleOptimizer
     if hasattr(scaler, "apply"):
         scaler.apply = _reducing_apply(scaler.apply)
@@ -134,7 +137,7 @@ def _patch_loss_scalers(package: Any) -> None:
 
 
 def _package_of(optimizer: Any) -> Any:
-    """The Keras that it is from, which need not be the one that `tf.keras` is."""
+    """The Keras package that the optimizer comes from, which need not be `tf.keras`."""
     for kind in type(optimizer).__mro__:
         name = kind.__module__.partition(".")[0]
         if name in ("keras", "tf_keras") and hasattr(optimizer, "apply_gradients"):

@@ -19,7 +19,7 @@ Logs = dict[str, Any] | None
 
 
 class Callback(keras.callbacks.Callback):
-    """It also serves a model of Keras 2 where `keras` is Keras 3."""
+    """The base of our callbacks. It works with a Keras 2 model even if `keras` is Keras 3."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         self._broadcast = FirstBroadcast(root_rank, device, self._local)
 
     def register_local_var(self, var: Any) -> None:
-        """This variable is not broadcast."""
+        """Excludes a variable from the broadcast."""
         self._local.append(var)
 
     @property
@@ -64,7 +64,10 @@ class BroadcastGlobalVariablesCallback(Callback):
 
 
 class MetricAverageCallback(Callback):
-    """Averages each epoch's metrics over the ranks that have them. List it before their readers."""
+    """Averages each epoch's metrics over the ranks that have them.
+
+    List it before the callbacks that read them.
+    """
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
@@ -92,7 +95,7 @@ def _velocities(optimizer: Any) -> list[Any]:
 class LearningRateScheduleCallback(Callback):
     """From `start_epoch` until `end_epoch`, sets the rate to `initial_lr * multiplier(epoch)`.
 
-    `multiplier` may be a number. Without `staircase`, the epoch has a fraction, and the rate is set
+    `multiplier` may be a number. Without `staircase`, the epoch is fractional, and the rate is set
     at every batch. `momentum_correction` scales the optimizer's velocities with the rate.
     """
 
@@ -147,7 +150,7 @@ class LearningRateScheduleCallback(Callback):
             epoch += batch / (self.steps_per_epoch or 1)
         old, new = self._rate(), self.initial_lr * self.multiplier(epoch)
         assign(self.model.optimizer.learning_rate, new)
-        # Not by changing the momentum for a step, since a traced function would keep that for ever.
+        # Scale the velocities, not the momentum, which a traced function would keep as a constant.
         if self.momentum_correction and old not in (0, self._rate()):
             for velocity in _velocities(self.model.optimizer):
                 assign(velocity, (velocity if IS_KERAS_3 else value_of(velocity)) * (new / old))

@@ -21,7 +21,7 @@ run = _flavour.backend.adapter.elastic.run
 
 
 class TensorFlowKerasState(elastic.ObjectState):
-    """Keeps a built model, its optimizers, and each keyword argument as an attribute.
+    """The elastic state of a built model and its optimizers. Keyword arguments become attributes.
 
     `optimizer` is needed only if the model is not compiled with it. `backend` is unused.
     """
@@ -37,7 +37,7 @@ class TensorFlowKerasState(elastic.ObjectState):
         self._saved_values = self._read()
 
     def _variables(self) -> list[Any]:
-        # A newcomer's optimizer has taken no step, and needs its slots all the same.
+        # A new worker's optimizer has taken no step, but needs slots to receive the broadcast.
         for optimizer in (self.optimizer, getattr(self.model, "optimizer", None)):
             if optimizer is not None:
                 _optimizer.build(optimizer, self.model.trainable_variables)
@@ -72,7 +72,7 @@ class KerasState(TensorFlowKerasState):
 
 
 class _Counter(Callback):
-    """Keeps a count in the state. Counting again changes nothing, so a commit may ask for it."""
+    """Keeps a count in the state. Its hooks are idempotent, so a commit may call them early."""
 
     attribute = ""
 
@@ -86,13 +86,13 @@ class _Counter(Callback):
         _counters.setdefault(self.state, {})[self.attribute] = weakref.ref(self)
 
 
-# Those of each state's present fit().
+# For each state, the counters of its current fit().
 _counters: "weakref.WeakKeyDictionary[Any, dict[str, weakref.ref[_Counter]]]"
 _counters = weakref.WeakKeyDictionary()
 
 
 class _UntilEpochEnds:
-    """As a model's `stop_training`, it ends the epoch and not the training."""
+    """A value for `model.stop_training` that ends only the current epoch."""
 
     is_ending = True
 
@@ -124,7 +124,7 @@ class UpdateBatchStateCallback(_Counter):
 
 
 class UpdateEpochStateCallback(_Counter):
-    """Counts the epochs in `state.epoch`, whether `fit()` numbers them from 0 or from there."""
+    """Counts the epochs in `state.epoch`, whether `fit()` starts from 0 or from `state.epoch`."""
 
     attribute = "epoch"
 
@@ -147,7 +147,7 @@ class CommitStateCallback(Callback):
         self._uncommitted = 0
 
     def _counters(self) -> list[_Counter]:
-        """Wherever they are in the list of callbacks, they must count before a commit."""
+        """This fit()'s counters. They must count before a commit, whatever the callbacks' order."""
         found = (reference() for reference in _counters.get(self.state, {}).values())
         return [one for one in found if one is not None and one.params is self.params]
 
@@ -158,7 +158,7 @@ class CommitStateCallback(Callback):
         self._uncommitted += 1
         for counter in self._counters():
             counter.on_train_batch_end(batch, logs)
-        # An epoch's last batch is committed with its end, or a reset would find none left to run.
+        # The last batch is committed at the epoch's end, or a reset would resume an empty epoch.
         is_last = self.model.stop_training or batch + 1 == (self.params or {}).get("steps")
         if self._uncommitted >= self.batches_per_commit and not is_last:
             self._uncommitted = 0

@@ -20,7 +20,7 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):
 
     @unconverted
     def _moments(self, inputs: Any, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
-        if backend.is_saving():  # A SavedModel is to open without our ops.
+        if backend.is_saving():  # A SavedModel must load without our ops.
             return super()._moments(inputs, *arguments, **keywords)  # type: ignore[no-any-return]
         if IS_KERAS_3:
             mean, variance = backend.moments(inputs, self._reduction_axes, *arguments, **keywords)
@@ -36,8 +36,8 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):
         return keras.backend.flatten(mean), keras.backend.flatten(variance)
 
 
-# Keras loads a layer by its registered name if that is known, and else by these two. So a saved
-# model opens without this library, with plain batch normalization.
+# Keras loads a layer by its registered name if it knows that, and otherwise by module and class
+# name. So without this library, a saved model loads with plain batch normalization.
 keras.utils.register_keras_serializable("horovod", "SyncBatchNormalization")(SyncBatchNormalization)
 SyncBatchNormalization.__name__ = "BatchNormalization"
 SyncBatchNormalization.__module__ = keras.layers.BatchNormalization.__module__

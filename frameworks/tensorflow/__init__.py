@@ -17,12 +17,12 @@ with importing.loading("horovod.tensorflow", "tensorflow"):
     _xla.patch_keras_auto_jit()
 
 
-if TYPE_CHECKING:  # A checker that saw `__getattr__` would take any name for one of ours.
+if TYPE_CHECKING:  # Hide `__getattr__`, or a type checker would accept any name.
     from horovod.keras.sync_batch_norm import SyncBatchNormalization as SyncBatchNormalization
 else:
 
     def __getattr__(name: str) -> Any:
-        # Importing Keras takes time, and fixes its version and its back end.
+        # Imported lazily: importing Keras is slow, and fixes its version and its back end.
         if name == "SyncBatchNormalization":
             from horovod.keras.sync_batch_norm import SyncBatchNormalization
 

@@ -11,7 +11,7 @@ from horovod.tensorflow._internals import current_graph, outside_control_flow
 
 
 class OpCall(NamedTuple):
-    """The fields of native/call.h."""
+    """An op's arguments: the fields of `OpCall` in native/call.h, in the same order."""
 
     collective: int
     process_set: int
@@ -44,10 +44,10 @@ def _unique(graph: Any, process_set: int, name: str) -> str:
 def key_for(
     kind: str, process_set: int, name: str | None = None, ignore_name_scope: bool = False
 ) -> str:
-    """It depends on nothing that differs where one rank has traced more, or has more ops.
+    """The name by which the ranks match an op, even if one rank has traced more or has more ops.
 
-    In eager mode the engine numbers what has no name. In a graph, whose ops run in any order, each
-    is numbered within its function.
+    In eager mode the engine numbers unnamed ops. A graph's ops run in any order, so there an
+    unnamed op is numbered within its function when it is traced.
     """
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a str or None, not {name!r}")

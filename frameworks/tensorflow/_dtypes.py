@@ -5,12 +5,12 @@ from typing import Any
 import tensorflow as tf
 from horovod.common import _core
 
-# The core's names are TensorFlow's.
+# The core's dtype names match TensorFlow's.
 BY_NAME = {traits.name: traits for traits in _core.dtypes()}
 
 
 def _refusal(message: str) -> Exception:
-    """Of the class that TensorFlow raises for an op that is given a type which it lacks."""
+    """An exception of the class that TensorFlow raises for an op's unsupported dtype."""
     if tf.executing_eagerly():
         error: Exception = tf.errors.InvalidArgumentError(None, None, message)
         return error
@@ -31,7 +31,7 @@ def as_sendable(value: Any) -> Any:
 
 
 def as_reducible(value: Any) -> Any:
-    """The core checks this too, but a compressor or a cast would get to the tensor first."""
+    """Refuses an opaque dtype before a compressor or a cast can hide it from the core's check."""
     tensor = as_sendable(value)
     if BY_NAME[tensor.dtype.base_dtype.name].is_opaque:
         raise _refusal(

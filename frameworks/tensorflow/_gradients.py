@@ -24,7 +24,7 @@ Run = Callable[..., list[Any]]
 
 
 def _slopes(reduce: Callable[[int, list[Any]], list[Any]], op: int, values: list[Any]) -> list[Any]:
-    """The derivative of a Min, Max or Product of all ranks' values by this rank's."""
+    """The derivative of a Min, Max or Product over all ranks with respect to this rank's values."""
     if op == Product:  # The product of the others' values, with no division by zero.
         zeros = [tf.cast(tf.equal(value, 0), tf.int32) for value in values]
         safe = [tf.where(tf.equal(value, 0), tf.ones_like(value), value) for value in values]
@@ -42,7 +42,7 @@ def _slopes(reduce: Callable[[int, list[Any]], list[Any]], op: int, values: list
 def of(
     run: Run, call: OpCall, inputs: Sequence[Any], outputs: Sequence[Any], incoming: Sequence[Any]
 ) -> list[Any]:
-    """One for each of the inputs. `run` is how the call itself was run."""
+    """The gradient of each input. `run` is the function that ran the forward call."""
     is_continuous = [one.dtype.is_floating or one.dtype.is_complex for one in inputs]
     chosen = [index for index, wanted in enumerate(is_continuous) if wanted]
     gradients = [tf.zeros_like(outputs[i]) if incoming[i] is None else incoming[i] for i in chosen]

@@ -33,7 +33,7 @@ def orders_its_ops(graph: Any) -> bool:
 
 
 def exempt_from_order(op: Any) -> None:
-    """The op is still sure to run, but waits only for its inputs."""
+    """Lets the op wait only for its inputs, not for earlier stateful ops. It still always runs."""
     if orders_its_ops(op.graph):
         op.graph.experimental_acd_manager.run_independently(op)
 
@@ -49,7 +49,7 @@ def is_saving() -> bool:
 
 
 def variable_behind(source: Any) -> Any:
-    """The tf.Variable of one of Keras 3's, or of one that Keras 2 casts. Else the source itself."""
+    """The tf.Variable inside a Keras 3 variable or Keras 2's AutoCastVariable; else `source`."""
     if hasattr(source, "path") and isinstance(getattr(source, "_value", None), tf.Variable):
         return source._value
     return (

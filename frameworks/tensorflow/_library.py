@@ -13,5 +13,5 @@ if VERSION < (2, 15):
 
 ops = tf.load_op_library(PATH)
 
-# Whether this build of TensorFlow lets a kernel of the C API return before it is done.
+# Whether this build of TensorFlow supports asynchronous kernels through its C API.
 has_async_ops = hasattr(ops, "horovod_ng_allreduce_async")

@@ -1,4 +1,4 @@
-"""Runs a collective in the way that suits where it is called: eagerly, in a graph, or under XLA."""
+"""Runs a collective eagerly, in a graph, or under XLA, according to where it is called."""
 
 import functools
 import warnings
@@ -40,12 +40,12 @@ _as_eager_tensor = functools.lru_cache(256)(_as_tensor)
 
 
 def overlaps_ops() -> bool:
-    """Whether collectives that are made here may run beside one another."""
+    """Whether collectives created in the current context may run concurrently."""
     return _library.has_async_ops and current_graph() is not None and not is_for_xla()
 
 
 def run(call: OpCall, tensors: Sequence[Any], splits: Any = None) -> list[Any]:
-    """The results; after those of allgather and alltoall, how many rows came from each rank."""
+    """The results. allgather and alltoall append the number of rows received from each rank."""
     tensors = [as_sendable(tensor) for tensor in tensors]
     if not tensors:
         return []

@@ -26,7 +26,7 @@ def reduce_dense(call: OpCall, tensors: Sequence[Any], compression: Any, device:
 
 
 def reduce_sparse(call: OpCall, slices: Any, device: str) -> Any:
-    """Every rank's rows, one rank after another, which add up to the result."""
+    """Concatenates all ranks' slices. Rows with equal indices add up to the reduction."""
     if call.argument not in (Average, Sum):
         raise NotImplementedError(
             "an IndexedSlices takes only op=Average or op=Sum; make it dense, as by "

@@ -27,7 +27,7 @@ _ELEMENTS = {
     "complex128": "complex<f64>",
     **{f"float8_{kind}": f"f8{kind.upper()}" for kind in _FLOAT8_KINDS},
 }
-# What these are cast to for the call, since XLA packs the first two and has no name for the others.
+# The dtypes that carry these through the call: XLA packs the 4-bit types, and lacks the others.
 _CARRIERS = {
     "int4": tf.int8, "uint4": tf.uint8, "qint8": tf.int8, "quint8": tf.uint8, "qint32": tf.int32,
 }  # fmt: skip
@@ -46,7 +46,7 @@ def why_unusable() -> str:
 
 
 def patch_keras_auto_jit() -> None:
-    """Keras 3 turns XLA on by itself where it sees a GPU, and must not if XLA cannot call us."""
+    """Keras 3 turns XLA on when it sees a GPU. This stops it if XLA cannot call our handler."""
     if _library.VERSION < (2, 19) and importlib.util.find_spec("keras"):
         importlib.import_module("keras")
     model = getattr(sys.modules.get("keras"), "Model", None)
@@ -72,7 +72,7 @@ def _row_major(specs: list[tf.TensorSpec]) -> str:
 
 
 def _shape_from(argument: str, spec: tf.TensorSpec, name: str) -> str:
-    """Code that makes `name` the shape of an argument."""
+    """StableHLO code that assigns the shape of `argument` to `name`."""
     (kind,), rank = _types([spec]), len(spec.shape)
     if rank == 0:
         return f"{name} = stablehlo.constant dense<> : tensor<0xi32>"
@@ -97,8 +97,11 @@ def _quoted(data: bytes) -> str:
 def _module(
     call: OpCall, dtypes: list[Any], inputs: list[tf.TensorSpec], outputs: list[tf.TensorSpec]
 ) -> str:
-    """It takes the inputs, and then a blank of each output, from which XLA learns what was not
-    known of its shape when the function was traced."""
+    """A StableHLO module that calls our handler.
+
+    Its arguments are the inputs, and then a placeholder for each output, from which XLA learns any
+    dimensions that were unknown when the function was traced.
+    """
     arguments = [f"%a{index}" for index in range(len(inputs) + len(outputs))]
     declared = ", ".join(map("{}: {}".format, arguments, _types(inputs + outputs)))
     operands, kinds, code, marks = arguments[: len(inputs)], list(inputs), [], ""

@@ -1,4 +1,4 @@
-"""Ways to make a tensor smaller for its journey."""
+"""Compressors, which shrink a tensor before it is sent."""
 
 from typing import Any, ClassVar
 

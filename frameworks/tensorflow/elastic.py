@@ -16,7 +16,7 @@ from horovod.tensorflow._optim.window import empty_windows
 
 @contextlib.contextmanager
 def _translating() -> Iterator[None]:
-    """An op's error comes back as TensorFlow's own, so the core is asked whether it is a loss."""
+    """Ops raise TensorFlow's errors, so this asks the core whether a worker has been lost."""
     try:
         yield
     except (tf.errors.FailedPreconditionError, tf.errors.InvalidArgumentError):
@@ -32,12 +32,12 @@ def _after_reset() -> None:
 
 
 def run(func: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """That of `horovod.torch.elastic`, which also knows a lost worker by TensorFlow's errors."""
+    """Like `horovod.torch.elastic.run`, and also detects a lost worker from TensorFlow's errors."""
     return elastic.wrap(func, _translating, _after_reset)
 
 
 class TensorFlowState(elastic.ObjectState):
-    """Keeps `variables`, and each keyword argument as an attribute.
+    """The elastic state of `variables`. Keyword arguments become attributes.
 
     In a `tf.compat.v1` graph, the defaults are its global variables and the default session.
     """
@@ -53,7 +53,7 @@ class TensorFlowState(elastic.ObjectState):
         if variables is None and not self._is_graph:
             raise ValueError("there are no global variables in eager mode; pass `variables`")
         self.variables = tf.compat.v1.global_variables() if variables is None else list(variables)
-        # Now, since the graph may take no more ops later.
+        # Create the ops now, since the graph may be finalized later.
         can_add_ops = self._is_graph and not self.session.graph.finalized
         self._empty_windows = empty_windows() if can_add_ops else []
         self._saved_values = self._read()
@@ -87,12 +87,12 @@ class TensorFlowState(elastic.ObjectState):
         super().sync()
 
 
-if TYPE_CHECKING:  # A checker that saw `__getattr__` would take any name for one of ours.
+if TYPE_CHECKING:  # Hide `__getattr__`, or a type checker would accept any name.
     from horovod.keras.elastic import TensorFlowKerasState as TensorFlowKerasState
 else:
 
     def __getattr__(name: str) -> Any:
-        # Importing Keras takes time, and fixes its version and its back end.
+        # Imported lazily: importing Keras is slow, and fixes its version and its back end.
         if name == "TensorFlowKerasState":
             from horovod.keras.elastic import TensorFlowKerasState
 

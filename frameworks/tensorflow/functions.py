@@ -20,11 +20,11 @@ __all__ = [
     "broadcast_object", "broadcast_object_fn", "broadcast_variables", "check_replicas",
 ]  # fmt: skip
 
-# A broadcast's result exists beside the variables until it is assigned.
+# A broadcast's result takes extra memory until it is assigned, so its size is limited.
 _BYTES_AT_ONCE = 64 << 20
 
-# A v1 graph's collection of slots for variables that only another rank may have a gradient for.
-# They are not global variables, so that they are in no checkpoint.
+# A v1 graph's collection of the slots of variables for which only other ranks may have a gradient.
+# These slots are not global variables, so that checkpoints leave them out.
 SPARE_SLOTS = "horovod_spare_slots"
 
 
@@ -53,8 +53,9 @@ def broadcast_variables(
 def check_replicas(model: Any, process_set: ProcessSet = global_process_set) -> None:
     """Raises on every rank, naming the first variable and rank that differ, unless all are equal.
 
-    Of a model it compares the bits of the weights, but for batch normalization's moving statistics,
-    which each rank takes from its own data. Of a list or dict of variables it leaves nothing out.
+    For a model, it compares the weights bit for bit, except batch normalization's moving
+    statistics, which each rank takes from its own data. For a list or dict, it compares every
+    variable.
     """
     if not tf.executing_eagerly():
         raise RuntimeError("check_replicas reads the variables at once; call it outside any graph")
@@ -109,7 +110,7 @@ def broadcast_object_fn(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Callable[[Any], Any]:
-    """`broadcast_object`, with all but the object given."""
+    """`broadcast_object`, with every argument but the object bound."""
     return functools.partial(
         broadcast_object, root_rank=root_rank, name=name, process_set=process_set
     )

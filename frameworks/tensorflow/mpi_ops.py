@@ -82,7 +82,7 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Any:
-    """The average of all ranks' tensors, or what `op` says. An IndexedSlices stays one."""
+    """Reduces all ranks' tensors by `op`, by default Average. An IndexedSlices stays sparse."""
     return grouped_allreduce(
         [tensor], None, device_dense, device_sparse, compression, resolve_op(op, average),
         prescale_factor, postscale_factor, process_set, ignore_name_scope, name,
@@ -124,7 +124,7 @@ def allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """All ranks' tensors, joined along the first dimension, in which they may differ."""
+    """All ranks' tensors, concatenated along the first dimension, in which they may differ."""
     return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
 
 
@@ -175,9 +175,10 @@ def alltoall(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Sends each rank its share of the rows, and joins those that arrive.
+    """Sends each rank its share of the rows, and concatenates the rows received.
 
-    With `splits`, the rows for each rank, it also returns how many came from each.
+    `splits` is the number of rows for each rank. If it is given, the numbers of rows received are
+    returned too.
     """
     if splits is not None:
         splits = tf.convert_to_tensor(splits, dtype_hint=tf.int32)
@@ -222,7 +223,7 @@ def grouped_reducescatter(
 
 @unconverted
 def join() -> Any:
-    """Says that this rank has run out of data, and gives the rank that was the last to say so.
+    """Signals that this rank has run out of data, and returns the rank that joined last.
 
     Meanwhile the others' allreduces go on without it, and an average still divides by `size()`.
     """

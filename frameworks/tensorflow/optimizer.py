@@ -1,4 +1,4 @@
-"""The wrapper for `tf.compat.v1.train.Optimizer`. Keras's optimizers are passed on to their own."""
+"""The wrapper for `tf.compat.v1.train.Optimizer`. Keras's optimizers go to `horovod.keras`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,8 +18,11 @@ _KEYS = tf.compat.v1.GraphKeys
 
 
 class _StepsInGraph:
-    """Keeps a graph's variables and collections as they would be with the plain optimizer, though
-    its step may be added twice, in branches. Checkpoints then fit both."""
+    """Keeps a graph's variables and collections as they would be with the plain optimizer.
+
+    The step may be added twice, once in each branch of a tf.cond. A checkpoint must still load with
+    or without the wrapper.
+    """
 
     def __init__(self) -> None:
         self._graph = tf.compat.v1.get_default_graph()
@@ -56,7 +59,7 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
         self._track_trackable(optimizer, "optimizer")
 
     def register_local_var(self, var: Any) -> None:
-        """This variable's gradient stays this rank's own."""
+        """Leaves a variable's gradient unreduced."""
         self._updater.options.local_variables.append(var)
 
     @unconverted
@@ -107,7 +110,7 @@ class _AdasumOptimizer(_DistributedOptimizer):
     def _step(self, pairs: list[Any], global_step: Any, keywords: dict[str, Any]) -> Any:
         options = self._updater.options
         variables = [variable for _, variable in pairs]
-        # Not an identity, which may share the memory that the step then writes to.
+        # Copy by adding 0: tf.identity may share the memory that the step then writes to.
         before = [tf.add(variable, 0) for variable in variables]
         with tf.control_dependencies(before):
             stepped = super()._step(pairs, global_step, keywords)

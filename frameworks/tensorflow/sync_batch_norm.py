@@ -1,4 +1,4 @@
-"""Where Horovod has the layer."""
+"""SyncBatchNormalization, under its module path in Horovod."""
 
 from horovod.keras.sync_batch_norm import SyncBatchNormalization
 

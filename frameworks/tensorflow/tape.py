@@ -1,4 +1,4 @@
-"""A gradient tape whose gradients are those of all ranks together."""
+"""A gradient tape that reduces its gradients over the ranks."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ class _DistributedTape(tf.GradientTape):
         object.__setattr__(self, "__dict__", tape.__dict__)
 
     def register_local_source(self, source: Any) -> None:
-        """This source's gradient stays this rank's own."""
+        """Leaves a source's gradient unreduced."""
         self._updater.options.local_variables.append(source)
 
     @unconverted
@@ -49,12 +49,12 @@ class _DistributedTape(tf.GradientTape):
         output_gradients: Any = None,
         use_generic_names: bool = False,
     ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
-        """Pairs of a source and its gradient: of the local sources, and of the others."""
+        """Two lists of (source, gradient) pairs: for the local sources, and for the others."""
         pairs = list(zip(sources, self.gradient(target, sources, output_gradients), strict=True))
         local = set(map(id, self._updater.options.local_variables))
         return [p for p in pairs if id(p[0]) in local], [p for p in pairs if id(p[0]) not in local]
 
-    # Their parts are this rank's own, and they would call gradient() inside a vectorized loop.
+    # Jacobians stay local: the inherited methods would call our gradient() in a vectorized loop.
     def jacobian(self, *arguments: Any, **keywords: Any) -> Any:
         return self._original.jacobian(*arguments, **keywords)
 

@@ -13,4 +13,4 @@ from horovod.torch.mpi_ops import *  # noqa: F403
 from horovod.torch.optimizer import DistributedOptimizer as DistributedOptimizer
 from horovod.torch.sync_batch_norm import SyncBatchNorm as SyncBatchNorm
 
-_horovod_torch_hook.install()  # PyTorch has already called it, from 2.5 on.
+_horovod_torch_hook.install()  # PyTorch 2.5 and later have already called it.

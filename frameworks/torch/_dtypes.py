@@ -1,4 +1,4 @@
-"""PyTorch's dtypes as the core knows them, and ways round what PyTorch lacks for the rarer ones."""
+"""Maps PyTorch's dtypes to the core's, and works around what PyTorch lacks for the rarer ones."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import torch
 from horovod.common import _core
 from torch import Tensor
 
-# The core's names are PyTorch's. A quantized tensor's scale is not in its memory, so it is refused.
+# The core's dtype names match PyTorch's. Quantized tensors are refused, since their scale is not in
+# their memory.
 _KNOWN = {
     dtype: traits
     for traits in _core.dtypes()
@@ -14,7 +15,7 @@ _KNOWN = {
     and not traits.name.startswith(("qint", "quint"))
 }
 NUMBERS = {dtype: traits.number for dtype, traits in _KNOWN.items()}
-# They can be moved, and not reduced.
+# The dtypes that can be sent but not reduced.
 OPAQUE = frozenset(dtype for dtype, traits in _KNOWN.items() if traits.is_opaque)
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -22,7 +23,7 @@ _UNPICKLABLE = OPAQUE | {getattr(torch, f"uint{bits}", None) for bits in (16, 32
 
 
 def check_reducible(tensor: Tensor) -> None:
-    """The core checks this too. It is for code in which PyTorch would fail on the tensor first."""
+    """Refuses an opaque dtype, where PyTorch would fail on it before the core's own check."""
     if tensor.dtype in OPAQUE:
         raise ValueError(
             f"a tensor of {str(tensor.dtype).removeprefix('torch.')} cannot be reduced, only "
@@ -31,7 +32,7 @@ def check_reducible(tensor: Tensor) -> None:
 
 
 def as_integers(tensor: Tensor) -> Tensor:
-    """A view of its bits, with the same shape and strides."""
+    """A view of the tensor's bits as integers, with the same shape and strides."""
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 

@@ -43,7 +43,7 @@ class FunctionalCall(NamedTuple):
     prescale: float = 1.0
     postscale: float = 1.0
     flags: int = 0  # Not passed to the custom op.
-    through_op: bool = False  # As in that op's backward pass, which the compiler records.
+    through_op: bool = False  # Use the custom op: set in its backward pass, which is compiled.
 
 
 def run(
@@ -52,13 +52,14 @@ def run(
     splits: Tensor | None = None,
     known_rows: Sequence[int] = (),
 ) -> list[Tensor]:
-    """The results. allgather and alltoall add one more: the rows received, by tensor and rank.
+    """The results. allgather and alltoall append the number of rows received, by tensor and rank.
 
-    `known_rows`, the results' first dimensions, spares the compiler sizes that it cannot know.
+    `known_rows` gives the results' first dimensions, so that the compiler need not treat them as
+    dynamic.
     """
     if call.through_op or _internals.is_compiling():
-        # The last argument is unused. The op's shapes and gradient depend on it, and the compiler's
-        # cache, which ranks share, would otherwise give one rank the code of another.
+        # The last argument is only a cache key. The op's shapes and gradient depend on the rank,
+        # and the compiler's cache, which ranks share, would otherwise give one rank another's code.
         results: list[Tensor] = torch.ops.horovod.collective(
             list(tensors), splits, list(known_rows), call.collective, call.name,
             call.process_set.process_set_id, call.argument, call.prescale, call.postscale,
@@ -110,7 +111,7 @@ def _plain(
 
 
 def _sensitivities(call: FunctionalCall, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The derivative of a Min, Max or Product of all ranks' values by this rank's values."""
+    """The derivative of a Min, Max or Product over all ranks with respect to this rank's values."""
 
     def reduced(op: int, tensors: list[Tensor]) -> list[Tensor]:
         return run(_plain(call, ALLREDUCE, op), tensors)
@@ -131,8 +132,8 @@ def _sensitivities(call: FunctionalCall, inputs: Sequence[Tensor]) -> list[Tenso
 
 def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
     forward: FunctionalCall = ctx.call
-    # Named and yielding, so that a rank which skips this pass gets no other call's data, and the
-    # others get an error rather than a hang.
+    # The name keeps this call from matching another on a rank that skips the backward pass, and
+    # YIELDING gives the other ranks an error rather than a hang.
     call = forward._replace(name=f"{forward.name or 'unnamed'}.grad", flags=YIELDING)
 
     process_set = call.process_set
@@ -146,7 +147,7 @@ def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
         position = process_set.rank()
         if call.collective == BROADCAST:
             is_root = position == process_set.ranks.index(call.argument)
-            # Still a function of the average, so that every rank joins in a second derivative.
+            # The zeros depend on the average, so that every rank takes part in a second derivative.
             return [
                 a if is_root else torch.where(a.new_zeros((), dtype=torch.bool), a, 0)
                 for a in averages

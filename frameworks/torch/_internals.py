@@ -38,7 +38,7 @@ def _choose_mark_written() -> Callable[[tuple[Tensor, ...]], None]:
 # Tells autograd that tensors have been changed through their pointers.
 mark_written = _choose_mark_written()
 
-# `from_dlpack`, without its microseconds of asking what kind of object it was given.
+# `from_dlpack`, without the microseconds that it spends checking its argument's type.
 from_capsule: Callable[[Any], Tensor] = torch._C._from_dlpack
 
 # How often a tensor has been changed in place.
@@ -52,7 +52,7 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def flatten_all(tensors: list[Tensor]) -> Tensor:
-    """Their elements in one row, by one call."""
+    """The tensors, flattened and concatenated in one call."""
     return torch._C._nn.flatten_dense_tensors(tensors)
 
 
@@ -73,7 +73,7 @@ even_if_lazy: Callable[[], contextlib.AbstractContextManager[Any]] = (
 
 # ---- The backward pass ----
 
-# Tells backward passes apart, nested ones too. Outside any, it gives -1.
+# The id of the running backward pass, which differs for a nested one; or -1 outside any pass.
 current_pass: Callable[[], int] = torch._C._current_graph_task_id
 
 
@@ -85,8 +85,8 @@ def at_end_of_pass(callback: Callable[[], None]) -> None:
 def continue_in_outer_pass(callback: Callable[[], None]) -> bool:
     """At the end of a pass: whether it is nested, as under reentrant checkpointing.
 
-    If so, `callback` runs once the outer pass moves on from the node that started this one. A hook
-    on that node itself would not do: older versions have already looked for its hooks.
+    If so, `callback` runs once the outer pass moves on from the node that started this pass. A hook
+    on that node itself would not run: older versions have already collected its hooks.
     """
     node = torch._C._current_autograd_node()
     if node is None:
@@ -137,7 +137,7 @@ def inside_step_hooks(
     begin: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, Any]],
     end: Callable[[], None],
 ) -> Iterator[None]:
-    """Has `step()` call these two, after all of its pre-hooks and before all of its post-hooks.
+    """Makes `step()` call `begin` after all its pre-hooks, and `end` before all its post-hooks.
 
     `begin` takes and returns the arguments. A `step` that calls its base's runs the hooks again.
     """
@@ -163,16 +163,16 @@ def inside_step_hooks(
 
 
 def set_grad(tensor: Tensor, grad: Tensor) -> None:
-    """Also where their dtypes differ, which newer versions allow."""
+    """Sets `tensor.grad`, even to another dtype, which newer versions allow."""
     if grad.dtype != tensor.dtype:
         tensor.grad_dtype = grad.dtype
     tensor.grad = grad
 
 
 def take_patched_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any] | None:
-    """Returns the `step` that was set on this instance, as by a scheduler, and puts ours on top.
+    """Removes and returns any `step` set on this instance, as by a scheduler, so that ours runs.
 
-    A scheduler warns unless it still finds its marks on `optimizer.step`.
+    A scheduler warns unless it finds its marks on `optimizer.step`, so they are copied to ours.
     """
     patched: Callable[..., Any] | None = vars(optimizer).pop("step", None)
     marks = ("_wrapped_by_lr_sched", "_with_counter")

@@ -19,7 +19,10 @@ def start_sparse_allreduce(
     process_set: ProcessSet,
     present: Callable[[Tensor], Any] = lambda total: total,
 ) -> Handle:
-    """The handle gives `present` of a coalesced tensor, with the same bits on every rank."""
+    """The handle gives `present(total)`.
+
+    The total is coalesced, with the same bits on every rank.
+    """
     if not isinstance(tensor, Tensor) or not tensor.is_sparse:
         found = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
         raise ValueError(f"tensor must be a sparse COO tensor, not {found}")
@@ -32,7 +35,7 @@ def start_sparse_allreduce(
     shape_check = torch.empty((0, *shape, op), dtype=torch.uint8, device=merged.device)
 
     def add_up(gathered: Tensors, _: Handle) -> Any:
-        # Copies: adding to a sparse tensor resizes its memory, which the engine's does not allow.
+        # Clone: adding to a sparse tensor resizes its memory, and the engine's cannot be resized.
         indices, values = gathered[0].t().clone(), gathered[1].clone()
         is_integral = not (dtype.is_floating_point or dtype.is_complex)
         values = values.to(

@@ -38,7 +38,7 @@ def check_tensor(tensor: object, what: str = "the tensor") -> None:
 
 def _to_capsule(tensor: Tensor) -> object:
     check_tensor(tensor)
-    # Some version of PyTorch's DLPack refuses each of these.
+    # Some versions of PyTorch refuse to export these dtypes by DLPack.
     if tensor.dtype is torch.bool or tensor.dtype in OPAQUE:
         tensor = as_integers(tensor.conj() if tensor.is_conj() else tensor)  # The same memory.
     return dlpack.to_dlpack(tensor)
@@ -117,7 +117,7 @@ def start(
         def finish(handle: Handle) -> Any:
             return present(_take_outputs(handle, kinds), handle)
 
-    # The memory, not just the tensor: a script may give a tensor other `.data` meanwhile.
+    # Keep the storage, not just the tensor, since the script may replace the tensor's `.data`.
     keep = [tensor.untyped_storage() for tensor in inputs]
     handle = submit(
         collective, inputs, outputs, name, process_set, argument, prescale, postscale, flags, keep,

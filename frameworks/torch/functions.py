@@ -27,7 +27,7 @@ __all__ = [
 
 
 def describe_tensor(name: object, tensor: Tensor) -> str:
-    """'fc1.weight' float32[128, 64]"""
+    """A description for messages, such as `'fc1.weight' float32[128, 64]`."""
     shape = "[not yet initialized]" if is_lazy(tensor) else list(tensor.shape)
     return f"{name!r} {str(tensor.dtype).removeprefix('torch.')}{shape}"
 
@@ -85,9 +85,9 @@ def check_replicas(
 ) -> None:
     """Raises on every rank, naming the first tensor and rank that differ, unless all are equal.
 
-    Of a module it compares the bits of `state_dict()`'s tensors, but for batch normalization's
-    running statistics, which each rank takes from its own data. It also takes what
-    `broadcast_parameters` does, and then leaves nothing out.
+    For a module, it compares the tensors of `state_dict()` bit for bit, except batch
+    normalization's running statistics, which each rank takes from its own data. It also takes what
+    `broadcast_parameters` takes, and then compares every tensor.
     """
     if isinstance(model, torch.nn.Module):
         local = ("running_mean", "running_var", "num_batches_tracked")
@@ -105,7 +105,7 @@ def check_replicas(
 
 
 def _hash_values(tensor: Tensor) -> int:
-    """The same whatever its device and strides."""
+    """A hash of the tensor's values that does not depend on its device or strides."""
     values = (copyable(tensor) if tensor.layout is torch.strided else tensor).detach().cpu()
     values = values.dequantize() if values.is_quantized else values
     if not values.is_sparse:
@@ -126,7 +126,7 @@ def broadcast_optimizer_state(
 ) -> None:
     """Gives every rank's optimizer exactly the root's state and settings. It takes no step.
 
-    `model` is accepted for Horovod's sake, and not needed.
+    `model` is accepted for compatibility with Horovod, and is unused.
     """
     if not hasattr(optimizer, "param_groups"):
         raise TypeError(f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}")
@@ -141,7 +141,7 @@ def broadcast_optimizer_state(
 
     is_root = rank() == root_rank
     if sharding := sharding_of(optimizer):
-        # A state that is spread over the ranks is one state already, and only the settings travel.
+        # A sharded state has no replicas to synchronize, so only the settings are broadcast.
         if broadcast_object(bool(sharding.shards), root_rank, name, process_set):
             _set_settings(
                 optimizer, broadcast_object(_settings_of(optimizer), root_rank, name, process_set)
@@ -152,7 +152,7 @@ def broadcast_optimizer_state(
         getattr(local_class_of(optimizer), "state_dict", None)
         is not torch.optim.Optimizer.state_dict
     ):
-        # It keeps more than `state` and `param_groups`, and only it knows what.
+        # It overrides state_dict(), so it may have more than `state` and `param_groups`.
         saved = broadcast_object(is_root and optimizer.state_dict(), root_rank, name, process_set)
         if not is_root:
             optimizer.load_state_dict(saved)
@@ -166,10 +166,10 @@ def _copy_state(
     name: str,
     process_set: ProcessSet,
 ) -> None:
-    """Writes into the optimizer's own lists and dicts.
+    """Broadcasts the root's state into the optimizer's existing lists and dicts.
 
-    `load_state_dict` would replace them, and so cut off whatever shares them, on all ranks but the
-    root. It would also cast state to its parameter's dtype, rounding a float32 master copy.
+    `load_state_dict` would replace them on all ranks but the root, and so disconnect anything that
+    shares them. It would also cast state to its parameter's dtype, rounding a float32 master copy.
     """
     # The state's tensors travel as tensors, and all else as one small pickle.
     is_root = rank() == root_rank

@@ -57,7 +57,7 @@ def _run_compressed(call: FunctionalCall, tensors: Tensors, compression: Any) ->
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """Whether neither the compiler nor autograd has to know of a collective on it."""
+    """Whether a collective on this tensor can bypass both the compiler and autograd."""
     return not is_compiling() and type(tensor) is Tensor and not tensor.requires_grad
 
 
@@ -261,7 +261,7 @@ def sparse_allreduce_async(
 def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
-    """Joins every rank's tensor along the first dimension, which may differ between ranks."""
+    """Concatenates all ranks' tensors along the first dimension, in which they may differ."""
     if _is_plain(tensor):
         return _run_plain(ALLGATHER, tensor, name, process_set)
     return run(FunctionalCall(ALLGATHER, name, process_set), (tensor,))[0]
@@ -370,7 +370,7 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Sends `splits[r]` rows, by default an equal share, to each rank r, and joins those that come.
+    """Sends rank r `splits[r]` rows, by default an equal share, and concatenates those received.
 
     With `splits`, returns the tensor and the rows received from each rank; otherwise the tensor.
     """

@@ -21,7 +21,7 @@ from horovod.torch._optim.shards import Split, choose_split
 from horovod.torch.compression import Compression
 from torch import Tensor
 
-# Only for the type checker: a real base would change the order of a custom optimizer's own.
+# Only for the type checker: a real base class would change a custom optimizer's MRO.
 if TYPE_CHECKING:
     _Base = torch.optim.Optimizer
 else:
@@ -35,7 +35,7 @@ class _Wrapping:
         self.exchange = exchange
         self.sharding: Sharding | None = None
         self.patched_step = patched_step
-        self.synchronized = False  # By the script, since the last step.
+        self.synchronized = False  # The script has called synchronize() since the last step.
         self.skipping = False
         self.stepping = False
 
@@ -95,7 +95,7 @@ class _DistributedOptimizer(_Base):
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Within this, `step()` uses the gradients as they are. Call `synchronize()` first."""
+        """In this context, `step()` uses the gradients as they are. Call `synchronize()` first."""
         before, self._horovod.skipping = self._horovod.skipping, True
         try:
             yield
@@ -136,7 +136,7 @@ class _DistributedOptimizer(_Base):
 
 
 class _ShardedOptimizer(_DistributedOptimizer):
-    """What differs when each rank holds only its share of the state."""
+    """The methods that differ when each rank holds only its shard of the state."""
 
     @property
     def _sharding(self) -> Sharding:
@@ -144,16 +144,25 @@ class _ShardedOptimizer(_DistributedOptimizer):
         return self._horovod.sharding
 
     def state_dict(self) -> Any:
-        """A plain optimizer's. If sharded and not consolidated, every rank must call it."""
+        """The whole state, in a plain optimizer's format.
+
+        If sharded and not consolidated, every rank must call it.
+        """
         with self._sharding.whole_state(self, self._horovod.exchange):
             return self._local_class.state_dict(self)
 
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """If sharded, lets rank `to` call `state_dict()` alone until the next step. All call it."""
+        """If sharded, gathers the state on rank `to`.
+
+        Every rank must call it. Until the next step, rank `to` can then call `state_dict()` alone.
+        """
         self._sharding.consolidate(self, self._horovod.exchange, to)
 
     def load_state_dict(self, state_dict: Any) -> None:
-        """Takes a plain optimizer's. If sharded, each rank keeps its share from the next step."""
+        """Loads a plain optimizer's state.
+
+        If sharded, each rank keeps only its shard from the next step on.
+        """
         self._local_class.load_state_dict(self, state_dict)
         self._sharding.forget()
 
@@ -234,7 +243,7 @@ def DistributedOptimizer(
         groups: How many buckets to use, or lists of parameters that each share one.
         sparse_as_dense: Makes sparse gradients dense before reducing them.
         process_set: The ranks that train together. On other ranks the optimizer stays local.
-        sharded: Each rank updates only its share of the parameters, and keeps only that share's
+        sharded: Each rank updates only its shard of the parameters, and keeps only that shard's
             state. For an optimizer that is not one of PyTorch's own, say how it may be split:
             by "tensors" or by "elements".
     """

@@ -14,7 +14,7 @@ class SyncBatchNorm(torch.nn.SyncBatchNorm):
     """`BatchNorm1d`, `2d` or `3d` with the statistics of all ranks' batches together.
 
     The batches may differ in size, or be empty, and a rank may have joined. Every other rank must
-    run the layer's forward and backward passes, but for evaluation with running statistics.
+    run the layer's forward and backward passes, except when evaluating with running statistics.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class SyncBatchNorm(torch.nn.SyncBatchNorm):
 
     @classmethod
     def convert_sync_batchnorm(cls, module: Any, process_group: ProcessSet | None = None) -> Any:
-        """Returns `module`, with its batch normalization layers replaced by ones of these."""
+        """Returns `module`, with its batch normalization layers converted to this class."""
         converted = torch.nn.SyncBatchNorm.convert_sync_batchnorm(module)
         for layer in converted.modules():
             if type(layer) is torch.nn.SyncBatchNorm:
@@ -57,7 +57,7 @@ class SyncBatchNorm(torch.nn.SyncBatchNorm):
 
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, variance = self._joint_statistics(values)
-        # Reading the count would wait for a GPU, so this rank's own is looked at first.
+        # Reading `count` would wait for a GPU, so check this rank's own size first.
         if not is_compiling() and input.numel() <= self.num_features and count == 1:
             raise ValueError("SyncBatchNorm needs more than 1 value per channel over all ranks")
         self._update_running_statistics(count, mean.detach(), variance.detach())
@@ -71,7 +71,7 @@ class SyncBatchNorm(torch.nn.SyncBatchNorm):
         return torch.addcmul(shift, values, scale).to(input.dtype)
 
     def _joint_statistics(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Made of differentiable sums, from which autograd derives the backward pass."""
+        """The count, mean and variance over all ranks. Autograd derives the backward pass."""
         dims = [0, *range(2, values.dim())]
         own_count = values.numel() // self.num_features
         if own_count == 0:
@@ -84,7 +84,8 @@ class SyncBatchNorm(torch.nn.SyncBatchNorm):
         sums = allreduce(sums, op=Sum, process_set=self.process_set)
         count = sums[-1].detach()
         mean = sums[:-1] / count.clamp(min=1)
-        # About the joint mean, in a second sum: a sum of plain squares loses a small variance.
+        # A second allreduce sums the squares about the joint mean: plain squares would lose a small
+        # variance to rounding.
         squares = (own_variance + (own_mean - mean) ** 2) * own_count
         squares = allreduce(squares, op=Sum, process_set=self.process_set)
         return count, mean, squares / count.clamp(min=1)

@@ -1,4 +1,4 @@
-"""Joining a job, and this process's place in it."""
+"""Initialization and shutdown, and this process's rank in the job."""
 
 import os
 import sys
@@ -68,7 +68,7 @@ def shutdown() -> None:
 
 
 def leave(error: BaseException | None) -> None:
-    """`shutdown()`, with the exception that the other ranks are to be told of."""
+    """Like `shutdown()`, and reports `error` to the other ranks as the reason."""
     if not Job.active:
         return
     Job.active = False
@@ -77,7 +77,7 @@ def leave(error: BaseException | None) -> None:
     _core.shutdown(reason.encode(errors="backslashreplace"))
     ranks, Job.place = size(), None
     sets.register_initial([])
-    communicators.warn_if_alone(ranks)  # It may have been imported after init().
+    communicators.warn_if_alone(ranks)  # mpi4py may have been imported after init().
 
 
 script_end.watch(leave)
@@ -90,7 +90,7 @@ def is_initialized() -> bool:
 
 
 def rank() -> int:
-    """This process's number, from 0 to `size() - 1`."""
+    """This process's rank, from 0 to `size() - 1`."""
     return place().rank
 
 
@@ -100,7 +100,7 @@ def size() -> int:
 
 
 def local_rank() -> int:
-    """This process's number among those on its host, as the launcher counts them."""
+    """This process's rank among those on its host, as the launcher counts them."""
     return place().local_rank
 
 
@@ -110,7 +110,7 @@ def local_size() -> int:
 
 
 def cross_rank() -> int:
-    """This process's number among those that have its local rank."""
+    """This process's rank among those that have the same local rank."""
     return place().cross_rank
 
 
@@ -125,12 +125,12 @@ def is_homogeneous() -> bool:
 
 
 def gloo_enabled() -> bool:
-    """Whether the ranks met without MPI, which Horovod calls the "Gloo controller"."""
+    """Whether the job was bootstrapped without MPI, which Horovod calls the "Gloo controller"."""
     return is_initialized() and not mpi_enabled()
 
 
 def mpi_enabled() -> bool:
-    """Whether the ranks met through MPI."""
+    """Whether MPI is the controller, through which the job was bootstrapped."""
     return is_initialized() and _core.mpi_use()[0]
 
 

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def cut_by_size(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
-    """Only an item that is larger than `limit` makes its bucket exceed that."""
+    """Buckets of at most `limit` in size, except that a larger item is never split."""
     buckets: list[list[T]] = []
     room = 0
     for item in items:
@@ -22,6 +22,6 @@ def cut_by_size(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> 
 
 
 def cut_evenly(items: list[T], count: int) -> list[list[T]]:
-    """Into `count` buckets, or fewer if some would be empty."""
+    """Cuts `items` into `count` buckets, or fewer if some would be empty."""
     ends = [len(items) * part // count for part in range(count + 1)]
     return [items[start:end] for start, end in pairwise(ends) if start < end]

@@ -1,4 +1,4 @@
-"""The collectives that need no framework: on handles, on nothing, and on Python objects."""
+"""The calls that need no framework: poll, synchronize, barrier, join, and those on objects."""
 
 import io
 import pickle
@@ -87,7 +87,7 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 
 def join(device: int = -1) -> int:
-    """Says that this rank has run out of data, and blocks until every rank has.
+    """Signals that this rank has run out of data, and blocks until every rank has.
 
     Meanwhile the others' allreduces go on without it, and an average still divides by the full
     size. Returns the rank that joined last, which has the newest weights. `device` is unused.
@@ -97,8 +97,8 @@ def join(device: int = -1) -> int:
     return last
 
 
-# By exact class: what an adapter does in place of an object's own `__reduce_ex__`. Each may decline
-# an object by returning NotImplemented.
+# Adapters' overrides of `__reduce_ex__`, by exact class. An override may decline an object by
+# returning NotImplemented.
 pickle_reducers: dict[type, Callable[[Any], Any]] = {}
 
 
@@ -110,7 +110,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
 
 def _dumps(obj: object) -> tuple[bytes, Exception | None]:
-    # The other ranks are on their way to the collective, so an error is raised only after it.
+    # Return the error, to be raised after the collective, or the other ranks would be left waiting.
     try:
         _Pickler(file := io.BytesIO()).dump(obj)
         return file.getvalue(), None

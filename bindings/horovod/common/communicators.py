@@ -1,4 +1,4 @@
-"""mpi4py's communicators, as ranks. Nothing here imports mpi4py, which would start MPI."""
+"""Translates mpi4py communicators to ranks, without importing mpi4py, which would start MPI."""
 
 import sys
 import warnings
@@ -8,8 +8,8 @@ from horovod.common import _core
 
 
 class _Launched:
-    group: Any = None  # Of the communicator given to init(); None for MPI_COMM_WORLD.
-    chosen: tuple[int, ...] = ()  # The ranks in it that form the world, if not all do.
+    group: Any = None  # The group of init()'s communicator; None for MPI_COMM_WORLD.
+    chosen: tuple[int, ...] = ()  # The ranks of that group that form the world; empty if all do.
 
 
 def _mpi() -> Any:
@@ -21,7 +21,7 @@ def is_communicator(value: object) -> bool:
 
 
 def handle_of(comm: Any) -> int:
-    """What the core takes for the communicator of a new world."""
+    """The communicator's Fortran handle, which is what the core takes."""
     if comm == _mpi().COMM_NULL:
         raise ValueError("comm is MPI.COMM_NULL; do not call init() on a rank that is in no world")
     if not _mpi().Is_initialized() or _mpi().Is_finalized():
@@ -32,13 +32,13 @@ def handle_of(comm: Any) -> int:
 
 
 def remember_world(comm: Any, chosen: list[int]) -> None:
-    # Its group, since the script may free the communicator.
+    # Keep the group, since the script may free the communicator.
     _Launched.group = None if comm is None else comm.Get_group()
     _Launched.chosen = tuple(chosen)
 
 
 def warn_if_alone(size: int) -> None:
-    """Horovod starts a job through mpirun by default, so scripts count on mpi4py's world."""
+    """Warns if COMM_WORLD has only this rank. Scripts expect all, as Horovod defaults to mpirun."""
     mpi = _mpi()
     running = mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
     if running and size > 1 and mpi.COMM_WORLD.Get_size() == 1:

@@ -1,9 +1,9 @@
 """Chooses the process's libstdc++ and libgcc_s, before our extension brings in the system's.
 
-The first copy that is loaded serves the whole process. The packages of an environment such as
-conda's need its own copy, which the loader does not find for us: our RUNPATH hides the
-interpreter's RPATH. That copy may also be older than we need. Each release serves whatever an
-earlier one does, so the newest of all the copies is loaded.
+The first copy that is loaded serves the whole process. A conda environment's packages need its own
+copy, which the loader would not find for us, since our RUNPATH hides the interpreter's RPATH. But
+that copy may be older than we need. The libraries are backward compatible, so we load the newest of
+all the copies.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import sys
 
 from horovod.common.elf import read_dynamic
 
-# Each library, and the names of its symbols' versions. libstdc++ needs libgcc_s, so that is first.
+# Each library, and the pattern of its symbol versions. libgcc_s is first, since libstdc++ needs it.
 _LIBRARIES = {
     "libgcc_s.so.1": rb"GCC_(\d+)\.(\d+)",
     "libstdc++.so.6": rb"GLIBCXX_3\.4\.(\d+)()",
@@ -28,7 +28,7 @@ def _search_path(program: str) -> list[str]:
 
 
 def _environment_folders() -> list[str]:
-    """Where the interpreter's packages find their libraries, whether or not it is activated."""
+    """The library folders of the interpreter's environment, whether or not it is activated."""
     folders = [f"{prefix}/lib" for prefix in (sys.prefix, sys.base_prefix)]
     # Packages of another environment may be on the path, as PREFIX/lib/python3.X/site-packages.
     folders += [str(entry).rpartition("/python3.")[0] for entry in sys.path]
@@ -41,7 +41,7 @@ def _copies(name: str, folders: list[str]) -> list[str]:
 
 
 def _loaders_copies(name: str) -> list[str]:
-    """Those that the loader would choose from for our extension."""
+    """The copies that the dynamic loader would consider for our extension."""
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(":") + _search_path(_EXTENSION)
     with contextlib.suppress(OSError), open("/etc/ld.so.cache", "rb") as cache:
         suffix = f"/{name}".encode()
@@ -56,7 +56,7 @@ def _newest_version(path: str, pattern: bytes) -> tuple[int, int]:
 
 
 def _load_newest(name: str, paths: list[str]) -> None:
-    import ctypes  # Here, since it takes milliseconds and most environments need none of this.
+    import ctypes  # Imported late: it takes milliseconds, and most environments never get here.
 
     with contextlib.suppress(OSError):
         ctypes.CDLL(name, os.RTLD_NOLOAD)

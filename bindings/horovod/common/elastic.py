@@ -1,4 +1,4 @@
-"""Training that goes on while workers come and go: the state, and the loop around the script."""
+"""Elastic training: the state that survives a change of workers, and the retry loop."""
 
 import contextlib
 import copy
@@ -26,7 +26,7 @@ Translating = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class State:
-    """What must survive a change of workers. A subclass gives `save`, `restore` and `sync`."""
+    """What must survive a change of workers. A subclass defines `save`, `restore` and `sync`."""
 
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
         self._bcast_object = bcast_object
@@ -45,11 +45,14 @@ class State:
             callback()
 
     def on_hosts_updated(self, timestamp: object = None, update_res: object = None) -> None:
-        """Makes the next commit end in a reset, as the launcher's notice does."""
+        """Makes the next commit trigger a reset, as a notice from the launcher does."""
         self._wants_reset = True
 
     def commit(self) -> None:
-        """Saves the state, which a failure then returns to. Every rank calls it, at one step."""
+        """Saves the state, to roll back to after a failure.
+
+        Every rank must call it at the same step.
+        """
         self.save()
         membership.note_commit()
         self.check_host_updates()
@@ -68,7 +71,7 @@ class State:
         raise NotImplementedError
 
     def restore(self) -> None:
-        """Returns to what was last saved. It must not communicate."""
+        """Rolls back to the last saved state. It must not communicate."""
         raise NotImplementedError
 
     def sync(self) -> None:
@@ -80,7 +83,7 @@ class State:
 
 
 class ObjectState(State):
-    """Each keyword argument becomes an attribute that is kept. Its value must be picklable."""
+    """Each keyword argument, which must be picklable, becomes a saved and synced attribute."""
 
     def __init__(
         self, bcast_object: Callable[..., Any], get_rank: Callable[[], int], **kwargs: Any
@@ -122,7 +125,7 @@ class ObjectState(State):
 
 
 def broadcast_arrays(arrays: list[Any]) -> list[Any]:
-    """Rank 0's NumPy arrays, one at a time, since each is copied on the way."""
+    """Broadcasts rank 0's NumPy arrays one at a time, since each is copied when it is pickled."""
     kinds = [f"variable {i}, {array.dtype}{list(array.shape)}" for i, array in enumerate(arrays)]
     collectives.require_same(kinds, "the elastic state", "elastic.sync", global_process_set)
     return [collectives.broadcast_object(array, 0, "elastic.sync") for array in arrays]
@@ -138,9 +141,10 @@ def _refuse_other_launchers() -> None:
 
 
 def _await_the_others() -> None:
-    """So that no worker goes on to the rest of its script while another may still need it.
+    """A final barrier, so that no worker leaves the function while another may still need it.
 
-    It gives way to a rank that has more steps to take, which then sees this one leave.
+    If another rank has more steps to take, the barrier is withdrawn, and that rank sees this one
+    leave.
     """
     if not membership.is_elastic():
         return
@@ -155,7 +159,7 @@ class _Loop:
     def __init__(self, state: State, after_reset: Callable[[], object]) -> None:
         self._state = state
         self._after_reset = after_reset
-        self._process_sets = sets.all_by_id()  # Those that the function adds, it will add again.
+        self._process_sets = sets.all_by_id()  # The function will add its own sets again.
         self.has_failed = False
         self.has_finished = False
 
@@ -171,7 +175,7 @@ class _Loop:
         if self.has_failed:
             self._state.restore()
         self.has_failed = self.has_finished = False
-        self._state.on_reset()  # On a newcomer too, since a callback may have collectives.
+        self._state.on_reset()  # On a new worker too, since a callback may run collectives.
         return False
 
     def _sync(self) -> None:
@@ -211,7 +215,7 @@ def wrap(
     translating: Translating = contextlib.nullcontext,
     after_reset: Callable[[], object] = bool,
 ) -> Callable[..., Result]:
-    """An adapter's `elastic.run`. Within `translating`, its framework's errors become ours."""
+    """Builds an adapter's `elastic.run`. `translating` turns its framework's errors into ours."""
 
     @functools.wraps(func)
     def wrapper(state: State, *args: Any, **kwargs: Any) -> Result:
@@ -231,9 +235,10 @@ def wrap(
 
 
 def run(func: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Decorates a function that trains, and whose first argument is a `State`.
+    """Decorates a training function whose first argument is a `State`.
 
-    The state is synced before each call. When a worker is lost, the state returns to its last
-    commit and the function is called again; likewise, with nothing lost, when workers come or go.
+    The state is synced before each call. When a worker fails, the state rolls back to its last
+    commit and the function is called again. When workers are added or removed, it is called again
+    with no rollback.
     """
     return wrap(func)

@@ -1,4 +1,4 @@
-"""Reads what a program or a shared library tells the dynamic loader, without loading it."""
+"""Reads the dynamic section of a program or a shared library, without loading it."""
 
 import struct
 
@@ -7,7 +7,7 @@ _DT_RPATH, _DT_RUNPATH = 15, 29
 
 
 def read_dynamic(path: str) -> tuple[bytes, list[str]]:
-    """The table of its symbols' and versions' names, and the folders of its RPATH or RUNPATH.
+    """The file's dynamic string table, and the folders of its RPATH or RUNPATH.
 
     Both are empty for anything but a readable 64-bit ELF file with section headers.
     """
@@ -27,7 +27,7 @@ def _read_dynamic(path: str) -> tuple[bytes, list[str]]:
         magic, table, entry_size, count = struct.unpack("=5s35xQ10xHH", read(0, 62))
         if magic != b"\x7fELF\x02":
             return b"", []
-        # Of each section: its type, offset and size, and the section that it links to.
+        # For each section: its type, offset, size and linked section.
         sections = list(struct.iter_unpack("=4xI16xQQI20x", read(table, entry_size * count)))
         ((_, offset, size, link),) = (one for one in sections if one[0] == _SHT_DYNAMIC)
         names = read(*sections[link][1:3])

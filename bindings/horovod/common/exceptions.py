@@ -18,4 +18,4 @@ class HostsUpdatedInterrupt(RuntimeError):
 
 
 class OperationWithdrawn(Exception):
-    """A yielding request gave way to end a deadlock. Only adapters see this."""
+    """A YIELDING request was withdrawn to end a deadlock. Only adapters see this."""

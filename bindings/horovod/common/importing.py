@@ -1,4 +1,4 @@
-"""Importing a framework, where a script would take an ImportError to mean "train alone"."""
+"""Reports a failure to import a framework, which a script may take to mean "train alone"."""
 
 import contextlib
 import importlib.util
@@ -9,9 +9,10 @@ from horovod.common import _core
 
 @contextlib.contextmanager
 def loading(adapter: str, framework: str) -> Iterator[None]:
-    """What goes wrong in here is an ImportError only if that cannot hide a failed job.
+    """Turns an error into an ImportError, or into a RuntimeError in a job of several ranks.
 
-    A framework that is simply absent stays one, since libraries try each adapter in turn.
+    A script that caught an ImportError would train alone on every rank. A framework that is not
+    installed is always an ImportError, since libraries try each adapter in turn.
     """
     try:
         yield

@@ -1,4 +1,4 @@
-"""What Python knows of the job. It is plain data, which a compiler such as PyTorch's can trace."""
+"""The job's state on the Python side. It is plain data, so that torch.compile can trace it."""
 
 import os
 import socket
@@ -19,14 +19,14 @@ class Job:
     place: Place | None = None
     # Whether this process can run collectives: it has called init() and is not a forked child.
     active = False
-    # Changes whenever the ranks may have fallen out of step, and must start counting anew.
+    # Incremented when the ranks may be out of step, as after join(). Step counters then restart.
     epoch = 0
-    # In an elastic job: this worker is in no membership, and `place` is what it expects to get.
+    # In an elastic job: this worker is not connected to the others, and `place` is what it expects.
     is_alone = False
-    # Changes whenever the ranks' state has been replaced, so that what was half done is void.
+    # Incremented by each elastic reset, which voids any half-finished step.
     resets = 0
     process = 0  # The id of the process that has called init(), even if that failed.
-    has_had_peers = False  # In a world that it has left.
+    has_had_peers = False  # It has left a world of several ranks.
 
 
 def place() -> Place:
@@ -36,6 +36,6 @@ def place() -> Place:
 
 
 def host_name() -> str:
-    """As the core's messages give it."""
+    """This host's name, as it appears in the core's messages."""
     name = os.environ.get("HOROVOD_HOSTNAME", "")
     return socket.gethostname() if name in ("", "localhost") else name

@@ -1,4 +1,4 @@
-"""What CMake built, and why it left out the rest: the file that it writes beside the plugins."""
+"""Reads the build manifest, in which CMake records what it built and why it left out the rest."""
 
 import json
 from pathlib import Path
@@ -15,13 +15,13 @@ PARTS = (
 
 class Part(NamedTuple):
     built: bool
-    reason: str  # Why not, and the command that adds it.
+    reason: str  # Why it was not built, and the command that adds it.
     version: str  # Of the headers or the toolkit that it was built with.
     detail: str
 
 
 class ManifestError(Exception):
-    """Its text says what is wrong with the file, and what to do."""
+    """The manifest is missing or unreadable. The message gives the remedy."""
 
 
 def _part(parts: dict[str, object], name: str) -> Part:
@@ -43,7 +43,7 @@ def _parse(text: str) -> dict[str, Part]:
 
 
 def read() -> dict[str, Part]:
-    """Every one of `PARTS`. Raises ManifestError."""
+    """Returns an entry for each of `PARTS`, or raises ManifestError."""
     try:
         return _parse(PATH.read_text(encoding="utf-8"))
     except FileNotFoundError:

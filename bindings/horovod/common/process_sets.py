@@ -33,14 +33,14 @@ class ProcessSet:
         self.process_set_id: int | None = None
 
     def size(self) -> int | None:
-        """How many ranks it has, or None if it is not registered."""
+        """The number of ranks in the set, or None if it is not registered."""
         if self.process_set_id is None:
             return None
         place()  # Before init(), the global set has no size.
         return len(self.ranks)
 
     def rank(self) -> int | None:
-        """This process's position in it, or None if it is not registered."""
+        """This process's rank within the set, or None if the set is not registered."""
         if self.process_set_id is None:
             return None
         if not self.included():
@@ -48,7 +48,7 @@ class ProcessSet:
         return self.ranks.index(place().rank)
 
     def included(self) -> bool:
-        """Whether this process is in it."""
+        """Whether this process is in the set."""
         return place().rank in self.ranks
 
     def __repr__(self) -> str:
@@ -58,7 +58,7 @@ class ProcessSet:
         )
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        # An id means nothing in another job, so a copy is the set that has these ranks there.
+        # An id means nothing in another job, so unpickling looks the set up by its ranks.
         return "global_process_set" if self is global_process_set else (find, (self.ranks,))
 
 
@@ -66,7 +66,7 @@ global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
 
 _registered: dict[int, ProcessSet] = {}
-# Sets made from communicators whose ranks a registered set already had. They share its id.
+# Sets made from a communicator with the same ranks as a registered set. They share that set's id.
 _aliases: list[ProcessSet] = []
 _private: dict[tuple[int, ...], ProcessSet] = {}
 
@@ -83,7 +83,7 @@ def by_id(process_set_id: int) -> ProcessSet:
 
 
 def all_by_id() -> list[ProcessSet]:
-    """From id 1 on. One with no ranks stands for each that has been removed."""
+    """The sets in order of id, from 1. A removed set is represented by an empty one."""
     return [
         _registered.get(id) or ProcessSet([]) for id in range(1, max(_registered, default=0) + 1)
     ]
@@ -105,14 +105,17 @@ def register_initial(process_sets: Sequence[ProcessSet]) -> None:
 
 
 def _register(process_set: ProcessSet) -> None:
-    # A worker that has yet to join only takes note of it. The others have it already.
+    # An elastic worker that is not connected yet only records the set. The others already have it.
     number = max(_registered) + 1 if Job.is_alone else _core.add_process_set(process_set.ranks)
     process_set.process_set_id = number
     _registered[number] = process_set
 
 
 def private_set(ranks: Sequence[int]) -> ProcessSet:
-    """A set with these ranks, for which only they need ask. It lasts until `shutdown()`."""
+    """A set with these ranks, which only its members need to create.
+
+    It lasts until `shutdown()`.
+    """
     process_set = ProcessSet(ranks)
     if process_set.ranks == global_process_set.ranks:
         return global_process_set
@@ -124,8 +127,8 @@ def private_set(ranks: Sequence[int]) -> ProcessSet:
 
 
 def _of_all_ranks(value: Any) -> list[Any]:
-    """The different values that the ranks have, but for empty ones, in ascending order."""
-    # Here, since that module is built on this one.
+    """The distinct non-empty values of all ranks, sorted."""
+    # Imported late, since that module imports this one.
     from horovod.common.collectives import allgather_object
 
     return sorted(filter(None, set(allgather_object(value, "horovod.process_set"))))

@@ -14,7 +14,7 @@ _NAME = "check_replicas"
 
 class Replica(NamedTuple):
     name: str  # Keras numbers its layers across models, so this may differ between ranks.
-    kind: str  # What must not: its type and shape, and its name or position.
+    kind: str  # Its dtype, shape, and name or position, which must match on all ranks.
     digest: int | bytes
 
 
@@ -23,7 +23,7 @@ def _digest(data: bytes) -> bytes:
 
 
 def compare_replicas(tensors: Sequence[Replica], process_set: ProcessSet) -> None:
-    """Raises on every rank unless all have the same."""
+    """Raises on every rank unless all ranks have the same tensors."""
     place()
     total = _digest(repr([tensor[1:] for tensor in tensors]).encode())
     if len(set(gather_by_rank(total, _NAME, process_set).values())) == 1:
@@ -38,7 +38,7 @@ def compare_replicas(tensors: Sequence[Replica], process_set: ProcessSet) -> Non
         for rank, (_, digests) in held.items():
             ranks_by_digest.setdefault(digests[index], []).append(rank)
         if len(ranks_by_digest) > 1:
-            usual = max(ranks_by_digest.values(), key=len)  # In a tie, that of the lowest rank.
+            usual = max(ranks_by_digest.values(), key=len)  # The lowest rank wins a tie.
             differences.append((tensor.name, usual[0], sorted(held.keys() - set(usual))))
     name, usual_rank, (odd, *more) = differences[0]
     raise HorovodMismatchError(
@@ -50,9 +50,9 @@ def compare_replicas(tensors: Sequence[Replica], process_set: ProcessSet) -> Non
 
 
 def compare_variables(model: Any, to_array: Callable[[Any], Any], process_set: ProcessSet) -> None:
-    """For Keras's and TensorFlow's models, and lists or dicts of their variables."""
+    """`compare_replicas` for a Keras or TensorFlow model, or a list or dict of its variables."""
     if hasattr(model, "variables"):
-        # A Keras model's `variables` include the state of its random numbers and of its metrics.
+        # A Keras model's `variables` include its random generators' and its metrics' state.
         own = getattr(model, "weights", None) or model.variables
         metrics = {id(one) for metric in getattr(model, "metrics", ()) for one in metric.variables}
         model = [one for one in own if id(one) not in metrics and "moving_" not in one.name]

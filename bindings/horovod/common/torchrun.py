@@ -1,4 +1,4 @@
-"""torchrun's variables, and its store, through which the ranks that it starts find one another."""
+"""torchrun's environment variables, and the store that its ranks use for the rendezvous."""
 
 import contextlib
 import datetime
@@ -20,12 +20,12 @@ _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _SECONDS_TO_ANSWER = 2.0
 
 _store_overrides: list[Store] = []
-# By host and port. Kept for good, since this process may be serving one to the others.
+# By host and port. Never closed, since this process may be the server for the other ranks.
 _stores: dict[tuple[str, str], Any] = {}
 
 
 def _serves_store() -> bool:
-    """Rank 0 does, where torchrun's agent does not, and shares it with torch.distributed."""
+    """Whether this process serves the store. Rank 0 does, unless torchrun's agent does."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" and os.environ["RANK"] == "0"
 
 
@@ -63,7 +63,8 @@ def _ask_torchruns(name: str, text: str | None) -> str | None:
     host, port = (os.environ[variable] for variable in _MASTER_VARIABLES)
     try:
         if (host, port) not in _stores:
-            # PyTorch would wait for the server without a word. The core says what it waits for.
+            # PyTorch would wait for the server silently. Return instead, so that the core polls,
+            # and reports what it is waiting for.
             if text is None and not _serves_store() and not _answers(host, port):
                 return None
             _stores[host, port] = _connect(host, port)
@@ -76,7 +77,7 @@ def _ask_torchruns(name: str, text: str | None) -> str | None:
 
 
 def store() -> Store | None:
-    """For the core, which calls it only under torchrun. None if there can be no such store."""
+    """The store's callback, which the core uses only under torchrun; or None if there is none."""
     if _store_overrides:
         return _store_overrides[-1]
     usable = all(map(os.environ.get, _MASTER_VARIABLES)) and importlib.util.find_spec("torch")
@@ -85,7 +86,7 @@ def store() -> Store | None:
 
 @contextlib.contextmanager
 def using_store(own_store: Store, rank: int, size: int) -> Iterator[None]:
-    """Within this, `init()` acts as under torchrun, with this store."""
+    """In this context, `init()` behaves as under torchrun, with `own_store` as the store."""
     variables = {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_PORT": "0"}
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
@@ -100,13 +101,13 @@ def using_store(own_store: Store, rank: int, size: int) -> Iterator[None]:
 
 
 def export_variables(*place: object) -> None:
-    """Sets the variables that scripts for torchrun read, unless they are set."""
+    """Sets RANK and the other variables that torchrun scripts read, unless they are already set."""
     for name, value in zip(_RANK_VARIABLES, place, strict=True):
         os.environ.setdefault(name, str(value))
 
 
 def export_variables_if_asked() -> None:
-    """The same, from horovodrun's variables, and before `init()`."""
+    """Sets them from horovodrun's variables, before `init()`, if the user has asked for that."""
     ours = [f"HOROVOD_{name.replace('WORLD_', '')}" for name in _RANK_VARIABLES]
     if _core.parse_setting("HOROVOD_TORCHRUN_VARIABLES") and all(map(os.environ.get, ours)):
         export_variables(*map(os.environ.get, ours))

@@ -22,7 +22,7 @@ Value = TypeVar("Value")
 _MEBIBYTE = 1 << 20
 _SIZES = [mebibytes * _MEBIBYTE for mebibytes in (16, 64, 256, 4, 1)]  # The default is the first.
 _FINAL_ROUNDS = 3
-# A gain of less than this is as likely to be noise, and the earlier trial stays.
+# A smaller gain may be noise, so the earlier trial is kept.
 _LEAST_GAIN = 0.02
 
 
@@ -51,7 +51,10 @@ def configured() -> Trial:
 
 
 def search(start: Trial, effect: Callable[[Trial], Hashable]) -> Generator[Trial, float, Trial]:
-    """Yields each trial, is sent its time, and returns the best. Equal effects are tried once."""
+    """Yields each trial, is sent its step time, and returns the best.
+
+    Trials with the same `effect` are timed only once.
+    """
     times: dict[Trial, list[float]] = {}
 
     def best(count: int) -> list[Trial]:
@@ -65,8 +68,9 @@ def search(start: Trial, effect: Callable[[Trial], Hashable]) -> Generator[Trial
     yield from try_new(start, start._replace(hierarchical=not start.hierarchical))
     usual, *others = [best(1)[0]._replace(bucket_bytes=size) for size in _SIZES]
     yield from try_new(usual, *others)
-    # A machine's speed drifts, so the best take turns with the start and the default size, which
-    # one slow moment must not rule out. Only those times count.
+    # A machine's speed drifts, so the two best trials are timed again, interleaved with the
+    # starting trial and the default size, which one slow sample must not rule out. Only these times
+    # count.
     effects = set(map(effect, (start, usual, *best(2))))
     finalists = [trial for trial in times if effect(trial) in effects]
     times = {trial: [] for trial in finalists}
@@ -97,7 +101,7 @@ def _open_log(path: str) -> TextIO:
 
 
 class Tuner:
-    """One optimizer's search. The ranks go by the same times, so all have the same `trial`."""
+    """One optimizer's search. All ranks use the same mean times, so all have the same `trial`."""
 
     def __init__(self, process_set: ProcessSet, effect: Callable[[Trial], Hashable]) -> None:
         self._process_set, self._effect = process_set, effect
@@ -106,7 +110,7 @@ class Tuner:
         self.reset()
 
     def reset(self) -> None:
-        """For when the ranks may be out of step, as after a join or an elastic reset."""
+        """Restarts the search when the ranks may be out of step, as after a join or a reset."""
         self.trial = configured()
         self._search: Generator[Trial, float, Trial] | None = None
         self._has_synced_choice = False
@@ -143,7 +147,7 @@ class Tuner:
             self._log(name, None)
 
     def _effect_here(self, name: str) -> Callable[[Trial], Hashable]:
-        """There is a hierarchy to choose only among several hosts, one with several ranks."""
+        """Ignores `hierarchical` unless there are several hosts, and one has several ranks."""
         hosts = self._of_all(host_name(), name)
         if 1 < len(set(hosts)) < len(hosts):
             return self._effect
@@ -155,7 +159,7 @@ class Tuner:
         ]
 
     def _log(self, name: str, seconds: float | None) -> None:
-        """`seconds` is None for the choice."""
+        """Logs the current trial. `seconds` is None if it is the final choice."""
         if place().rank != self._process_set.ranks[0]:
             return
         result = "is the choice" if seconds is None else f"takes {seconds * 1e3:.2f} ms a step"

@@ -19,7 +19,7 @@ def why_not_built(part: str) -> str | None:
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
     """Whether the adapter for a framework, such as "torch", and the framework are installed."""
-    # An older Horovod may have left an adapter's folder in the package.
+    # An earlier install of Horovod may have left an adapter's folder in the package.
     if ext_base_name in _ADAPTER_OF_MODULE and why_not_built(_ADAPTER_OF_MODULE[ext_base_name]):
         return False
     return all(

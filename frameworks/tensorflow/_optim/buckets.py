@@ -1,4 +1,4 @@
-"""Which gradients travel together. It depends only on what is the same on every rank."""
+"""Assigns gradients to buckets, using only facts that are the same on every rank."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from horovod.tensorflow._internals import variable_behind
 
 
 def _bytes_of(source: Any) -> int:
-    # How much is known of a tensor's shape depends on what each rank has traced.
+    # Only variables count: a tensor's static shape depends on what each rank has traced.
     return (
         (source.shape.num_elements() or 0) * source.dtype.size
         if isinstance(source, tf.Variable)
@@ -24,7 +24,7 @@ def by_size(sources: Sequence[Any], indices: Iterable[int], most_bytes: int) -> 
 
 
 def plan(sources: Sequence[Any], indices: list[int], groups: Groups) -> list[list[int]]:
-    """Divides `indices`. The last layers' gradients come first, so buckets fill from that end."""
+    """Cuts `indices` into buckets, from the end, since the last layers' gradients come first."""
     tuning.warn_if_on("TensorFlow, whose graphs fix their buckets,")
     if isinstance(groups, int):
         return cut_evenly(indices, groups)

@@ -1,8 +1,8 @@
-"""Reduces a list of gradients, of which each rank may have each as dense, as sparse, or not at all.
+"""Reduces a list of gradients, each of which may be dense, sparse or missing on any rank.
 
-The ranks first add up what kinds they have. A gradient travels as sparse only if it is sparse on
-all of them. A graph is fixed before the ranks can compare notes, so there a rank sends zeros for a
-gradient that it lacks, and learns only as it runs whether any other had one.
+The ranks first count how many of them have each kind. A gradient is sent as sparse only if it is
+sparse on all ranks. A graph is built before the counts are known, so there a rank sends zeros for a
+missing gradient, and learns only at run time whether another rank had one.
 """
 
 from collections.abc import Sequence
@@ -19,24 +19,26 @@ from horovod.tensorflow._internals import is_for_xla
 from horovod.tensorflow._optim.buckets import plan
 from horovod.tensorflow._reductions import reduce_dense, reduce_sparse
 
-# What the ranks count for each gradient.
+# The columns of the table of counts, which has a row for each gradient.
 _SPARSE, _NOT_SPARSE, _LACKING, _USED = range(4)
 
 
-class ReducedGradient(NamedTuple):
+class GradientResult(NamedTuple):
     value: Any
-    # These two are tensors of a graph. If this rank lacks the gradient: whether any has it.
+    # Only in a graph, and if this rank lacks the gradient: a tensor, true if any rank has it.
     is_used: Any = None
-    # If it is lacking or sparse: whether all ranks have the same kinds of every gradient.
+    # Only in a graph, and if the gradient is missing or sparse: a tensor, true if every gradient
+    # has the same kind on all ranks.
     is_uniform: Any = None
 
 
 class LocalGradient(NamedTuple):
-    """What this rank has of one gradient."""
+    """This rank's gradient for one source. `value` is None if there is none."""
 
     source: Any
     value: Any
-    # If the latest pass gave none, though `value` holds earlier ones: whether there were any.
+    # Set if `value` is an accumulated sum and the latest pass gave no gradient: a tensor, true if
+    # an earlier pass gave one.
     has_earlier: Any = None
 
     def is_lacking(self) -> bool:
@@ -93,18 +95,18 @@ class _Exchange:
         call = self._call._replace(key=part_of(self._key, f"rows {index}"))
         return reduce_sparse(call, self._parts[index].value, self._options.device_sparse)
 
-    def run_eagerly(self) -> list[ReducedGradient]:
+    def run_eagerly(self) -> list[GradientResult]:
         counts = self._counts.numpy()
         used = [index for index, count in enumerate(counts) if count[_USED]]
         dense = {i: _dense(self._parts[i]) for i in used if counts[i, _NOT_SPARSE]}
         values = self._reduce_dense(dense)
         values |= {index: self._reduce_sparse(index) for index in used if index not in dense}
-        return [ReducedGradient(values.get(index)) for index in range(len(counts))]
+        return [GradientResult(values.get(index)) for index in range(len(counts))]
 
-    def add_to_graph(self) -> list[ReducedGradient]:
+    def add_to_graph(self) -> list[GradientResult]:
         has = self._counts > 0
         inputs = {index: self._input(index, has) for index in range(len(self._parts))}
-        # Ranks whose lists differ fail at the counts, and start nothing that could be left waiting.
+        # If the ranks' lists differ, the counting fails before any bucket is left waiting.
         with tf.control_dependencies([self._counts]):
             values = self._reduce_dense(inputs)
         is_uniform = ~tf.reduce_any(
@@ -114,12 +116,12 @@ class _Exchange:
         for index, part in enumerate(self._parts):
             if self._is_sparse[index]:
                 results.append(
-                    ReducedGradient(self._slices(index, has, values[index]), None, is_uniform)
+                    GradientResult(self._slices(index, has, values[index]), None, is_uniform)
                 )
             elif part.is_lacking():
-                results.append(ReducedGradient(values[index], has[index, _USED], is_uniform))
+                results.append(GradientResult(values[index], has[index, _USED], is_uniform))
             else:
-                results.append(ReducedGradient(values[index]))
+                results.append(GradientResult(values[index]))
         return results
 
     def _input(self, index: int, has: Any) -> Any:
@@ -144,7 +146,7 @@ class _Exchange:
         return tf.IndexedSlices(values, indices, own.dense_shape)
 
 
-def exchange(parts: Sequence[LocalGradient], options: GradientOptions) -> list[ReducedGradient]:
+def exchange(parts: Sequence[LocalGradient], options: GradientOptions) -> list[GradientResult]:
     if not parts:
         return []
     started = _Exchange(parts, options)

@@ -14,29 +14,29 @@ from typing import Any
 
 import tensorflow as tf
 from horovod.tensorflow._internals import current_graph
-from horovod.tensorflow._optim.exchange import ReducedGradient
+from horovod.tensorflow._optim.exchange import GradientResult
 
 _READS = frozenset(("ReadVariableOp", "VariableV2"))
 
 
 class Status(enum.Enum):
     LOCAL = enum.auto()
-    FINAL = enum.auto()  # It is a result, or is made from nothing but results.
-    UNSURE = enum.auto()  # Its variable has a result, which it is probably made from.
+    FINAL = enum.auto()  # It is a reduction's result, or is computed only from results.
+    UNSURE = enum.auto()  # It is probably computed from its variable's reduced gradient.
 
 
 class _Origin(enum.Flag):
-    """What a graph's tensor is made from, beside small constants."""
+    """What a graph's tensor is computed from, ignoring scalar and integer constants."""
 
     NOTHING = 0
     RESULT = enum.auto()
-    SCALAR_VARIABLE = enum.auto()  # As a loss scale is.
+    SCALAR_VARIABLE = enum.auto()  # Such as a loss scale.
     OTHER = enum.auto()
 
 
 @dataclass
 class _Note:
-    """It keeps nothing alive. A graph's tensors are there by name."""
+    """Records that a variable's gradient was reduced. It holds only weak references and names."""
 
     variable: "weakref.ref[Any]"
     graph: "weakref.ref[Any] | None"
@@ -56,7 +56,7 @@ def _tensors_of(value: Any) -> list[Any]:
     return [one for one in tf.nest.flatten(value, expand_composites=True) if one is not None]
 
 
-def record(variable: Any, result: ReducedGradient, is_local: bool) -> None:
+def record(variable: Any, result: GradientResult, is_local: bool) -> None:
     if not isinstance(variable, tf.Variable):
         return
     key, graph = id(variable), current_graph()
@@ -104,44 +104,44 @@ def _origin_of(gradient: Any, known: dict[str, _Origin]) -> _Origin:
     return of_all(tensors)
 
 
-def _examine_eagerly(gradient: Any, note: _Note) -> tuple[Status, ReducedGradient]:
+def _examine_eagerly(gradient: Any, note: _Note) -> tuple[Status, GradientResult]:
     others = [value for value in note.values if value() is not gradient and value() is not None]
     is_final = gradient is None or any(value() is gradient for value in note.values)
     note.values = others if is_final else []
-    return Status.FINAL if is_final else Status.UNSURE, ReducedGradient(gradient)
+    return Status.FINAL if is_final else Status.UNSURE, GradientResult(gradient)
 
 
 def _examine_in_graph(
     gradient: Any, note: _Note, known: dict[str, _Origin]
-) -> tuple[Status, ReducedGradient]:
+) -> tuple[Status, GradientResult]:
     origin = _origin_of(gradient, known)
     if gradient is not None and (_Origin.RESULT not in origin or _Origin.OTHER in origin):
-        return Status.UNSURE, ReducedGradient(gradient)
-    # With a variable's value in it, a dense one may be a gradient though no rank had one.
+        return Status.UNSURE, GradientResult(gradient)
+    # A dense gradient that a scalar variable went into may be nonzero even if no rank had one.
     if origin != _Origin.RESULT and not isinstance(gradient, tf.IndexedSlices):
-        return Status.FINAL, ReducedGradient(gradient)
+        return Status.FINAL, GradientResult(gradient)
     conditions = [
         current_graph().get_tensor_by_name(n) if n else None for n in note.condition_names
     ]
-    return Status.FINAL, ReducedGradient(gradient, *conditions)
+    return Status.FINAL, GradientResult(gradient, *conditions)
 
 
 def comes_from_a_function(variable: Any) -> bool:
-    """Whether its note is another graph's, and so says nothing of any one gradient."""
+    """Whether the variable's gradient was reduced in another graph, where it cannot be traced."""
     return id(variable) in _notes and not _notes[id(variable)].is_from(current_graph())
 
 
 def examine(
     gradients: Sequence[Any], variables: Sequence[Any]
-) -> list[tuple[Status, ReducedGradient]]:
-    """Also forgets the notes, but for those from a function that may run again."""
+) -> list[tuple[Status, GradientResult]]:
+    """Each gradient's status. Consumes the notes, except those of a function that may run again."""
     graph = current_graph()
     notes = [_notes.get(id(variable)) for variable in variables]
     here = [note for note in notes if note is not None and note.is_from(graph)]
     known = {name: _Origin.RESULT for note in here for name in note.value_names}
     answers = []
     for gradient, variable, note in zip(gradients, variables, notes, strict=True):
-        status, result = Status.LOCAL if note is None else Status.UNSURE, ReducedGradient(gradient)
+        status, result = Status.LOCAL if note is None else Status.UNSURE, GradientResult(gradient)
         if note is not None and note.is_from(graph):
             if graph is None:
                 status, result = _examine_eagerly(gradient, note)

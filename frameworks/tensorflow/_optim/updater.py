@@ -1,4 +1,4 @@
-"""The way of a step's gradients, from the tape to the optimizer, for every kind of wrapper."""
+"""Takes a step's gradients from the tape to the optimizer, for every kind of wrapper."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ from horovod.common.constants import Average
 from horovod.tensorflow import _ops
 from horovod.tensorflow._internals import current_graph, orders_its_ops, variable_behind
 from horovod.tensorflow._optim import provenance
-from horovod.tensorflow._optim.exchange import LocalGradient, ReducedGradient, exchange
+from horovod.tensorflow._optim.exchange import GradientResult, LocalGradient, exchange
 from horovod.tensorflow._optim.provenance import Status
 from horovod.tensorflow._optim.window import AccumulationWindow
 from horovod.tensorflow.compression import Compression
@@ -22,7 +22,7 @@ Apply = Callable[[list[Any]], Any]
 
 @contextlib.contextmanager
 def _branches_for_any_variable() -> Iterator[None]:
-    """A v1 graph may have reference variables, which only the older kind of branch can assign."""
+    """Switches a v1 graph to v1 control flow, the only kind that can assign reference variables."""
     v1, graph = tf.compat.v1, current_graph()
     if graph is None or graph.building_function or not v1.control_flow_v2_enabled():
         yield
@@ -40,7 +40,7 @@ def _as_gradient(value: Any) -> Any:
 
 
 def _after(done: Any) -> Any:
-    """A branch's result, for once an optimizer's or an assignment's is there."""
+    """A constant for a tf.cond branch to return, which is ready only after `done` has run."""
     graph = current_graph()
     ordered = graph is None or orders_its_ops(graph) or done is None
     with tf.control_dependencies([] if ordered else [tf.group(done)]):
@@ -60,8 +60,8 @@ def _in_branch(apply: Apply) -> Apply:
     return lambda values: apply(list(map(brought_in, values)))
 
 
-def _apply(results: list[ReducedGradient], variables: list[Any], apply: Apply) -> Any:
-    """Where the ranks' graphs differ, all take the same dense step, so that they stay equal."""
+def _apply(results: list[GradientResult], variables: list[Any], apply: Apply) -> Any:
+    """Applies the gradients. If their kinds differ between ranks, all take the same dense step."""
     conditions = [result.is_uniform for result in results if result.is_uniform is not None]
     if not conditions:
         return apply([result.value for result in results])
@@ -76,7 +76,7 @@ def _apply(results: list[ReducedGradient], variables: list[Any], apply: Apply) -
 
     def as_dense() -> Any:
         pairs = zip(variables, results, strict=True)
-        # Not an identity, which may share the memory that the step then writes to.
+        # Copy by adding 0: tf.identity may share the memory that the step then writes to.
         kept = [(v, r.is_used, tf.add(v, 0)) for v, r in pairs if r.is_used is not None]
         values = [None if r.value is None else tf.convert_to_tensor(r.value) for r in results]
         with tf.control_dependencies([before for _, _, before in kept]):
@@ -91,21 +91,21 @@ def _apply(results: list[ReducedGradient], variables: list[Any], apply: Apply) -
 
 class Updater:
     def __init__(self, options: GradientOptions, reduces: bool = True) -> None:
-        """Unless it `reduces`, it only adds up passes."""
+        """If `reduces` is false, the updater only accumulates passes."""
         self.options = options
         self._reduces = reduces
         passes = options.passes_per_step
         self._window = AccumulationWindow(passes, options.average_passes) if passes > 1 else None
-        # After reduce() has added a pass to the window, until update(): whether it was the last.
+        # Between reduce() and update(): whether that pass was the last of its accumulation window.
         self._is_due: Any = None
 
     def reduce(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
         """Reduces this rank's own gradients, so that the script may change them before update().
 
-        Until a window's last pass, it returns their sums so far.
+        Before the last pass of an accumulation window, it returns the local sums so far.
         """
         sources = list(map(variable_behind, sources))
-        answers = [(Status.LOCAL, ReducedGradient(gradient)) for gradient in gradients]
+        answers = [(Status.LOCAL, GradientResult(gradient)) for gradient in gradients]
         if self._window is None:
             results = self._finalize(answers, list(map(LocalGradient, sources, gradients)))
         else:
@@ -143,7 +143,8 @@ class Updater:
             results = [result for _, result in answers]
             if (is_due.graph if tf.is_symbolic_tensor(is_due) else None) is current_graph():
                 self._is_due = None
-            else:  # It is a function's, which will add more passes with no new trace.
+            # reduce() ran in another function, which adds later passes without being traced again.
+            else:
                 is_due = self._window.was_closed(variables)
         inside = _in_branch(apply)
         return tf.cond(
@@ -153,26 +154,24 @@ class Updater:
     def _reduce_if_due(
         self,
         window: AccumulationWindow,
-        answers: list[tuple[Status, ReducedGradient]],
+        answers: list[tuple[Status, GradientResult]],
         sources: list[Any],
-    ) -> tuple[Any, list[ReducedGradient]]:
+    ) -> tuple[Any, list[GradientResult]]:
         is_due, totals = window.add(
             [LocalGradient(s, r.value) for s, (_, r) in zip(sources, answers, strict=True)]
         )
 
-        def finalize() -> list[ReducedGradient]:
+        def finalize() -> list[GradientResult]:
             parts = window.close(totals)
             pairs = zip(answers, parts, strict=True)
             return self._finalize(
-                [(status, ReducedGradient(p.value)) for (status, _), p in pairs], parts
+                [(status, GradientResult(p.value)) for (status, _), p in pairs], parts
             )
 
         if tf.executing_eagerly():
-            return is_due, finalize() if is_due else [
-                ReducedGradient(part.value) for part in totals
-            ]
-        # Both branches must give tensors in the same places, which the first to be traced decides.
-        template: list[ReducedGradient] = []
+            return is_due, finalize() if is_due else [GradientResult(part.value) for part in totals]
+        # Both branches must return the same structure, which the first one traced decides.
+        template: list[GradientResult] = []
 
         def when_due() -> list[Any]:
             template[:] = finalize()
@@ -180,19 +179,19 @@ class Updater:
 
         def until_then() -> list[Any]:
             placeholders = [
-                ReducedGradient(part.value, tf.constant(True), tf.constant(True)) for part in totals
+                GradientResult(part.value, tf.constant(True), tf.constant(True)) for part in totals
             ]
             fields = zip(tf.nest.flatten(template), tf.nest.flatten(placeholders), strict=True)
             return [placeholder for field, placeholder in fields if field is not None]
 
         outputs = iter(tf.compat.v1.cond(is_due, when_due, until_then, strict=True))
         return is_due, [
-            ReducedGradient(*(f if f is None else next(outputs) for f in r)) for r in template
+            GradientResult(*(f if f is None else next(outputs) for f in r)) for r in template
         ]
 
     def _finalize(
-        self, answers: list[tuple[Status, ReducedGradient]], parts: list[LocalGradient]
-    ) -> list[ReducedGradient]:
+        self, answers: list[tuple[Status, GradientResult]], parts: list[LocalGradient]
+    ) -> list[GradientResult]:
         options = self.options
         local = self._local_ids()
         results = [result for _, result in answers]
@@ -203,10 +202,11 @@ class Updater:
             dtype = part.source.dtype
             if id(part.source) in local:
                 if status is Status.LOCAL and options.scale_local_gradients:
-                    results[index] = ReducedGradient(self._divided(part.value))
+                    results[index] = GradientResult(self._divided(part.value))
             elif status is not Status.FINAL and (dtype.is_floating or dtype.is_complex):
                 chosen[status].append(index)
-        # An average leaves a result as it is, and is what the default asks for if it was none.
+        # UNSURE gradients are averaged, whatever the op. That leaves a reduced gradient unchanged,
+        # and gives a local one the default reduction.
         averaging = dataclasses.replace(
             options, op=Average, predivide_factor=1.0, compression=Compression.none
         )

@@ -1,4 +1,4 @@
-"""The sums of the gradients of `backward_passes_per_step` passes. They are in no checkpoint."""
+"""Accumulates gradients over `backward_passes_per_step` passes. The sums are not checkpointed."""
 
 import weakref
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from horovod.tensorflow._optim.exchange import LocalGradient
 
 
 def _zeroed(shape: Any, dtype: Any) -> Any:
-    """A variable that needs no initializer to be run, since a script would not know to."""
+    """A variable whose initializer need not be run, since a v1 script would not know to run it."""
     if tf.compat.v1.executing_eagerly_outside_functions():
         with tf.init_scope():
             return tf.Variable(tf.zeros(shape, dtype), trainable=False)
@@ -19,7 +19,7 @@ def _zeroed(shape: Any, dtype: Any) -> Any:
 
 
 def _add(variable: Any, value: Any) -> Any:
-    """Returns the new value."""
+    """Adds `value` to the variable, which may be uninitialized, and returns the new value."""
     if tf.compat.v1.executing_eagerly_outside_functions():
         return tf.identity(variable.assign_add(value))
     is_set = tf.compat.v1.is_variable_initialized(variable)
@@ -32,7 +32,7 @@ _windows: "weakref.WeakSet[AccumulationWindow]" = weakref.WeakSet()
 
 
 def empty_windows() -> list[Any]:
-    """Drops the passes that have been added up so far. In a v1 graph, returns the ops that do."""
+    """Drops the passes accumulated so far. In a v1 graph, returns the ops that do so."""
     variables = [
         variable
         for window in list(_windows)
@@ -45,7 +45,7 @@ def empty_windows() -> list[Any]:
 class AccumulationWindow:
     def __init__(self, passes: int, averages: bool) -> None:
         self._passes, self._averages = passes, averages
-        self._counts: dict[int, Any] = {}  # Variables that are given together share one.
+        self._counts: dict[int, Any] = {}  # Pass counters, shared by variables applied together.
         self._sums: dict[int, tuple[Any, Any, Any]] = {}  # A source, its sum, and how many terms.
         _windows.add(self)
 
@@ -62,7 +62,7 @@ class AccumulationWindow:
                 tf.zeros(total.shape, total.dtype) if value is None else tf.convert_to_tensor(value)
             )
             count = _add(terms, tf.constant(int(value is not None), tf.int64))
-            # With no order of its own, a graph runs only what its results need.
+            # A v1 graph runs only what its results depend on.
             with tf.control_dependencies([count]):
                 totals.append(
                     LocalGradient(source, _add(total, term), count > 0 if value is None else None)

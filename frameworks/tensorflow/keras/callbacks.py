@@ -1,4 +1,4 @@
-"""Those of `horovod.keras.callbacks`, of which one has its arguments in another order here."""
+"""The callbacks of `horovod.keras`. Here BestModelCheckpoint orders its arguments differently."""
 
 from horovod.keras import callbacks as _shared
 from horovod.keras.callbacks import (

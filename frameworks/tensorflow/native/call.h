@@ -8,12 +8,13 @@
 
 namespace hvd::tensorflow {
 
-// An op's arguments. They come as an input, since TensorFlow keeps a kernel for ever for each set
-// of attributes, and has no attribute of type double. The text is the fields in order, with spaces.
+// An op's arguments. They are an input rather than attributes, since TensorFlow caches a kernel
+// forever for each set of attributes, and has no attribute of type double. The input's text is the
+// fields in order, separated by spaces.
 struct OpCall {
   explicit OpCall(std::string_view text);
 
-  // It points into this call and the tensors.
+  // The request points into this object and into the spans.
   [[nodiscard]] hvd_request request(std::span<const hvd_tensor> inputs,
                                     std::span<const hvd_tensor> outputs) const;
 
@@ -48,7 +49,7 @@ enum class ErrorCode : uint8_t {
 
 ErrorCode code_of(const std::exception& error);
 
-// One of TensorFlow's libraries' symbols, or null.
+// Looks up a symbol in TensorFlow's loaded libraries. Returns null if it is not there.
 void* find_in_tensorflow(const char* symbol);
 
 }  // namespace hvd::tensorflow

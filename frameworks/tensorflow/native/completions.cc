@@ -26,7 +26,7 @@ class Completions {
     has_task_.notify_one();
   }
 
-  static inline std::atomic<int> pending{0};  // Only a hint.
+  static inline std::atomic<int> pending{0};  // Only a scheduling hint, so relaxed is enough.
 
  private:
   [[noreturn]] void run() {

@@ -6,8 +6,8 @@
 
 namespace hvd::tensorflow {
 
-// Runs `then` once the operation is done, on a thread of this library's: it may go on to run
-// TensorFlow's next ops, which the engine's threads must not. Any thread may call these.
+// Runs `then` once the operation is done, on this library's own thread: `then` may go on to run
+// TensorFlow's next ops, which the engine's threads must not do. Both functions are thread-safe.
 void when_done(hvd_handle handle, std::function<void()> then);
 
 [[nodiscard]] bool has_pending_operations();

@@ -14,14 +14,14 @@ void run_blocking(void* /*kernel*/, TF_OpKernelContext* raw) {
     transfer->submit(HVD_WAIT_FOLLOWS);
     transfer->finish(context);
   });
-  // After an interrupted wait, the operation goes on.
+  // After an interrupted wait the operation is still pending, so keep its tensors alive.
   if (transfer && hvd_is_done(transfer->handle()) == 0) {
     when_done(transfer->handle(), [transfer] { hvd_wait(transfer->handle()); });
   }
 }
 
-// `done` points at a std::function on the caller's stack, so the C API alone cannot finish later.
-// That it is this type shows in the name of the method that it is passed to.
+// The C API's `done` argument points at a std::function on the caller's stack, so a kernel must
+// copy it to finish asynchronously. This mangled name confirms that the callback has that type.
 bool supports_async_kernels() {
   return find_in_tensorflow(
              "_ZN10tensorflow16ThreadPoolDevice12ComputeAsyncEPNS_13AsyncOpKernelEPNS_"
@@ -35,7 +35,7 @@ void run_async(void* /*kernel*/, TF_OpKernelContext* raw, TF_AsyncOpKernelDoneCa
   std::shared_ptr<Transfer> transfer;
   context.guarded([&] {
     auto started = std::make_shared<Transfer>(context);
-    // A lone op may be all that the graph is waiting for. Those that follow it wait to be fused.
+    // The graph may be waiting for a lone op, so that is urgent. Later ops wait to be fused.
     started->submit(has_pending_operations() ? HVD_IN_GRAPH : HVD_IN_GRAPH | HVD_URGENT);
     transfer = std::move(started);
   });

@@ -49,20 +49,21 @@ void infer_scalar(TF_ShapeInferenceContext* context, TF_Status* status) {
 
 using Specs = std::vector<std::string>;
 
-// Stateful, or an op would be folded into a constant, or be dropped on a rank that ignores it.
+// The ops are stateful, or TensorFlow could constant-fold one, or prune it on a rank that ignores
+// its result.
 void define(const std::string& name, const Specs& inputs, const Specs& outputs,
             ShapeFunction infer) {
   TF_OpDefinitionBuilder* const op = TF_NewOpDefinitionBuilder(name.c_str());
   for (const std::string& input : inputs) TF_OpDefinitionBuilderAddInput(op, input.c_str());
   for (const std::string& output : outputs) TF_OpDefinitionBuilderAddOutput(op, output.c_str());
-  // Any type, since a list of them must have none that this version of TensorFlow lacks.
+  // Allow any type, since an explicit list could name one that this version of TensorFlow lacks.
   if (outputs[0].ends_with(": T")) TF_OpDefinitionBuilderAddAttr(op, "T: list(type)");
   TF_OpDefinitionBuilderSetIsStateful(op, true);
   TF_OpDefinitionBuilderSetShapeInferenceFunction(op, infer);
   TF_RegisterOpDefinition(op, StatusPtr(TF_NewStatus()).get());
 }
 
-// All but the tensors themselves are in host memory.
+// All inputs and outputs are in host memory, except the collective's own tensors.
 void add_kernel(const std::string& name, TF_KernelBuilder* kernel, const Specs& inputs,
                 const Specs& outputs) {
   for (const Specs* specs : {&inputs, &outputs}) {
@@ -110,7 +111,7 @@ void add_scalar_op(const std::string& name, const Specs& inputs,
   }
 }
 
-// Not Horovod's own names, since a graph that it has saved gives those other inputs.
+// The names differ from Horovod's, since its ops take other inputs, and its saved graphs name them.
 [[gnu::constructor]] void register_ops() {
   add_collective<HVD_ALLREDUCE>("HorovodNgAllreduce");
   add_collective<HVD_ALLGATHER>("HorovodNgAllgather");

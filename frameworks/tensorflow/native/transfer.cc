@@ -90,7 +90,7 @@ void Transfer::add_tensor(const Context& context, int index) {
   }
   inputs_.push_back(view);
   if (call_.keeps_shape()) {
-    input.reset();  // Or our own reference would keep its memory from being reused.
+    input.reset();  // Our reference would stop TensorFlow from reusing the input as the output.
     view.data = TF_TensorData(tensors_.emplace_back(context.allocate_like(index, shape)).get());
     outputs_.push_back(view);
     input = context.input(index);
@@ -98,7 +98,8 @@ void Transfer::add_tensor(const Context& context, int index) {
   tensors_.push_back(std::move(input));
 }
 
-// The C API does not give TensorFlow's stream, on which a new tensor's memory may still be in use.
+// TensorFlow's stream may still be using a new tensor's memory. The C API does not expose that
+// stream, so wait for the whole GPU.
 void Transfer::synchronize_gpu() const {
   if (gpu_) horovod::check(hvd_synchronize_gpu(*gpu_));
 }

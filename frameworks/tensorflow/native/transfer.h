@@ -63,12 +63,12 @@ class Context {
   [[nodiscard]] bool is_on_gpu(int input) const;
   [[nodiscard]] TensorPtr allocate(int output, std::span<const int64_t> shape) const;
 
-  // It takes over the input's memory, if nothing else refers to that.
+  // Reuses the input's memory for the output, if nothing else refers to it.
   [[nodiscard]] TensorPtr allocate_like(int index, std::span<const int64_t> shape) const;
 
   void set_scalar(int32_t value) const;
 
-  // Runs the body, and makes what it throws the kernel's error.
+  // Runs `body`, and reports any exception as the kernel's failure.
   void guarded(const auto& body) const {
     try {
       body();
@@ -95,7 +95,7 @@ class Transfer {
   void submit(uint32_t flags);
   [[nodiscard]] hvd_handle handle() const { return handle_.get(); }
 
-  // Waits, and gives the outputs that were not known before.
+  // Waits, and then allocates and fills the outputs whose shapes were not known in advance.
   void finish(const Context& context);
 
  private:

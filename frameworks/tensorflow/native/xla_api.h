@@ -1,4 +1,4 @@
-// The start of each structure of XLA's FFI that we use. XLA only ever appends to them. A test
+// The leading fields of the XLA FFI structures that we use. XLA only ever appends fields. A test
 // compares these layouts with the real header's.
 #pragma once
 
@@ -39,7 +39,7 @@ struct Extension {
   Extension* next;
 };
 
-// Every structure with a size starts so.
+// The fields with which most of the structures begin.
 struct Header {
   size_t struct_size;
   Extension* extension;
@@ -83,7 +83,7 @@ struct Buffers {
   Buffer** items;
 };
 
-// Ours are strings, sorted by name: `call`, and perhaps `dtypes`.
+// Our attributes are strings, sorted by name: `call`, and optionally `dtypes`.
 struct Attributes {
   Header header;
   int64_t size;

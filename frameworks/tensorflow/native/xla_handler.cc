@@ -9,7 +9,8 @@
 namespace hvd::tensorflow {
 namespace {
 
-xla::Version xla_version;  // Noted on registering, since a call for metadata may come with no API.
+// Saved at registration, since a metadata query may come with no API table.
+xla::Version xla_version;
 
 // `dtypes` is empty, or has a byte for each buffer but the token: the hvd_dtype that it carries.
 std::vector<hvd_tensor> views_of(const xla::Buffers& buffers, xla::Text dtypes, hvd_tensor view) {
@@ -71,7 +72,8 @@ template <hvd_device_type Device>
 xla::Error* handle_call(xla::CallFrame* frame) {
   xla::Extension* const extension = frame->header.extension;
   if (extension != nullptr && extension->type == xla::MetadataExtension::kType) {
-    // We use only what every minor version has, and XLA refuses those that it finds too old or new.
+    // XLA refuses a handler of too old or too new a version. We use only what every minor version
+    // has, so we report XLA's own.
     xla::Metadata& metadata = *reinterpret_cast<xla::MetadataExtension*>(extension)->metadata;
     metadata.version = xla_version;
     metadata.traits = 0;
@@ -111,7 +113,7 @@ bool add_handler(const xla::Api& api, std::string_view platform, xla::Handler* h
 }  // namespace
 }  // namespace hvd::tensorflow
 
-// Returns why that is not possible, or an empty text. Call it once.
+// Registers the handler with XLA. Returns an empty string, or the reason for failing. Call it once.
 extern "C" HVD_API const char* hvd_register_xla_handler() {
   using namespace hvd::tensorflow;
   void* found = find_in_tensorflow("XLA_FFI_GetApi");

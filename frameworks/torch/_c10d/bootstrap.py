@@ -1,4 +1,4 @@
-"""How the ranks of torch.distributed become ours, whoever has started them."""
+"""Initializes Horovod for torch.distributed, and the reverse, under any launcher or none."""
 
 import datetime
 import functools
@@ -29,7 +29,7 @@ def _init() -> None:
 
 
 def rendezvous(original: Callable[..., Rendezvous], url: str, **options: Any) -> Rendezvous:
-    """`env://` under a launcher that does not set torchrun's variables."""
+    """The `env://` rendezvous, under a launcher that does not set torchrun's variables."""
     _init()
     here = place()
     given = dict(urllib.parse.parse_qsl(urllib.parse.urlsplit(url).query))
@@ -51,12 +51,12 @@ def rendezvous(original: Callable[..., Rendezvous], url: str, **options: Any) ->
 
 
 def _make_store(timeout: datetime.timedelta) -> Any:
-    """PyTorch needs one, though only other back ends and libraries use it. Rank 0 serves it."""
+    """A TCPStore served by rank 0. PyTorch needs one, though our back end does not use it."""
     here = place()
     store, port, addresses = None, 0, []
     if here.rank == 0:
         addresses = [_core.address_for(rank) for rank in range(here.size)]
-        # It takes anyone's requests, so it listens on every address only if the ranks need several.
+        # The store has no authentication, so it listens on all addresses only if it has to.
         own = addresses[0] if len(set(addresses)) == 1 else ""
         has_ipv6 = any(":" in address for address in addresses)
         family = socket.AF_INET6 if has_ipv6 else socket.AF_INET

@@ -1,4 +1,4 @@
-"""A process group, with the methods that PyTorch calls, under the names of each of its versions."""
+"""Our process group, with its methods under the names that each version of PyTorch calls."""
 
 import collections
 import datetime
@@ -32,7 +32,7 @@ def _lacking(what: str, remedy: str) -> Callable[..., NoReturn]:
 
 
 class ProcessGroupHorovod(_Base):  # type: ignore[misc]
-    """Its calls are numbered, so they must come in one order on all ranks, as on any back end."""
+    """Calls are matched by sequence number, so all ranks must make them in the same order."""
 
     supports_splitting = supports_coalescing = False
 
@@ -188,7 +188,7 @@ class ProcessGroupHorovod(_Base):  # type: ignore[misc]
         return self._start(opts, output, GroupCall.scatter, output, inputs, opts.rootRank)
 
     def barrier(self, opts: Any = None, *, timeout: Any = None) -> Work:
-        """As on PyTorch's own back ends, it also ends the group's earlier calls."""
+        """As on PyTorch's own back ends, it also waits for the group's earlier calls."""
         opts = read_options(opts, "timeout", timeout=timeout)
         earlier = self._pending.snapshot()
 
@@ -246,7 +246,7 @@ class ProcessGroupHorovod(_Base):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
-        # None while PyTorch is setting it up, or it would look for a C++ back end to record.
+        # Empty while PyTorch sets the group up, or it would look for a C++ back end to register.
         is_ready = self in dist.distributed_c10d._world.pg_map
         return [torch.device("cpu"), torch.device("cuda")] if is_ready else []
 

@@ -23,7 +23,7 @@ class ShortFormOptions(NamedTuple):
 
 
 def read_options(opts: Any, stands_for: str, **named: Any) -> Any:
-    """In the short form, the place of `opts` has the argument that is called `stands_for`."""
+    """The options, in either form. In the short form, `opts` holds the argument `stands_for`."""
     given = {name: value for name, value in named.items() if value is not None}
     if hasattr(opts, "timeout"):
         if given:
@@ -44,7 +44,7 @@ def read_options(opts: Any, stands_for: str, **named: Any) -> Any:
 
 
 def either(first: Any, second: Any) -> Any:
-    """An argument that has another name in each form."""
+    """Whichever was given, of an argument that has a different name in each form."""
     if (first is None) == (second is None):
         raise TypeError("a tensor or a list of them is missing, or is given under both its names")
     return second if first is None else first

@@ -1,4 +1,4 @@
-"""torch.distributed's collectives, each as one operation of the engine's."""
+"""torch.distributed's collectives, each implemented as one operation of the engine."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -61,7 +61,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def _joined(tensors: Tensors) -> Tensor:
-    """All of their elements in one row."""
+    """The tensors, flattened and concatenated."""
     rows = [copyable(one.detach()).reshape(-1) for one in tensors]
     return typed(torch.cat(rows), tensors[0].dtype)
 
@@ -94,7 +94,7 @@ def _take_new(handle: Handle, index: int, like: Tensor) -> Tensor:
 
 @dataclasses.dataclass
 class GroupCall:
-    """One use of a group. Each method starts it, and its handle gives the list of the results."""
+    """One call on a process group. Each public method starts it; the handle gives the results."""
 
     name: str
     process_set: ProcessSet
@@ -188,7 +188,7 @@ class GroupCall:
         return self._submit(ALLREDUCE, inputs, unwanted, ours, lambda _: tensors, root)
 
     def _into(self, collective: int, inputs: Tensors, outputs: Tensors, op: int | None) -> Handle:
-        """For results of which the inputs' shapes, once compared, fix the sizes."""
+        """For collectives whose output sizes follow from the inputs' shapes."""
 
         def finish(handle: Handle) -> Tensors:
             for index, output in enumerate(outputs):
@@ -202,7 +202,7 @@ class GroupCall:
     def allgather_single(self, outputs: Tensors, inputs: Tensors) -> Handle:
         for output, one in zip(outputs, inputs, strict=True):
             _check_fit("output", output, one, one.numel() * self._size)
-        # Each as one row, since the engine compares all dimensions but the first.
+        # Send each input as one row, since the engine compares all dimensions but the first.
         return self._into(ALLGATHER, [one.detach()[None] for one in inputs], outputs, None)
 
     def allgather(self, lists: Sequence[Tensors], inputs: Tensors) -> Handle:

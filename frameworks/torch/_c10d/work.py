@@ -1,4 +1,4 @@
-"""An operation as torch.distributed knows it: something to wait for, to poll, or to follow."""
+"""torch.distributed's Work: an operation that can be waited for, polled, or given a future."""
 
 import concurrent.futures
 import contextlib
@@ -18,7 +18,7 @@ from torch.futures import Future
 
 NO_LIMIT = datetime.timedelta(0)
 
-# With more unfinished works than this, a script may be one that never waits for them.
+# With this many unfinished works, completed ones are reaped, in case the script never waits.
 _MOST_UNFINISHED = 32
 
 _this_thread = threading.local()
@@ -42,11 +42,11 @@ class Work(c10d.Work):
         self._results: list[Tensor] = []
         self._error: Exception | None = None
         self._is_error_known = False
-        self._queued: Any = None  # On a GPU: an event behind the results.
+        self._queued: Any = None  # On a GPU: an event recorded after the results.
         self._future: Future[list[Tensor]] | None = None
 
     def finish(self) -> None:
-        """Waits, and puts the results in their places. An error is kept for whoever asks."""
+        """Waits, and writes the outputs. An error is saved for `wait()` and `exception()`."""
         with self._finishing:
             if self._is_finished:
                 return
@@ -94,10 +94,11 @@ class Work(c10d.Work):
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
             ended: Future[list[Tensor]] = Future(devices=[self._gpu] if self._gpu else None)
-            # C++ takes what set_exception() stores for a value. A callback's error is a real one.
+            # C++ treats what set_exception() stores as a value. An exception raised in a `then`
+            # callback is a real error there.
             self._future = ended.then(lambda done: done.value())
             self._is_error_known = True
-            # A callback that waits for this would otherwise wait for its own thread.
+            # On the callback thread, fulfil it now: a callback that waited for it would deadlock.
             if self._is_finished or hasattr(_this_thread, "is_callback_thread"):
                 self._fulfil(ended)
             else:
@@ -108,7 +109,7 @@ class Work(c10d.Work):
 
     def _fulfil_on_callback_thread(self, future: Future[list[Tensor]]) -> None:
         _this_thread.is_callback_thread = True
-        # On a stream of its own, or the script's work on the default stream would wait as well.
+        # Use a side stream, or the script's work on the default stream would wait as well.
         with torch.cuda.stream(_side_stream(self._gpu)) if self._gpu else contextlib.nullcontext():
             self._fulfil(future)
 
@@ -139,7 +140,7 @@ class PendingWorks:
         self._last_callback = self._executor.submit(fulfil)
 
     def await_callbacks(self) -> None:
-        """They may make calls too, as PowerSGD's do, and those must take one order on all ranks."""
+        """Callbacks may run collectives, as PowerSGD's do, which need one order on all ranks."""
         if self._last_callback is not None and not hasattr(_this_thread, "is_callback_thread"):
             self._last_callback.result()
 

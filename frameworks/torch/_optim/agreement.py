@@ -1,4 +1,4 @@
-"""How the ranks learn what each of them holds, and what follows from it."""
+"""The ranks compare the state of their gradients, and agree on which to reduce."""
 
 import array
 import hashlib
@@ -21,7 +21,7 @@ class Progress(IntEnum):
 
     NONE = 0  # There has been none since the last step, or it was dropped.
     READY = 1  # It is waiting for step().
-    RESTARTED = 2  # It was dropped with no step, and another backward pass has run.
+    RESTARTED = 2  # It was dropped without a step, and another backward pass has run.
 
 
 class Sent(IntEnum):
@@ -33,15 +33,15 @@ class Sent(IntEnum):
 
 
 class Report(NamedTuple):
-    """One rank's position. Gradients are numbered in the optimizer's agreed order."""
+    """One rank's state in an exchange. Gradients are indexed in the optimizer's agreed order."""
 
     steps: int
     progress: int
     states: bytes
-    checksums: list[int]  # Of those that hold a result; otherwise 0.
-    sparse_dims: dict[int, int]  # Of those that are sparse.
+    checksums: list[int]  # For gradients that hold a reduced result; otherwise 0.
+    sparse_dims: dict[int, int]  # For sparse gradients.
     buckets: bytes
-    arrivals: list[int]  # In order, if some of them are not in the plan.
+    arrivals: list[int]  # The gradients in order of arrival; empty if the plan has them all.
 
 
 class Agreement(NamedTuple):
@@ -50,15 +50,15 @@ class Agreement(NamedTuple):
     sparse: dict[int, int]
     buckets: bytes  # Each bucket's `Sent`, combined over the ranks.
     arrivals: list[int]
-    has_diverged: bool = False  # Some are due only because the ranks hold different results.
+    has_diverged: bool = False  # Some gradients are due only because the ranks' results differ.
 
 
 def compare(
     value: Value, name: str, process_set: ProcessSet, flags: int
 ) -> tuple[int, dict[int, Value]]:
-    """How many ranks took part, and each one's value; or just one, if all are equal.
+    """How many ranks took part, and each rank's value; or just one value, if all are equal.
 
-    Nearly always they are, and a sum of their hashes shows it.
+    They nearly always are, and one allreduce of their hashes shows it.
     """
     digest = hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
     own = int.from_bytes(digest, "little", signed=True)
@@ -111,7 +111,7 @@ def agree(own: Report, name: str, process_set: ProcessSet) -> Agreement:
         return Agreement(active, [], {}, first.buckets, [])
     due = {i for report in everyone for i, state in enumerate(report.states) if state == LOCAL}
     local_count = len(due)
-    # A result that the ranks have treated differently is averaged, so that they cannot drift.
+    # A result that the ranks have edited differently is averaged, so the replicas cannot drift.
     for report in others:
         due.update(
             i

@@ -1,8 +1,8 @@
-"""Gradients that travel as one operation.
+"""A bucket: gradients that are reduced in one operation.
 
-The engine reads the gradients where they lie and writes the result into the bucket, so `.grad`
-keeps this rank's own values until `deliver()`. That is what lets a bucket be sent again, or given
-up, at any time. One that leaves after the ranks have agreed needs neither, and may go in place.
+The engine reads the gradients in place and writes the result into the bucket's memory, so `.grad`
+keeps this rank's own values until `deliver()`. So a bucket can be resent or discarded at any time.
+A bucket sent after the ranks have agreed needs neither, and may be reduced in place.
 """
 
 import contextlib
@@ -44,14 +44,15 @@ class Bucket:
         self._has_odd_tensors = False
         self._sent: list[tuple[Tensor | None, int]] = []  # Each `.grad` and its version, as sent.
         self._contexts: list[Any] = []
-        self._streams: set[tuple[int, int]] = set()  # Where this pass's gradients are being made.
+        # The GPUs and streams of this pass's gradients.
+        self._streams: set[tuple[int, int]] = set()
 
     def note_stream(self, gradient: Gradient) -> None:
         gpu = _gpu.index_of(gradient.parameter)
         self._streams.add((gpu, current_stream(gpu)))
 
     def can_send_early(self) -> bool:
-        """A transfer follows only the current streams. Autograd joins the others when it ends."""
+        """A transfer waits only for the current streams; autograd syncs the others at its end."""
         return self.handle is None and all(current_stream(gpu) == s for gpu, s in self._streams)
 
     def send(self, flags: int) -> None:
@@ -71,7 +72,7 @@ class Bucket:
             self._send_compressed(parts, flags)
             return
         if self._memory is not None and self._memory.is_lent():
-            # The script keeps its gradients from step to step, so the block is now the script's.
+            # The script keeps its gradients between steps, so leave it this block and stop lending.
             self._memory = None
             self._lends = False
         try:
@@ -81,10 +82,11 @@ class Bucket:
             self._send_plain(parts, flags)
 
     def reduce_in_place(self, due: Container[Gradient]) -> bool:
-        """Makes the gradients final with no copy, if they are all new and plain. Else does nothing.
+        """Reduces the gradients with no copy if all are new and plain; else returns False.
 
-        It is for one bucket of an exchange, before any other is delivered, and only in one
-        transfer: autograd may give two parameters the same memory, which would be reduced twice.
+        Use it for at most one bucket of an exchange, before any other is delivered. The bucket must
+        fit in one transfer: autograd may give two parameters the same memory, which two transfers
+        would reduce twice.
         """
         if not self._can_go_in_place or self._options.compression is not NoneCompressor:
             return False
@@ -93,14 +95,14 @@ class Bucket:
             grad = gradient.parameter.grad
             if grad is None or not gradient.arrived or gradient not in due or grad.is_neg():
                 return False
-            if _gpu.holds(grad):  # There it would be packed and unpacked, and a bucket only packed.
+            if _gpu.holds(grad):  # On a GPU, in place costs an extra unpacking.
                 return False
             grads.append(grad)
         tensors = tuple(grads)
         try:
             flags = WAIT_FOLLOWS | self._flags
             handle = submit(ALLREDUCE, tensors, tensors, *self._arguments(), flags, None, None)
-        except ValueError:  # One is sparse, or expanded.
+        except ValueError:  # A gradient is sparse, or expanded.
             return False
         mark_written(tensors)
         handle.wait()

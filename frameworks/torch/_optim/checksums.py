@@ -1,4 +1,4 @@
-"""Hashes of gradients, by which the ranks notice that they no longer hold the same."""
+"""Checksums of gradients, which show when the ranks' copies of a result differ."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from horovod.torch._internals import flatten_all
 from horovod.torch._submit import fingerprint
 from torch import Tensor
 
-# A hash; or, so that taking it does not wait for a GPU, the values themselves.
+# A hash; or on a GPU the sampled values themselves, since hashing them would wait for the GPU.
 Sample = int | Tensor
 
 _MOST_BYTES_AT_ONCE = 32 << 20
@@ -47,7 +47,7 @@ def has_sample(grad: Tensor, sample: Sample) -> bool:
 
 
 def _runs(grads: dict[int, Tensor]) -> Iterator[list[tuple[int, Tensor]]]:
-    """The gradients' parts, in lists that can each be made into one tensor."""
+    """The gradients' dense parts, in lists of one device and dtype, which can be concatenated."""
     runs: dict[object, tuple[list[tuple[int, Tensor]], int]] = {}
     for index, grad in grads.items():
         for part in _dense_parts(grad):
@@ -62,7 +62,7 @@ def _runs(grads: dict[int, Tensor]) -> Iterator[list[tuple[int, Tensor]]]:
 
 
 def checksums_on_gpu(grads: dict[int, Tensor]) -> dict[int, int]:
-    """Hashes of all their values, which waits for the GPU. To save launches, many share one."""
+    """Checksums of whole gradients; waits for the GPU. Many share one, to save kernel launches."""
     digests = []
     for run in _runs(grads):
         flat = flatten_all([part for _, part in run])

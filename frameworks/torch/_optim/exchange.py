@@ -1,4 +1,4 @@
-"""What every kind of distributed optimizer has, and how the ranks tell which is which."""
+"""The base class of the gradient exchanges, and how the ranks match their optimizers."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ Closure = Callable[[], Any]
 
 
 class Exchange:
-    """Used by the thread that trains, and by autograd on its behalf."""
+    """One optimizer's gradient exchange. Used by the training thread, and by autograd for it."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -30,13 +30,13 @@ class Exchange:
         return f"optimizer.{self.number}"
 
     def ensure_number(self) -> None:
-        """Makes sure that it has a name. Every rank calls this."""
+        """Agrees on this optimizer's number with the other ranks, if it has none. All call this."""
         self.registry.follow_epoch()
         if self.number is None:
             self.registry.negotiate([self], "optimizer.first_step", 0)
 
     def reset(self) -> None:
-        """Forgets what the ranks had agreed on, which one that joined early has missed."""
+        """Forgets what the ranks have agreed on, since a rank that joined early has missed some."""
         self.number = None
 
     def find_parameters(self, optimizer: torch.optim.Optimizer) -> None:
@@ -76,12 +76,12 @@ class OptimizerRegistry:
                 exchange.reset()
 
     def negotiate(self, due: Sequence[Exchange], name: str, flags: int) -> list[Exchange]:
-        """The optimizers that are due on any rank, numbered, in the same order on all."""
+        """Returns the optimizers that are due on any rank, numbered, in the same order on all."""
         process_set = due[0].options.process_set
         alive = dict(self.members)
         numbered = {e.number: e for e in alive.values() if e.number is not None}
-        # One with no number is known by how many have been made since, which those that a single
-        # rank made earlier do not change.
+        # An optimizer that has no number yet is matched by its age: how many were created after it.
+        # Extra optimizers that only one rank created earlier do not change that.
         new = {self._registered - serial: e for serial, e in alive.items() if e.number is None}
         numbers = sorted(number for number, e in numbered.items() if e in due)
         ages = sorted(age for age, e in new.items() if e in due)
@@ -90,12 +90,13 @@ class OptimizerRegistry:
             own = set(numbered), set(new)
             held = gather_by_rank(own, name, process_set, WITHOUT_JOINED).values()
             wanted = {number for theirs, _ in requests.values() for number in theirs}
-            # One that some rank has already dropped is left out.
+            # Leave out any optimizer that some rank has already freed.
             numbers = sorted(wanted.intersection(*(theirs for theirs, _ in held)))
             wanted = {age for _, theirs in requests.values() for age in theirs}
             if all(wanted <= theirs for _, theirs in held):
                 ages = sorted(wanted)
-            # Otherwise a rank has since made one for itself, and they are paired as they come.
+            # Otherwise a rank has since created an optimizer of its own, so its ages are off. The
+            # new optimizers are then matched in order, which needs as many on every rank.
             elif len({len(theirs) for _, theirs in requests.values()}) > 1:
                 raise HorovodMismatchError(
                     "a rank uses a new distributed optimizer that another rank does not have; "

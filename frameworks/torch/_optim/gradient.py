@@ -23,7 +23,7 @@ class Owner(Protocol):
 
 @contextlib.contextmanager
 def _unfrozen(parameter: Tensor) -> Iterator[None]:
-    """A frozen parameter takes no hooks, but keeps those that it has for when it thaws."""
+    """Lets a frozen parameter take hooks, which it keeps for when it is unfrozen."""
     was_trainable = parameter.requires_grad
     parameter.requires_grad_(True)
     try:
@@ -36,9 +36,9 @@ _by_parameter: "weakref.WeakValueDictionary[int, Gradient]" = weakref.WeakValueD
 
 
 class Gradient:
-    """One for each parameter, however many optimizers have it, so that nothing is reduced twice.
+    """A parameter's gradient state, shared by all its optimizers, so nothing is reduced twice.
 
-    It lives while one of them does, and takes its hooks away with it.
+    It lives as long as one of those optimizers does, and removes its hooks when it is freed.
     """
 
     @classmethod
@@ -48,14 +48,14 @@ class Gradient:
     def __init__(self, parameter: Tensor) -> None:
         _by_parameter[id(parameter)] = self
         self.parameter = parameter
-        self.owners: list[weakref.ref[Owner]] = []  # The last one alive hears of arrivals.
+        self.owners: list[weakref.ref[Owner]] = []  # The last live owner is told of arrivals.
         self.arrived = False  # Autograd has added to it since the last exchange.
         self._result: weakref.ref[Tensor] | None = None  # The tensor that held the last result,
         self._version = 0  # its version then,
         self._stepped = False  # and whether the optimizer has used it since.
-        self._sample: Sample = 0  # Of its values then, where it is weighted.
+        self._sample: Sample = 0  # A sample of its values after that step, if `_weight` is not 1.
         self._by_hand = False  # The script, not autograd, made this rank's part of it.
-        # If every rank multiplies a result by this, reducing it again gives it back.
+        # If every rank scales a result by this factor, reducing it again leaves it unchanged.
         self._weight = 1.0
         self._accumulator: tuple[object, Any] | None = None
         with even_if_lazy():
@@ -78,7 +78,7 @@ class Gradient:
         weakref.finalize(self, hook.remove).atexit = False
 
     def _watch_additions(self) -> None:
-        """Weights a result just before autograd adds local values to it."""
+        """Scales a result by `_weight` just before autograd adds local values to it."""
         kind = (self.parameter.dtype, self.parameter.device)  # A change replaces the accumulator.
         if not self.parameter.is_leaf or (self._accumulator and self._accumulator[0] == kind):
             return
@@ -113,7 +113,7 @@ class Gradient:
         self.owners.append(weakref.ref(owner))
 
     def _holds_result(self) -> bool:
-        # A tensor that replaced the result before the step is taken to be made from it.
+        # A tensor that replaced the result before the step is assumed to be computed from it.
         if self.arrived or self._result is None or self.parameter.grad is None:
             return False
         return not self._stepped or self._result() is self.parameter.grad
@@ -159,7 +159,7 @@ class Gradient:
     def mark_stepped(self) -> None:
         grad = self.parameter.grad
         if grad is not None:
-            self._version = version_of(grad)  # Some optimizers change it.
+            self._version = version_of(grad)  # Some optimizers modify the gradient.
             self._sample = sample_of(grad) if self._weight != 1 else 0
         self._stepped = True
 

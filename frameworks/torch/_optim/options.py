@@ -62,7 +62,7 @@ class Options:
     groups: int | list[list[Tensor]] | None
     sparse_as_dense: bool
     process_set: ProcessSet
-    split: Split | None = None  # How finely it is sharded, if it is.
+    split: Split | None = None  # How finely the optimizer is sharded; None if it is not.
 
     def __post_init__(self) -> None:
         check_compression(self.compression)

@@ -27,7 +27,7 @@ _running: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary(
 
 
 def report_at_end(callback: Callable[[set[Any]], None], item: Any) -> None:
-    """From within a backward pass: `callback` gets all its items when the outermost one ends."""
+    """Call it in a backward pass. `callback` gets all the items when the outermost pass ends."""
     running = _running.get(_internals.current_pass())
     if running is None:
         running = _running[_internals.current_pass()] = _Pass(callback)

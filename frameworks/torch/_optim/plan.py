@@ -9,8 +9,8 @@ from horovod.torch._optim.bucket import Bucket
 from horovod.torch._optim.gradient import Gradient
 from horovod.torch._optim.options import Options
 
-# A gradient that no rank has produced for this many exchanges, as after freezing, leaves the plan:
-# while it stays, its bucket never fills and cannot go early.
+# A gradient that no rank has produced for this many exchanges, as after freezing, is dropped from
+# the plan. Until then its bucket never fills, and so cannot be sent early.
 _MAX_IDLE_EXCHANGES = 8
 
 
@@ -43,7 +43,7 @@ class Plan:
     def revise(
         self, due: Collection[Gradient], arrivals: Iterable[Gradient]
     ) -> list[Gradient] | None:
-        """Takes note of an exchange. Returns the order for a new plan, if it needs one."""
+        """Records an exchange. Returns the order for a new plan if one is needed, or else None."""
         self._idle = {g: self._idle.get(g, 0) + 1 for g in self.order if g not in due}
         all_planned = len(self.order) - len(self._idle) == len(due)
         if all_planned and max(self._idle.values(), default=0) < _MAX_IDLE_EXCHANGES:

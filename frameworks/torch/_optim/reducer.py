@@ -1,7 +1,8 @@
 """Reduces an optimizer's gradients: early where it can, and exactly once.
 
-Buckets leave during the backward pass, as a guess. Nothing comes of them until the ranks agree, at
-the end of the pass or in `step()`, on which gradients are due and which buckets must go again.
+Buckets are sent speculatively during the backward pass. Their results are not used until the ranks
+agree, at the end of the pass or in `step()`, on which gradients are due and which buckets must be
+resent.
 """
 
 import functools
@@ -33,8 +34,8 @@ from horovod.torch.functions import describe_tensor
 from horovod.torch.mpi_ops import allreduce_
 from torch import Tensor
 
-# Reading a GPU's gradients makes the host wait. So those that seem untouched, as they also do after
-# a write through `.data`, are compared only this often, unless they have ever differed.
+# Reading a GPU's gradients makes the host wait. So gradients that look unedited, as they do even
+# after a write through `.data`, are compared only this often, unless they have ever differed.
 _STEPS_BETWEEN_GPU_CHECKS = 100
 
 
@@ -53,8 +54,9 @@ class Reducer(Exchange):
         self._has_diverged = False  # The ranks have changed a result in different ways.
         self._has_result = False  # An exchange has made gradients final since the last step,
         self._result_zeroed = False  # and the script has then zeroed them in place.
-        # Passes since the last step or zero_grad() that reached any optimizer. From the one that
-        # fills the window on, each is reduced: too high a count costs time, and never a result.
+        # Backward passes that reached any optimizer since the last step or zero_grad(). From the
+        # `passes_per_step`-th on, each is reduced. Overcounting costs time, but cannot change a
+        # result.
         self._passes = 0
         self._has_arrivals = False  # Since the last exchange.
         self._pass_id = -1
@@ -93,7 +95,7 @@ class Reducer(Exchange):
             if not (Job.active and self.options.has_peers()):
                 return
             self._open_pass(gradient)
-        # A full bucket leaves one gradient later, when the script's own hooks are done with it.
+        # A full bucket is sent when the next gradient arrives, after the script's hooks have run.
         if self._full is not None:
             bucket, self._full = self._full, None
             if bucket.can_send_early() and self._passes + 1 >= self.options.passes_per_step:
@@ -142,8 +144,8 @@ class Reducer(Exchange):
 
     @staticmethod
     def _finalize(due: "list[Reducer]") -> None:
-        # A rank that has skipped its pass never comes to this meeting. Once it blocks on something
-        # else, the engine sees that the ranks wait for each other, and the meeting gives way.
+        # A rank that has skipped its backward pass never enters this negotiation. Once it blocks on
+        # something else, the engine sees the deadlock and withdraws this YIELDING request.
         try:
             agreed = due[0].registry.negotiate(due, "optimizer.backward", YIELDING)
         except OperationWithdrawn as reason:
@@ -223,7 +225,7 @@ class Reducer(Exchange):
             try:
                 agreement = agree(report, self.name, self.options.process_set)
             except HorovodMismatchError:
-                self._steps, self._has_result = 0, False  # Said once; the script may go on.
+                self._steps, self._has_result = 0, False  # Raise only once; the script may go on.
                 raise
             self._reduce(gradients, agreement)
         weight = self._weight(agreement.active)
@@ -241,7 +243,7 @@ class Reducer(Exchange):
         return 1 / active if self.options.op == Sum else 1
 
     def _reduce(self, gradients: list[Gradient], agreement: Agreement) -> None:
-        # A bucket that has left on any rank must leave on all, if only to be thrown away.
+        # A bucket that any rank has sent must be sent by all, even if its result is then discarded.
         states = list(zip(self._plan.buckets, agreement.buckets, strict=True))
         for bucket, sent in states:
             if sent != Sent.NO and bucket.handle is None:
@@ -258,7 +260,7 @@ class Reducer(Exchange):
         try:
             for bucket in late[:-1]:
                 bucket.send(WAIT_FOLLOWS)
-            # Operations run in order, so the others read their gradients before this writes.
+            # Operations run in order, so earlier buckets read their gradients before this writes.
             if late and late[-1].reduce_in_place(dense):
                 needed.remove(late[-1])
             elif late:
@@ -288,7 +290,7 @@ class Reducer(Exchange):
             self._plan = Plan(self.name, order, self.options, trial)
 
     def _effect_of(self, trial: tuning.Trial) -> Hashable:
-        """Equal for trials that come to the same, and the same on every rank."""
+        """A key that is equal for trials with the same effect, and is the same on every rank."""
         order = self._plan.order
         on_host = not any(_gpu.holds(gradient.parameter) for gradient in order)
         sizes = tuple(map(len, cut(order, self.options, trial.bucket_bytes)))
@@ -337,7 +339,7 @@ class Reducer(Exchange):
         return lambda: reduce(closure())
 
     def _joint_loss(self, loss: Any) -> Any:
-        """A line search must see, on every rank, the loss that its gradients belong to."""
+        """Reduces the loss, since a line search needs it to match the reduced gradients."""
         is_scalar = isinstance(loss, Real) or (isinstance(loss, Tensor) and loss.numel() == 1)
         value = float(loss.detach() if isinstance(loss, Tensor) else loss) if is_scalar else 0.0
         joint = torch.tensor(value, dtype=torch.float64, device="cpu")

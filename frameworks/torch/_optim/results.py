@@ -19,9 +19,10 @@ def blank_like(parameter: Tensor) -> Tensor:
 
 
 class HostResults:
-    """One block with a slot for each result, which it can lend out as a tensor.
+    """One block with a slot for each result. A slot can be lent out as the `.grad` tensor.
 
-    A loan saves the copy back to `.grad`. While any is alive the block must not be written.
+    A loan saves copying the result to `.grad`. The block must not be written while any loan is
+    alive.
     """
 
     def __init__(self, parameters: list[Tensor]) -> None:
@@ -49,7 +50,7 @@ class HostResults:
             if not memory:
                 return torch.empty_like(blank, device="cpu")
             flat = torch.frombuffer(memory, dtype=blank.dtype)
-            # `.data`, because a view could not be detached in place, as older scripts do.
+            # `.data`, because older scripts call `detach_()` on gradients, which a view refuses.
             return flat.as_strided(blank.shape, blank.stride()).data
 
     def lend(self, index: int, slot: Tensor) -> Tensor | None:
@@ -67,9 +68,9 @@ class HostResults:
 
 
 class GpuResults:
-    """A new block for each sending, from PyTorch's cache, which frees it with its last gradient.
+    """A new block for each send, from PyTorch's allocator. It is freed with its last gradient.
 
-    The slots of one dtype lie end to end, so NCCL reduces them where they are.
+    The slots of one dtype are contiguous, so NCCL reduces them in place.
     """
 
     def __init__(self, parameters: list[Tensor]) -> None:

@@ -1,7 +1,7 @@
-"""Steps in which each rank updates only its share of the parameters, and keeps only its state.
+"""The sharded optimizer: each rank updates only its shard, and keeps only that shard's state.
 
-A parameter is shared out at its first step. Until then its state, such as a loaded one, is whole
-on every rank. From then on `optimizer.state` has this rank's share of it, which may be empty.
+A parameter is sharded at its first step. Until then its state, such as a loaded one, is whole on
+every rank. From then on `optimizer.state` has this rank's shard of it, which may be empty.
 """
 
 import collections
@@ -30,7 +30,7 @@ from torch import Tensor
 
 
 class Sharding:
-    """Used by the thread that trains."""
+    """One optimizer's shards. Used by the training thread."""
 
     def __init__(self, split: Split) -> None:
         self.split = split
@@ -41,9 +41,10 @@ class Sharding:
         self.shards: dict[Tensor, list[Shard]] = {}
         self._ranks: list[int] = []
         self._loads: list[int] = []
-        self._unchecked: list[Tensor] = []  # Those that this step has shared out.
-        self._history = ""  # A digest of what has been shared out so far.
-        self._consolidated: tuple[int, State | None] | None = None  # Where; and there, the whole.
+        self._unchecked: list[Tensor] = []  # The parameters first sharded in this step.
+        self._history = ""  # A digest of the parameters sharded so far.
+        # The rank on which the state is consolidated and, on that rank, the whole state.
+        self._consolidated: tuple[int, State | None] | None = None
 
     # ---- The step ----
 
@@ -71,7 +72,7 @@ class Sharding:
             self._check_state(optimizer, _position(exchange))
 
         with narrowed:
-            # A scheduler's `step` keeps the one that the class had when the scheduler was made.
+            # A scheduler's patched `step` calls the class's `step` as of the scheduler's creation.
             if any(map(_internals.runs_step_hooks, (local_class_of(optimizer).step, local_step))):
                 with _internals.inside_step_hooks(optimizer, begin, end):
                     return local_step(*args, **kwargs)
@@ -81,7 +82,7 @@ class Sharding:
             return result
 
     def _agree(self, optimizer: Any, exchange: Exchange) -> list[Tensor]:
-        """The parameters that have gradients, all shared out."""
+        """Shards any new parameters alike on all ranks, and returns those that have gradients."""
         ranks = self._check_ranks(exchange)
         named = exchange.options.ordered(parameters_of(optimizer))
         state = optimizer.state
@@ -111,14 +112,14 @@ class Sharding:
             self._ranks, self._loads = list(ranks), [0] * len(ranks)
         for parameter, shards in assign_shards(new, self._loads, self.split).items() if new else ():
             self.shards[parameter] = shards
-            # An entry on every rank: PyTorch's checkpointing takes a step on one that has none.
+            # Every rank gets an entry: PyTorch's checkpointing steps an optimizer with no state.
             shard = _own(shards, _position(exchange))
             state[parameter] = shard.state_of(state.get(parameter, {}), parameter) if shard else {}
         self._unchecked = new
         return [p for _, p in named if p.grad is not None]
 
     def _check_state(self, optimizer: Any, position: int) -> None:
-        """At the first step, so that a state which cannot be saved is not found at the last."""
+        """Checks that a new shard's state can be saved, long before the first checkpoint."""
         for parameter in self._unchecked:
             if (shard := _own(self.shards[parameter], position)) and shard.rows:
                 for key, value in optimizer.state[parameter].items():
@@ -135,7 +136,7 @@ class Sharding:
 
     @contextlib.contextmanager
     def _narrowed(self, optimizer: Any, due: list[Tensor], position: int) -> Iterator[None]:
-        """Within this, the optimizer knows only this rank's shares, as if they were parameters."""
+        """In this context, the optimizer's parameters are only this rank's shards."""
         parts: dict[Tensor, Tensor] = {}
         views: dict[Tensor, Tensor] = {}
         for parameter in due:
@@ -143,10 +144,11 @@ class Sharding:
             if shard is not None and shard.rows is None:
                 parts[parameter] = parameter
             elif shard is not None and parameter.grad is not None:
-                # Fused optimizers take a tensor's memory for one run of elements.
+                # Fused optimizers assume that a tensor is contiguous.
                 views[parameter] = shard.of(parameter.detach())
                 part = parts[parameter] = views[parameter].contiguous().requires_grad_()
-                vars(part).update(vars(parameter))  # Scripts hang their own settings there.
+                # Scripts set their own attributes on parameters.
+                vars(part).update(vars(parameter))
                 grad = shard.of(parameter.grad.detach())
                 _internals.set_grad(part, grad if grad.is_sparse else grad.contiguous())
         lists = [group["params"] for group in optimizer.param_groups]
@@ -185,7 +187,7 @@ class Sharding:
 
     @contextlib.contextmanager
     def whole_state(self, optimizer: Any, exchange: Exchange) -> Iterator[None]:
-        """Within this, `optimizer.state` is that of a plain optimizer."""
+        """In this context, `optimizer.state` is the whole state, as in a plain optimizer."""
         own = optimizer.state
         if self._consolidated is not None:
             rank, whole = self._consolidated
@@ -248,5 +250,5 @@ def sharding_of(optimizer: object) -> Sharding | None:
 
 
 def local_class_of(optimizer: object) -> Any:
-    """Its class before it was wrapped."""
+    """The optimizer's class before it was wrapped."""
     return getattr(type(optimizer), "_local_class", type(optimizer))

@@ -1,4 +1,4 @@
-"""Which rank updates which part of each parameter. Every rank works it out alike."""
+"""Which rank updates which shard of each parameter. Every rank computes the same assignment."""
 
 import itertools
 import math
@@ -12,13 +12,13 @@ from torch import Tensor
 State = dict[Any, Any]
 Split = Literal["elements", "tensors"]
 
-# In these, an element's update depends on no other element; or on none of another tensor.
+# PyTorch's optimizers that update each element independently, and each tensor independently.
 _BY_ELEMENTS = "SGD Adam AdamW Adamax NAdam RAdam Adagrad Adadelta RMSprop Rprop ASGD"
 _BY_TENSORS = "SparseAdam Adafactor Muon"
 
 
 def choose_split(local_class: type, sharded: object) -> Split:
-    """How finely an optimizer of this class can be split. `wish` is the argument `sharded`."""
+    """How finely an optimizer of this class can be split, given the user's `sharded`."""
     if sharded is not True and sharded not in ("elements", "tensors"):
         raise ValueError(f"sharded is {sharded!r}; it must be True, False, 'elements' or 'tensors'")
     name = local_class.__name__
@@ -27,7 +27,7 @@ def choose_split(local_class: type, sharded: object) -> Split:
             f"{name} cannot be sharded, since each of its steps depends on all parameters at once; "
             "leave sharded at False"
         )
-    # A subclass is known for as long as it brings no method that could change the update.
+    # A subclass counts as its PyTorch base unless it adds a method, which could change the update.
     known = next(
         (
             base
@@ -81,7 +81,7 @@ class Shard(NamedTuple):
 
 
 def follows_shape(key: object, value: object, shape: torch.Size) -> bool:
-    """Whether an entry of the state has a value for each element; or else, one for all of them."""
+    """True if a state entry has a value for each element, and False if it is one scalar."""
     own = getattr(value, "shape", None)
     if own == shape:
         return True
@@ -94,7 +94,7 @@ def follows_shape(key: object, value: object, shape: torch.Size) -> bool:
 
 
 def check_apart(named: Iterable[tuple[str, Tensor]]) -> None:
-    """One owner's new values would overwrite the other's."""
+    """Refuses parameters that share memory: one owner's update would overwrite the other's."""
     spans = sorted(
         (p.data_ptr(), p.nbytes if p.is_contiguous() else 1, name) for name, p in named if p.numel()
     )
@@ -107,7 +107,7 @@ def check_apart(named: Iterable[tuple[str, Tensor]]) -> None:
 
 
 def _level(loads: Sequence[int], more: int) -> float:
-    """The load to which `more` elements bring the least loaded ranks, if they go to those."""
+    """The load that the least loaded ranks reach if `more` elements are spread over them."""
     ascending = sorted(loads)
     return min((sum(ascending[:n]) + more) / n for n in range(1, len(loads) + 1))
 
@@ -116,7 +116,7 @@ def _cut(shape: Sequence[int], loads: list[int], level: float) -> list[Shard]:
     ranks, elements = len(loads), torch.Size(shape).numel()
     if elements <= 1:
         return _give_whole(elements, loads)
-    # Along the outermost dimension that is long enough, so that a share usually lies in one piece.
+    # Cut the outermost dimension that is long enough, so that a shard is usually contiguous.
     dimension = next((d for d, size in enumerate(shape) if size >= ranks), shape.index(max(shape)))
     rows, row = shape[dimension], elements // shape[dimension]
     counts, left = {}, rows
@@ -127,7 +127,7 @@ def _cut(shape: Sequence[int], loads: list[int], level: float) -> list[Shard]:
             left -= count
             if not left:
                 break
-    for _ in range(left):  # Fewer than the ranks.
+    for _ in range(left):  # Fewer rows are left than there are ranks.
         owner = loads.index(min(loads))
         counts[owner] = counts.get(owner, 0) + 1
         loads[owner] += row
@@ -147,7 +147,7 @@ def _give_whole(elements: int, loads: list[int]) -> list[Shard]:
 def assign_shards(
     parameters: Iterable[Tensor], loads: list[int], split: Split
 ) -> dict[Tensor, list[Shard]]:
-    """The shares of more parameters. `loads` has each rank's elements so far, and is added to.
+    """Shards more parameters. `loads` is each rank's element count so far, and is updated.
 
     The ranks are filled one after another, so few tensors are cut, however many ranks there are.
     """

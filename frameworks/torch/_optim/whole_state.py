@@ -1,4 +1,4 @@
-"""Puts the ranks' shares together: of the parameters after a step, and of the state for saving."""
+"""Reassembles the shards: of the parameters after a step, and of the state for saving."""
 
 import collections
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _HOW_TO_SAVE = (
 def broadcast_from_owners(
     by_owner: Mapping[int, list[Tensor]], name: str, ranks: ProcessSet
 ) -> None:
-    """In place. An owner is a position in `ranks`."""
+    """Broadcasts each owner's tensors in place. An owner is a position in `ranks`."""
     handles = [
         start(
             BROADCAST,
@@ -39,7 +39,7 @@ def broadcast_from_owners(
 
 
 class _Blank:
-    """Stands for a dense tensor of the state, in what the ranks first tell one another."""
+    """A placeholder for a dense tensor, in the outline of its state that each rank sends first."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.shape, self._dtype, self._is_cpu = tensor.shape, tensor.dtype, tensor.is_cpu
@@ -63,11 +63,11 @@ def gather_state(
 ) -> State | None:
     """The whole state, on rank `to` or on all. In host memory, since it may not fit in a GPU's.
 
-    `shares` is in the same order on every rank.
+    `shards` is in the same order on every rank.
     """
     outline = [{key: _outline(v) for key, v in own.get(p, {}).items()} for p in shards]
     try:
-        # It yields, so that a rank which is the only one to save does not hang the job.
+        # YIELDING, so that the job does not hang if only one rank saves.
         answers = gather_by_rank((to, outline), name, ranks, YIELDING).values()
     except OperationWithdrawn as reason:
         raise RuntimeError(f"{_HOW_TO_SAVE} ({reason})") from None
@@ -99,7 +99,7 @@ def _lay_out(
             is_cut = shard.rows is not None and follows_shape(key, value, shard.of(parameter).shape)
             if key in state and not is_cut:
                 continue
-            if not isinstance(value, _Blank):  # It has come along; if it is cut, it is sparse.
+            if not isinstance(value, _Blank):  # The outline has the value; if cut, it is sparse.
                 joins = key in state and shard.rows
                 state[key] = torch.cat([state[key], value], joins[0]) if joins else value
                 continue

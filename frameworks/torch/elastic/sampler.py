@@ -1,4 +1,4 @@
-"""Shares out what is left of an epoch among whichever ranks there are."""
+"""A sampler that repartitions the rest of an epoch when the workers change."""
 
 import random
 from collections.abc import Iterator, Mapping, Sized
@@ -9,12 +9,11 @@ from horovod.common.job import place
 
 
 class ElasticSampler(torch.utils.data.Sampler[int]):
-    """Gives each sample of an epoch to one rank once, over any changes of workers.
+    """Gives each sample of an epoch to exactly one rank, even when the workers change.
 
-    Put it in the `TorchState`, and call `record_batch` after each step, on every rank.
-    All ranks go through one order of the samples, each taking every `size()`-th. So one number says
-    how far the epoch has got, and a rank that dies takes nothing with it. To give every rank as
-    many samples, the order ends with `padding` repeats, which are fewer than the ranks.
+    All ranks share one order of the samples, and each takes every `size()`-th sample. So one number
+    records the epoch's progress, and no record is lost when a rank dies. To give all ranks equally
+    many samples, the order ends with `padding` repeats, fewer than there are ranks.
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
@@ -23,7 +22,8 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         self.seed = seed
         self.epoch = 0
         self.processed_num = 0
-        self._is_resuming = False  # A state has been loaded, and not yet gone on from.
+        # A state has been loaded, and training has not yet resumed from it.
+        self._is_resuming = False
         self._order: tuple[object, list[int]] = None, []
         self.reset()
 
@@ -36,7 +36,7 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         return self._order[1]
 
     def reset(self) -> None:
-        """Shares out the samples that have not been recorded."""
+        """Partitions the samples that have not been recorded among the ranks."""
         self.rank, self.num_replicas = place()[:2]
         self.remaining_indices = self._ordered()[self.processed_num :]
         self.num_samples = -(-len(self.remaining_indices) // self.num_replicas)
@@ -46,18 +46,18 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         self.indices = list(padded)[self.rank :: self.num_replicas]
 
     def set_epoch(self, epoch: int) -> None:
-        """Starts an epoch; but goes on with one that a reset has just returned to."""
+        """Starts an epoch, or resumes it if it is the one that a reset has just restored."""
         if not (self._is_resuming and epoch == self.epoch):
             self.epoch, self.processed_num = epoch, 0
         self.reset()
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
-        """Notes that every rank has trained on its next `batch_size` samples."""
+        """Records that every rank has trained on its next `batch_size` samples."""
         done = self.processed_num + batch_size * self.num_replicas
         self.processed_num, self._is_resuming = min(done, len(self.dataset)), False
 
     def get_indices(self, batch_idx: int, batch_size: int) -> list[int]:
-        """This rank's samples in that batch of the present pass."""
+        """This rank's sample indices for that batch of the current iteration."""
         return self.indices[batch_idx * batch_size : (batch_idx + 1) * batch_size]
 
     @property
@@ -79,7 +79,7 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
-        """Returns to that point, and shares out the rest of its epoch."""
+        """Restores the epoch and its progress, and partitions the remaining samples."""
         self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
         self._is_resuming = True
         self.reset()

@@ -1,4 +1,4 @@
-"""The state of a PyTorch script, and how each kind of object in it is kept."""
+"""The elastic state of a PyTorch script, and the handlers that save each kind of object in it."""
 
 import copy
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ from torch import Tensor
 
 
 def _copy_to_host(value: Any, earlier: Any = None) -> Any:
-    """A deep copy, in the memory of an `earlier` one where that fits."""
+    """A deep copy in host memory. It reuses the tensors of an `earlier` copy where they fit."""
     if type(value) is Tensor and value.layout is torch.strided and not value.is_quantized:
         fits = type(earlier) is Tensor and not earlier.is_sparse
         if fits and (earlier.shape, earlier.dtype) == (value.shape, value.dtype):
@@ -35,7 +35,7 @@ def _copy_to_host(value: Any, earlier: Any = None) -> Any:
 
 
 class StateHandler:
-    """Keeps one object. A subclass gives `save`, `restore` and `sync`, as for a `State`."""
+    """Saves one object of a state. A subclass defines `save`, `restore` and `sync`."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -45,15 +45,15 @@ class StateHandler:
         raise NotImplementedError
 
     def restore(self) -> None:
-        """Returns it to what was last saved."""
+        """Rolls `self.value` back to the last saved copy."""
         raise NotImplementedError
 
     def sync(self) -> None:
-        """Gives every rank that of rank 0."""
+        """Gives every rank the value of rank 0."""
         raise NotImplementedError
 
     def set_value(self, value: Any) -> None:
-        """Keeps another object from now on, and saves it."""
+        """Replaces the object, and saves the new one."""
         self.value = value
         self.save()
 
@@ -70,7 +70,7 @@ class StateDictHandler(StateHandler):
         self._saved = _copy_to_host(self.value.state_dict(), self._saved)
 
     def restore(self) -> None:
-        self.value.load_state_dict(_copy_to_host(self._saved))  # It may keep what it is given.
+        self.value.load_state_dict(_copy_to_host(self._saved))  # It may keep the tensors.
 
     def sync(self) -> None:
         self.value.load_state_dict(broadcast_object(_copy_to_host(self.value.state_dict())))
@@ -91,7 +91,7 @@ class ModelStateHandler(StateDictHandler):
         }
         broadcast_parameters(entries, root_rank=0)
         entries.update(broadcast_object(extras))
-        # Whole, as an entry may be a copy, and a module takes a part for an older version's format.
+        # Load all entries: one may be a copy, and a module takes a partial dict for an old format.
         self.value.load_state_dict(entries, strict=False)
         self.value.zero_grad()
 
@@ -104,7 +104,7 @@ class OptimizerStateHandler(StateDictHandler):
 
     def sync(self) -> None:
         broadcast_optimizer_state(self.value, root_rank=0)
-        self.value.zero_grad()  # Of a step that was cut short, and that a newcomer has no part in.
+        self.value.zero_grad()  # Drop an interrupted step's gradients, which a new worker lacks.
 
 
 class SamplerStateHandler(StateDictHandler):
@@ -120,12 +120,12 @@ _registry: list[tuple[type, type[StateHandler]]] = [
 
 
 def get_handler_registry() -> list[tuple[type, type[StateHandler]]]:
-    """Pairs of a class and its handler. An object gets that of the first class which it is of."""
+    """The (class, handler) pairs. An object gets the handler of the first class that matches it."""
     return _registry
 
 
 def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
-    """Replaces those pairs, for the states that are made from now on."""
+    """Replaces the (class, handler) pairs, for states created from now on."""
     _registry[:] = list(registry)
 
 
@@ -147,7 +147,7 @@ class _Detaching(torch.overrides.TorchFunctionMode):
 
 
 class TorchState(ObjectState):
-    """Each argument becomes an attribute that is kept: in place by its handler, or by value."""
+    """Each argument becomes an attribute, restored in place by its handler, or else by value."""
 
     def __init__(
         self,

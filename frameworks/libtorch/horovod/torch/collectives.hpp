@@ -16,7 +16,7 @@
 
 namespace horovod {
 
-// What most calls leave alone.
+// The optional arguments of a collective.
 struct Options {
   std::string name;  // If empty, the call must come in the same order on every rank.
   int process_set = HVD_GLOBAL_PROCESS_SET;
@@ -26,7 +26,7 @@ struct Options {
 
 namespace detail {
 
-// By name, since each version of LibTorch has types that older ones lack.
+// Matches by name, since each version of LibTorch has types that older ones lack.
 inline std::optional<hvd_dtype> find_dtype(at::ScalarType type) {
   static const std::map<std::string, std::string> kOurNames = {{"byte", "uint8"},
                                                                {"char", "int8"},
@@ -64,7 +64,7 @@ inline hvd_dtype dtype_of(const at::Tensor& tensor) {
   return *dtype;
 }
 
-// Only the default stream can be named without CUDA's headers, so any other is waited for.
+// Without CUDA's headers we can pass the core only the default stream, so wait for any other.
 inline void synchronize_stream(const at::Tensor& tensor) {
   if (!tensor.is_cuda()) return;
   const c10::impl::VirtualGuardImpl cuda(c10::DeviceType::CUDA);

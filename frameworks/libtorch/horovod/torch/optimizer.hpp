@@ -18,8 +18,8 @@ inline void broadcast_parameters(const torch::nn::Module& module, int root_rank,
   broadcast_async_(tensors, root_rank, {"broadcast_parameters", process_set}).wait();
 }
 
-// Reduces an optimizer's gradients before each step. The optimizer, which schedulers and
-// checkpoints go on using directly, must outlive this. Every rank must step equally often.
+// Reduces an optimizer's gradients before each step. The optimizer must outlive this wrapper;
+// schedulers and checkpoints keep using it directly. Every rank must take the same number of steps.
 class DistributedOptimizer {
  public:
   explicit DistributedOptimizer(torch::optim::Optimizer& optimizer, hvd_reduce_op op = HVD_AVERAGE,
@@ -30,7 +30,7 @@ class DistributedOptimizer {
     }
   }
 
-  // Use this one, not the optimizer's own, after a synchronize() that no step() followed.
+  // After a synchronize() with no step(), call this rather than the optimizer's own zero_grad().
   void zero_grad(bool set_to_none = true) {
     optimizer_.zero_grad(set_to_none);
     synchronized_ = false;
@@ -68,7 +68,7 @@ class DistributedOptimizer {
     synchronized_ = true;
   }
 
-  // With a closure, as for LBFGS, its gradients and its loss are reduced each time that it runs.
+  // With a closure, as for LBFGS, the gradients and the loss are reduced each time it runs.
   at::Tensor step(const torch::optim::Optimizer::LossClosure& closure = nullptr) {
     torch::optim::Optimizer::LossClosure joint;
     if (closure) {
