@@ -105,7 +105,6 @@ def test_the_settings_page_is_current():
     assert (ROOT / "docs" / "settings.md").read_text() == page
 
 
-@pytest.mark.slow
 def test_the_api_page_is_current():
     page = succeed(sys.executable, ROOT / "tools" / "api_page.py")
     assert (ROOT / "docs" / "api.md").read_text() == page
