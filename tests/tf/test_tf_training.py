@@ -1,7 +1,9 @@
 """Tapes and optimizers in a script's own loop, against one process on the joint batch."""
 
 import copy
+import ctypes
 import gc
+import sys
 import threading
 
 import numpy as np
@@ -377,6 +379,32 @@ def test_uneven_data_with_join(mode):
     hvd.join()
 
 
+class MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo`. Its successor, with wider fields, needs glibc 2.33."""
+
+    _fields_ = (
+        ("arena", ctypes.c_uint),  # The heaps' size,
+        ("counts", ctypes.c_uint * 3),
+        ("hblkhd", ctypes.c_uint),  # the bytes in blocks that have mappings of their own,
+        ("unused", ctypes.c_uint * 2),
+        ("uordblks", ctypes.c_uint),  # and the bytes in use in the heaps.
+        ("free", ctypes.c_uint * 2),
+    )
+
+
+def memory_in_use():
+    """What is allocated now: bytes from malloc, Python's small blocks, Python's containers, and
+    bytes of private mappings that are not malloc's. Unlike the resident size, these do not depend
+    on how the heap fragments, or on how much of the shared memory has been touched."""
+    gc.collect()
+    sys._clear_type_cache()  # It holds up to 4096 attribute names, and fills slowly.
+    libc = ctypes.CDLL(None)
+    libc.mallinfo.restype = MallocInfo
+    heap = libc.mallinfo()
+    mapped = psutil.Process().memory_info().data - heap.arena - heap.hblkhd
+    return heap.uordblks + heap.hblkhd, sys.getallocatedblocks(), len(gc.get_objects()), mapped
+
+
 @pytest.mark.ranks(2)
 def test_memory_is_flat_over_fresh_tapes():
     x = tf.Variable(tf.ones(1000))
@@ -384,17 +412,13 @@ def test_memory_is_flat_over_fresh_tapes():
     def memory_after(steps):
         for _ in range(steps):
             gradients_of(lambda: x * x, [x], hvd.DistributedGradientTape)
-        gc.collect()
-        return psutil.Process().memory_info().rss, len(gc.get_objects())
+        return memory_in_use()
 
-    # Buffers fill in the first stretch, and the heap may grow in any. A leak shows in every one.
-    sizes = [memory_after(200)]
-    for _ in range(6):
-        sizes.append(memory_after(2000))
-        is_flat = (np.diff(sizes, axis=0).min(0) < (256 << 10, 100)).all()
-        if all(hvd.allgather_object(is_flat)):
-            break
-    assert is_flat, sizes
+    # Caches fill during the warm-up. Every later sample is compared with the first, so a leak
+    # counts in full even if it grows in steps.
+    warm = memory_after(500)
+    growth = np.subtract([memory_after(1000) for _ in range(4)], warm)
+    assert (growth < (128 << 10, 1000, 100, 4 << 20)).all(), growth
 
 
 def test_a_copy_of_an_optimizer_is_distributed_and_wrapping_twice_is_wrapping_once():
