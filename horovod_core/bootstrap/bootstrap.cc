@@ -268,6 +268,7 @@ Bootstrap run_bootstrap(Controller& controller, const SharedSettings& shared,
   auto agreed = agree(shared, infos, controller.rank() == 0);
   const std::vector<std::string> networks = find_networks(controller, infos);
   std::vector<Topology::Location> locations;
+  locations.reserve(infos.size());
   for (const RankInfo& info : infos) {
     locations.push_back({info.label, concat(info.host_name, " ", networks.at(locations.size()))});
   }
