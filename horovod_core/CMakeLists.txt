@@ -40,6 +40,7 @@ add_library(horovod_objects OBJECT
   bootstrap/mpi_controller.cc
   bootstrap/peer_controller.cc
   bootstrap/place.cc
+  bootstrap/pmi.cc
   bootstrap/rank_info.cc
   bootstrap/rendezvous_store.cc
   bootstrap/store_controller.cc

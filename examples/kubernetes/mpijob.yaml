@@ -3,7 +3,7 @@
 apiVersion: kubeflow.org/v2beta1
 kind: MPIJob
 metadata:
-  name: digits
+  name: digits-mpi
 spec:
   slotsPerWorker: 1
   runPolicy:

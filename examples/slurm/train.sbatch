@@ -10,10 +10,11 @@
 
 set -euo pipefail
 
-# With these two, the ranks need neither MPI nor a shared home in order to meet.
+# With these two, the ranks need neither MPI nor a shared home in order to meet. A build with no
+# Gloo, such as a manylinux_2_28 wheel, needs MPI between nodes: add --mpi=pmix to srun.
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 HOROVOD_SECRET_KEY=$(head -c 32 /dev/urandom | base64)
 export MASTER_ADDR HOROVOD_SECRET_KEY
 export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
 
-srun --kill-on-bad-exit "$@"
+srun --export=ALL --kill-on-bad-exit "$@"

@@ -181,6 +181,7 @@ bool is_tolerated(const hvd_setting& row, const std::string& text) {
                          row.type != std::string_view("list") && parse_number(text).has_value();
   const bool runs_in_horovod = variable == "HOROVOD_LOG_LEVEL" ||
                                variable == "HOROVOD_GPU_OPERATIONS" ||
+                               variable == "HOROVOD_DISABLE_NVTX_RANGES" ||
                                (variable == "HOROVOD_CPU_OPERATIONS" && to_lower(text) == "ccl") ||
                                (*row.config_key != '\0' && is_number);
   if (!runs_in_horovod) return false;

@@ -6,11 +6,14 @@
 
 #include "backends/plugins.h"
 #include "base/error.h"
+#include "base/hmac.h"
 #include "base/log.h"
 #include "base/process.h"
 #include "bootstrap/mpi_controller.h"
 #include "bootstrap/peer_controller.h"
+#include "bootstrap/pmi.h"
 #include "bootstrap/store_controller.h"
+#include "net/addresses.h"
 
 namespace hvd {
 namespace {
@@ -53,15 +56,14 @@ std::optional<ReasonForMpi> reason_for_mpi(const hvd_init_options& options,
   const bool wants_mpi = settings.cpu_operations == CpuOperations::mpi;
   if (!fixed_address(launch).empty()) return std::nullopt;
   if (by_mpirun) return {{"mpirun started the job", launch.size != 1}};
-  if (wants_mpi && (launch.by == By::scheduler || launch.by == By::nobody)) {
-    return {{"HOROVOD_CPU_OPERATIONS is mpi", false}};
-  }
+  if (launch.by == By::nobody && wants_mpi) return {{"HOROVOD_CPU_OPERATIONS is mpi", false}};
   if (launch.by != By::scheduler || launch.size == 1) return std::nullopt;
-  if (launch.has_pmi && !environment_variable("HOROVOD_RENDEZVOUS_DIR")) {
-    return {{concat(launch.launcher, " offers PMI"), false}};
-  }
   if (!launch.one_host && !why_not_built("mpi") && why_not_built("gloo")) {
     return {{"the job has several hosts, and this build has no Gloo", true}};
+  }
+  if (wants_mpi) return {{"HOROVOD_CPU_OPERATIONS is mpi", false}};
+  if (launch.has_pmi && !environment_variable("HOROVOD_RENDEZVOUS_DIR")) {
+    return {{concat(launch.launcher, " offers PMI"), false}};
   }
   return std::nullopt;
 }
@@ -71,6 +73,7 @@ std::unique_ptr<MpiController> try_mpi(const hvd_init_options& options, const Se
                                        Launch launch, const ReasonForMpi& reason,
                                        const InterruptCheck& interrupted, void (*leave)()) {
   bool has_library = false;
+  launch.mpi.is_optional = !reason.is_binding && launch.by == By::scheduler;
   try {
     load_mpi(launch.mpi);
     has_library = true;
@@ -82,7 +85,7 @@ std::unique_ptr<MpiController> try_mpi(const hvd_init_options& options, const Se
   try {
     return std::make_unique<MpiController>(options, settings, launch, interrupted, leave);
   } catch (const LoneMpi& error) {
-    if (reason.is_binding || (!launch.one_host && why_not_built("gloo"))) throw;
+    if (reason.is_binding) throw;
     if (launch.placement.rank == 0) log(LogLevel::warning, error.what(), "; going on without MPI");
     return nullptr;
   }
@@ -95,7 +98,52 @@ void check_address(const std::string& address) {
   throw_invalid("HOROVOD_RENDEZVOUS is '", address, "'; it must be HOST:PORT, on rank 0's host");
 }
 
-Rendezvous find_rendezvous(const hvd_init_options& options, const Launch& launch) {
+// Rank 0's addresses and a secret, which PMI gives every rank once in the life of a process.
+struct FromPmi {
+  std::string addresses;
+  std::string secret;
+};
+
+FromPmi ask_pmi(int socket, const Launch& launch, const Settings& settings,
+                const InterruptCheck& interrupted) {
+  constexpr size_t kMostAddresses = 16;
+  std::vector<std::string> words = {random_secret()};
+  for (const OwnAddress& own : own_addresses(settings.interfaces)) {
+    if (words.size() <= kMostAddresses) words.push_back(own.address.host());
+  }
+  const std::string awaited = "every launched rank to call init()";
+  auto check = [&, reminder = Reminder()]() mutable {
+    if (const auto seconds = reminder.due()) {
+      log(LogLevel::warning, "init: after ", *seconds, " s, still waiting for ", awaited, "; ",
+          launch.why_peers_are_expected());
+    }
+    return interrupted && interrupted();
+  };
+  const std::string text =
+      broadcast_through_pmi(socket, launch.placement.rank, join(words, ","),
+                            {Clock::now() + settings.start_timeout, awaited, check});
+  const size_t comma = text.find(',');
+  return {text.substr(comma + 1), text.substr(0, comma)};
+}
+
+// PMI's barrier needs every launched rank, so a world of only some cannot be the first to ask.
+void add_pmi(Rendezvous& rendezvous, const hvd_init_options& options, const Launch& launch,
+             const Settings& settings, const InterruptCheck& interrupted) {
+  static std::optional<FromPmi> answer;  // Only the thread in init() uses it.
+  if (!answer && launch.pmi_socket && options.world.count == 0) {
+    answer = ask_pmi(*launch.pmi_socket, launch, settings, interrupted);
+  }
+  if (!answer) return;
+  rendezvous.first_host = answer->addresses;
+  rendezvous.key += answer->secret;
+}
+
+bool is_loopback(const std::string& host) {
+  return host == "localhost" || host == "::1" || host == "0.0.0.0" || host.starts_with("127.");
+}
+
+Rendezvous find_rendezvous(const hvd_init_options& options, const Launch& launch,
+                           const Settings& settings, const InterruptCheck& interrupted) {
   Rendezvous rendezvous{.address = fixed_address(launch),
                         .key = environment_variable("HOROVOD_SECRET_KEY").value_or(""),
                         .store = nullptr,
@@ -116,13 +164,21 @@ Rendezvous find_rendezvous(const hvd_init_options& options, const Launch& launch
   } else if (launch.job.empty()) {
     throw_invalid(launch.evidence,
                   ", but HOROVOD_RENDEZVOUS is not set, so the other ranks cannot ", "be found; ",
-                  kHowToMeet);
+                  launch.how_to_meet());
   } else if (launch.by == By::torchrun && options.torchrun_store != nullptr) {
     rendezvous.job.clear();  // The store is this job's alone, and hosts may know it by other names.
     rendezvous.store = make_torchrun_store(options.torchrun_store);
   } else {
-    rendezvous.store = make_default_file_store(launch.one_host);
     rendezvous.first_host = environment_variable("MASTER_ADDR").value_or("");
+    if (launch.by == By::torchrun && is_loopback(rendezvous.first_host)) {
+      // Jobs on other hosts have the very same variables, and may share this one's home.
+      rendezvous.job += machine_name();
+      rendezvous.one_host = true;
+    }
+    rendezvous.store = make_default_file_store(rendezvous.one_host);
+    if (rendezvous.first_host.empty() && !rendezvous.one_host) {
+      add_pmi(rendezvous, options, launch, settings, interrupted);
+    }
   }
   return rendezvous;
 }
@@ -182,7 +238,7 @@ std::unique_ptr<Controller> make_controller(const hvd_init_options& options,
   std::vector<int> world = choose_world(options.world, rank, launch.size);
   if (launch.size == 1 && !Launch::membership()) return std::make_unique<LoneController>();
 
-  Rendezvous rendezvous = find_rendezvous(options, launch);
+  Rendezvous rendezvous = find_rendezvous(options, launch, settings, interrupted);
   if (rendezvous.address.starts_with('@')) {
     announce("horovodrun's store");
     return std::make_unique<StoreController>(StoreTicket{rendezvous.address, rendezvous.key, rank},

@@ -125,6 +125,8 @@ struct Candidate {
 
   // Whether these variables are only copies of `outer`'s, or have come through it from outside.
   [[nodiscard]] bool gives_way_to(const Candidate& outer) const {
+    // A container or srun can hide which came first. Then several ranks must not each run alone.
+    if (age == outer.age && size == 1 && outer.size > 1 && outer.is_proven()) return true;
     if (is_proven()) return false;
     if (launcher->by == By::horovodrun) return outer.size != 1;
     if (!is_set(launcher->rank)) return true;
@@ -194,7 +196,12 @@ Launch read(const Launcher& launcher) {
   Placement& placement = launch.placement;
   if (is_set(launcher.size) || launcher.marker == std::string_view(launcher.size)) {
     launch.size = whole_variable(launcher.size, 1, kMostRanks);
-    if (launch.size > 1 || is_set(launcher.rank)) {
+    if (launch.size > 1 && !is_set(launcher.rank)) {
+      throw_invalid(launcher.size, " is ", launch.size, ", but ", launcher.rank,
+                    " is ''; set it to ", "this process's rank, or unset ", launcher.size,
+                    " to run alone");
+    }
+    if (is_set(launcher.rank)) {
       placement.rank = whole_variable(launcher.rank, 0, launch.size - 1);
     }
     launch.evidence = concat(launcher.size, " is ", launch.size);
@@ -216,6 +223,7 @@ Launch read(const Launcher& launcher) {
   launch.mpi = {launcher.mpi_family, launcher.is_part_of_mpi};
   if (launch.by == By::scheduler) {
     launch.has_pmi = has_pmix_server() || has_pmi_server();
+    if (is_set("PMI_FD") && has_pmi_server()) launch.pmi_socket = optional_number("PMI_FD");
     launch.one_host = is_srun(launcher)
                           ? optional_number("SLURM_STEP_TASKS_PER_NODE") == launch.size
                           : optional_number("FLUX_JOB_NNODES") == 1;
@@ -243,7 +251,11 @@ Launch Launch::from_environment() {
   auto inner = found.begin();
   const auto takes_over = [&](const Candidate& outer) { return inner->gives_way_to(outer); };
   while (std::any_of(inner + 1, found.end(), takes_over)) ++inner;
-  if (is_srun(*inner->launcher) && is_typed_into_srun_shell()) return {};
+  if (is_srun(*inner->launcher) && is_typed_into_srun_shell()) {
+    Launch alone;
+    alone.by = By::scheduler;
+    return alone;
+  }
 
   Launch launch = read(*inner->launcher);
   if (launch.by != By::horovodrun) return launch;
@@ -255,9 +267,24 @@ Launch Launch::from_environment() {
 }
 
 std::string Launch::why_peers_are_expected() const {
-  if (by == By::nobody) return "MPI says that there are others";
-  return concat("it expects them since ", evidence, ", as under ", launcher,
-                "; if this process is meant to run alone, unset that variable");
+  if (evidence.empty()) return "MPI says that there are others";
+  std::string text = concat("it expects them since ", evidence, ", as under ", launcher);
+  if (by != By::scheduler) text += "; if this process is meant to run alone, unset that variable";
+  if (const auto controller = environment_variable("HOROVOD_CONTROLLER");
+      by != By::horovodrun && controller) {
+    text += concat("; HOROVOD_CONTROLLER is ", *controller, " here, and must be so on every rank");
+  }
+  return text;
+}
+
+std::string Launch::how_to_meet() const {
+  const char* const easiest = launcher == "srun"
+                                  ? "give srun --mpi=pmi2, or set MASTER_ADDR to rank 0's host"
+                              : by == By::scheduler ? "set MASTER_ADDR to rank 0's host"
+                                                    : "start the job with horovodrun";
+  return concat(easiest, ", or set HOROVOD_RENDEZVOUS_DIR to a folder that all hosts share and no ",
+                "other job uses, or set HOROVOD_RENDEZVOUS to HOST:PORT on rank 0's host and ",
+                "HOROVOD_SECRET_KEY to a long random text");
 }
 
 }  // namespace hvd

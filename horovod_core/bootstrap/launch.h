@@ -34,6 +34,9 @@ struct Launch {
   // For a rank that waits: the variable that promises other ranks, and how to run alone.
   [[nodiscard]] std::string why_peers_are_expected() const;
 
+  // The ways in which the user could let the ranks find one another.
+  [[nodiscard]] std::string how_to_meet() const;
+
   By by = By::nobody;
   std::string launcher;  // Its name, for messages.
   Placement placement;
@@ -42,6 +45,7 @@ struct Launch {
   std::string job;        // Tells this job from others. No secret; empty if there is nothing.
   bool one_host = false;  // Known to be so.
   bool has_pmi = false;   // A scheduler serves PMI or PMIx, through which MPI could start.
+  std::optional<int> pmi_socket;  // If that is PMI-1, and no program has used it up.
   MpiHint mpi;
 };
 

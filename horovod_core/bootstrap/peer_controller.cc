@@ -24,7 +24,7 @@ std::vector<OwnAddress> addresses_for(const Rendezvous& rendezvous, const Settin
   return rendezvous.one_host ? loopback_address() : own_addresses(settings.interfaces);
 }
 
-// The endpoints that rank 0 tries on MASTER_ADDR's host, in order. They avoid MASTER_PORT, which
+// The endpoints that rank 0 tries on its host, in order. They avoid MASTER_PORT, which
 // torch.distributed may need in the same job. The ports are a hash of the entry's name, so that
 // jobs differ, and lie below those that Linux, torchrun and Kubernetes assign.
 std::vector<std::string> endpoints_on_first_host(const Rendezvous& rendezvous,
@@ -35,14 +35,16 @@ std::vector<std::string> endpoints_on_first_host(const Rendezvous& rendezvous,
   std::vector<std::string> endpoints;
   for (const char* choice : {"first", "second", "third"}) {
     const size_t number = std::stoul(hmac(entry, choice).substr(0, 8), nullptr, 16);
-    endpoints.push_back(concat(rendezvous.first_host, ":", kFirstPort + (number % kPorts)));
+    for (const std::string_view host : split(rendezvous.first_host, ',')) {
+      endpoints.push_back(concat(host, ":", kFirstPort + (number % kPorts)));
+    }
   }
   return endpoints;
 }
 
 // Publishes the listener's endpoints. Throws only if the other ranks would have no way to find it.
 void advertise(AuthListener& listener, const Rendezvous& rendezvous, const std::string& entry,
-               const std::string& secret) {
+               const std::string& secret, const std::string& advice) {
   const std::string text = secret + " " + listener.endpoints();
   const auto listens_at = [&](const std::string& endpoint) {
     try {
@@ -58,7 +60,7 @@ void advertise(AuthListener& listener, const Rendezvous& rendezvous, const std::
   try {
     rendezvous.store->post(entry, text);
   } catch (const Error& error) {
-    if (!is_on_first_host) throw;
+    if (!is_on_first_host) throw Error(error.status(), concat(error.what(), "; ", advice));
     log(LogLevel::debug, error.what());
   }
 }
@@ -81,6 +83,7 @@ PeerController::PeerController(const Rendezvous& rendezvous, const std::vector<i
     : rank_(static_cast<int>(std::ranges::find(world, launch.placement.rank) - world.begin())),
       size_(static_cast<int>(world.size())),
       expectation_(launch.why_peers_are_expected()),
+      advice_(launch.how_to_meet()),
       timeout_(settings.start_timeout),
       interrupted_(std::move(interrupted)),
       key_(rendezvous.key) {
@@ -113,7 +116,7 @@ std::vector<int> PeerController::missing_ranks() const {
 // ranks.
 void PeerController::admit_all(const Rendezvous& rendezvous, const std::string& entry,
                                const Settings& settings) {
-  // A rank that connects through MASTER_ADDR has not read the entry, so the entry cannot carry a
+  // A rank that connects to `first_host` has not read the entry, so the entry cannot carry a
   // secret.
   const bool all_read_entry = rendezvous.store && rendezvous.first_host.empty();
   const std::string secret = all_read_entry ? random_secret() : "";
@@ -121,7 +124,7 @@ void PeerController::admit_all(const Rendezvous& rendezvous, const std::string& 
   AuthListener listener = rendezvous.store
                               ? AuthListener(addresses_for(rendezvous, settings), key_ + entry)
                               : AuthListener(rendezvous.address, key_ + entry);
-  if (rendezvous.store) advertise(listener, rendezvous, entry, secret);
+  if (rendezvous.store) advertise(listener, rendezvous, entry, secret, advice_);
 
   const Deadline waiting = deadline("the other ranks to call init()", {}, [&] {
     return concat(describe_ranks(missing_ranks()), " to call init(), and come through ",
@@ -141,7 +144,7 @@ void PeerController::admit_all(const Rendezvous& rendezvous, const std::string& 
             ? error.what()
             : concat("init: ", describe_ranks(missing_ranks()), " did not come within ",
                      timeout_ / 1.0s, " s (HOROVOD_START_TIMEOUT); the ranks were to meet through ",
-                     rendezvous.describe(), "; if they cannot, ", kHowToMeet);
+                     rendezvous.describe(), "; if they cannot, ", advice_);
     tell_all({"failed", message});
     throw Error(error.status(), message);
   }
@@ -174,10 +177,10 @@ void PeerController::call_first(const Rendezvous& rendezvous, const std::string&
     std::this_thread::sleep_for(pause);
     pause = std::min(2 * pause, kPollInterval);
   }
-  throw Error(Status::timed_out,
-              concat("init: rank ", rank_, " of ", size_, " did not find rank 0 through ",
-                     rendezvous.describe(), " within ", timeout_ / 1.0s, " s: ", trouble, "; ",
-                     kHowToMeet));
+  throw Error(
+      Status::timed_out,
+      concat("init: rank ", rank_, " of ", size_, " did not find rank 0 through ",
+             rendezvous.describe(), " within ", timeout_ / 1.0s, " s: ", trouble, "; ", advice_));
 }
 
 // Send errors are ignored: that rank has exited, and the next step reports it.

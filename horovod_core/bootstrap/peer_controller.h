@@ -7,23 +7,18 @@
 
 namespace hvd {
 
-inline constexpr std::string_view kHowToMeet =
-    "start the job with horovodrun, or set HOROVOD_RENDEZVOUS_DIR to a folder that all hosts share "
-    "and no other job uses, or set HOROVOD_RENDEZVOUS to HOST:PORT on rank 0's host and "
-    "HOROVOD_SECRET_KEY to a long random text";
-
-// How the ranks find rank 0: at a fixed address, or else through a store or on MASTER_ADDR's host.
+// How the ranks find rank 0: at a fixed address, or else through a store or on its host.
 struct Rendezvous {
   std::string address;
   std::string key;  // May be empty with a store, whose entry has a secret.
   std::unique_ptr<RendezvousStore> store;
-  std::string first_host;  // MASTER_ADDR, for ranks that cannot see the store.
+  std::string first_host;  // Its names or addresses, with commas, for ranks that lack the store.
   std::string job;
   bool one_host;
 
   [[nodiscard]] std::string describe() const {
     if (!store) return address;
-    return store->describe() + (first_host.empty() ? "" : " or MASTER_ADDR, " + first_host);
+    return store->describe() + (first_host.empty() ? "" : " or a port on " + first_host);
   }
 };
 
@@ -52,6 +47,7 @@ class PeerController final : public Controller {
   int rank_;
   int size_;
   std::string expectation_;  // Why there should be other ranks.
+  std::string advice_;       // For ranks that do not find one another.
   Duration timeout_;
   InterruptCheck interrupted_;
   std::string key_;

@@ -33,9 +33,7 @@ class FileStore final : public RendezvousStore {
     const FileDescriptor file(open(posted_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
     if (!file || std::cmp_not_equal(write(file.get(), text.data(), text.size()), text.size()) ||
         fsync(file.get()) != 0 || rename(posted_.c_str(), path.c_str()) != 0) {
-      throw_errno(
-          "init: set HOROVOD_RENDEZVOUS_DIR to a folder that all hosts share; cannot write ",
-          path.native());
+      throw_errno("init: cannot write the rendezvous file ", path.native());
     }
     posted_ = path;
   }

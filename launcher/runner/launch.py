@@ -37,6 +37,16 @@ def launch(spec: JobSpec, prepare: Callable[[Job], None] | None = None) -> JobRe
     return run_job(spec, run, prepare)
 
 
+def _settings_and_variables(arguments: argparse.Namespace) -> dict[str, str]:
+    """A setting before the command is read as one that was exported, which is less strict than a
+    flag. It still wins over a flag."""
+    given: dict[str, str] = settings_of(arguments) | arguments.variables
+    for setting in _core.settings():
+        if setting.variable in arguments.variables:
+            os.environ[setting.variable] = given.pop(setting.variable)
+    return given
+
+
 def spec_of(arguments: argparse.Namespace) -> JobSpec:
     command = arguments.command
     # A whole command line in quotes goes to the shell.
@@ -56,7 +66,7 @@ def spec_of(arguments: argparse.Namespace) -> JobSpec:
     return JobSpec(
         command,
         [] if elastic else choose_hosts(*where, arguments.num_proc),
-        settings_of(arguments) | arguments.variables,
+        _settings_and_variables(arguments),
         output_directory=arguments.output_filename or None,
         timestamps=arguments.timestamps,
         verbose=arguments.verbose,

@@ -1,5 +1,7 @@
 """How ranks on several hosts meet with no horovodrun, and what NCCL is then told."""
 
+import sys
+
 import pytest
 from test_across_hosts import ip
 
@@ -55,3 +57,18 @@ def test_the_users_own_choice_for_nccl_stands(testbed, tmp_path):
     ranks = [first | {"NCCL_SOCKET_IFNAME": "^docker"}, second | {"HOME": str(tmp_path)}]
     assert interfaces(on_hosts(testbed, [0, 1], ranks)) == ["^docker", None]
     assert interfaces(on_hosts(testbed, [0, 0], no_launcher(2, "node0"))) == [None, None]
+
+
+def test_jobs_on_two_hosts_with_one_home_and_a_loopback_master_stay_apart(testbed, tmp_path):
+    """With no PyTorch, torchrun's variables lead to a file."""
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    job |= {"HOME": str(tmp_path), "HOROVOD_START_TIMEOUT": "2"}
+    script = "from horovod.common import _core; _core.init([], [], None, None); print('met')"
+    ranks = [job | {"RANK": str(rank)} for rank in range(2)]
+    done = by_hand(ranks, lambda rank: testbed.command(rank, [sys.executable, "-c", script]))
+    assert done.stdout == ""
+    assert "rank 1 did not come" in done.stderr
+    job["HOROVOD_START_TIMEOUT"] = "100"
+    ranks = [job | {"RANK": str(rank)} for rank in range(2)]
+    done = by_hand(ranks, lambda rank: testbed.command(0, [sys.executable, "-c", script]))
+    assert done.stdout.count("met") == 2, done.stderr

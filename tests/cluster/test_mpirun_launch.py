@@ -82,15 +82,19 @@ assert os.environ["PATH"] == sys.argv[2], os.environ["PATH"]
 
 
 @every_family
-def test_mpi_works_between_hosts_and_the_first_failure_is_reported(testbed, mpi):
+def test_mpi_works_between_hosts_and_the_first_failure_is_reported(testbed, mpi, tmp_path):
     source = """
 from mpi4py import MPI
 print(MPI.COMM_WORLD.allgather(os.environ["HOROVOD_RANK"]))
 MPI.COMM_WORLD.barrier()
 subprocess.Popen(["sleep", "300"], start_new_session=True)
+# MPI would abort a rank that was still in the barrier when rank 2 exits.
+open(f"{sys.argv[1]}/{MPI.COMM_WORLD.rank}", "w").close()
+while len(os.listdir(sys.argv[1])) < 3:
+    time.sleep(0.01)
 os._exit(7) if MPI.COMM_WORLD.rank == 2 else time.sleep(300)
 """
-    done = run(testbed, "node2:2,node1:1", source, "--mpi", env=mpi)
+    done = run(testbed, "node2:2,node1:1", source, "--mpi", env=mpi, arguments=[tmp_path])
     assert done.stdout.count(":['0', '1', '2']\n") == 3, done.stdout + done.stderr
     assert done.returncode == 7
     assert last_line(done.stderr).endswith("rank 2 on node1 failed first: it exited with status 7")

@@ -34,6 +34,7 @@ SlurmdLogFile={folder}/%n.log
 NodeName=node[0-1] CPUs=4
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
+MPICH = {"HOROVOD_MPI_LIBRARY": "libmpich.so.12"}
 NO_HOME = {"HOME": "/proc/no-home"}
 
 
@@ -92,13 +93,26 @@ def test_srun_on_two_nodes(slurm, means):
     ("pmi", "more"),
     [
         ("pmix", {}),
-        ("pmi2", {}),
+        ("pmi2", MPICH),
         ("pmix", {"HOROVOD_MPI_LIBRARY": "libmpi.so.40", "HOROVOD_CONTROLLER": "mpi"}),
     ],
 )
 def test_pmi_introduces_ranks_that_have_no_home(slurm, pmi, more):
     done = slurm("srun", "-N2", "-n3", f"--mpi={pmi}", *REPORTER, **NO_HOME, **more)
     assert printed(done) == "node0/0 node0/1 node1/0 mpi"
+
+
+def test_pmi_needs_no_mpi_and_the_systems_does_not_displace_the_environments(slurm):
+    again = "from horovod.common import basics; basics.init(); basics.shutdown(); import runpy"
+    script = f"{again}; runpy.run_path({REPORTER[1]!r}, {{}}, '__main__')"
+    done = slurm("srun", "-N2", "-n3", "--mpi=pmi2", sys.executable, "-c", script, **NO_HOME)
+    assert printed(done) == "node0/0 node0/1 node1/0 gloo"
+    assert report_of(done)["libraries"] == []
+
+
+def test_srun_inside_horovodrun(slurm):
+    done = slurm(HOROVODRUN, "-np", 1, "srun", "-N2", "-n2", *REPORTER)
+    assert printed(done) == "node0/0 node1/0 gloo"
 
 
 def test_an_mpi_that_does_not_speak_sruns_pmi_is_done_without(slurm):
@@ -109,7 +123,9 @@ def test_an_mpi_that_does_not_speak_sruns_pmi_is_done_without(slurm):
 
 
 def test_two_programs_in_a_task_whose_pmi_serves_one(slurm):
-    done = slurm("srun", "-N2", "-n2", "--mpi=pmi2", "sh", "-c", '"$@" && "$@"', "sh", *REPORTER)
+    done = slurm(
+        "srun", "-N2", "-n2", "--mpi=pmi2", "sh", "-c", '"$@" && "$@"', "sh", *REPORTER, **MPICH
+    )
     summaries = list(map(summary, reports_in(done.stdout)))
     assert summaries == ["node0/0 node1/0 mpi", "node0/0 node1/0 gloo"], done.stderr
 

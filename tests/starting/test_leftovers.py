@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import LAUNCHERS
+from harness import HOROVODRUN, LAUNCHERS
 from starting.ranks import REPORTER, by_hand, no_launcher, report_of, run, srun
 
 AUTO, NCCL, MPI = 0, 1, 3  # Positions among the settings' choices.
@@ -69,3 +69,12 @@ def test_values_that_horovod_runs_with():
     assert done.stderr.count("\n") == len(values)
     for name, value in values.items():
         assert f"{name} is '{value}', which has no meaning here" in done.stderr
+
+
+def test_such_values_before_horovodruns_command_and_in_its_config_file(tmp_path):
+    (tmp_path / "config.yaml").write_text("logging: {level: WARN}")
+    values = ["HOROVOD_GPU_OPERATIONS=DDL", "HOROVOD_CYCLE_TIME=-1", "HOROVOD_FUSION_THRESHOLD=64"]
+    flags = ["--config-file", tmp_path / "config.yaml", "--fusion-threshold-mb", 1]
+    done = run(HOROVODRUN, "-np", 1, *flags, *values, *REPORTER)
+    assert report_of(done)["settings"]["FUSION_THRESHOLD"] == [64]
+    assert done.stderr.count("which has no meaning here") == 2

@@ -70,7 +70,13 @@ def test_flux_inside_a_step_of_srun(tmp_path):
 
 def test_a_script_in_the_shell_of_srun_pty_is_alone():
     shell = srun(4, SLURM_PTY_PORT="40000", PMIX_RANK="0", WORLD_SIZE="4", RANK="0")[0]
-    assert report_of(run(*REPORTER, **shell))["places"] == ALONE
+    report = report_of(run(*REPORTER, **shell, HOROVOD_CPU_OPERATIONS="MPI"))
+    assert (report["places"], report["libraries"]) == (ALONE, [])
+
+
+def test_a_launcher_of_one_rank_gives_way_where_ancestors_do_not_show_the_order(tmp_path):
+    outer = {"HOROVOD_SIZE": "1", "HOROVOD_RANK": "0", "HOROVOD_RENDEZVOUS": "@store"}
+    assert report_of(by_hand(srun(2, HOME=str(tmp_path), **outer)))["places"] == PAIR
 
 
 def test_a_script_that_is_itself_the_task_of_srun_pty_is_not_alone(tmp_path):

@@ -40,6 +40,11 @@ def test_master_addr_introduces_ranks_with_no_shared_home_and_leaves_its_port_al
     assert report["places"] == [[0, 1, 0, 2], [0, 2, 1, 2], [1, 2, 0, 1]]
 
 
+def test_with_no_way_to_meet_the_error_names_the_easiest():
+    done = run(*REPORTER, **srun(1, 1, HOME=NO_HOME)[0])
+    assert "; give srun --mpi=pmi2, or set MASTER_ADDR" in done.stderr.splitlines()[-1]
+
+
 def test_a_shared_home_serves_where_master_addr_is_wrong(tmp_path):
     ranks = srun(1, 1, HOME=str(tmp_path), MASTER_ADDR="127.0.0.1")
     ranks[1]["MASTER_ADDR"] = "127.0.0.9"
@@ -52,14 +57,17 @@ def test_two_steps_with_one_master_addr_stay_apart():
     assert sorted(len(one["places"]) for one in reports_in(done.stdout)) == [2, 3], done.stderr
 
 
-def test_pmi_introduces_the_ranks_of_srun():
+@pytest.mark.parametrize("mpi", [True, False])
+def test_pmi_introduces_the_ranks_of_srun(mpi):
     """Hydra stands in for the server of `srun --mpi=pmi2`, which speaks the same protocol."""
     as_srun = 'unset MPI_LOCALNRANKS; SLURM_PROCID=$PMI_RANK exec "$@"'
-    step = srun(1, 1, HOME=NO_HOME)[0]
+    step = srun(1, 1, HOME=NO_HOME, HOROVOD_GLOO_IFACE="lo")[0]
+    step["HOROVOD_MPI_LIBRARY"] = "libmpich.so.12" if mpi else "/none.so"
     del step["SLURM_LOCALID"], step["SLURM_NODEID"]
-    done = run(*LAUNCHERS["mpich"], "-np", 2, "sh", "-c", as_srun, "sh", *REPORTER, **step)
-    report = report_of(done)
-    assert (len(report["places"]), report["mpi_threads"]) == (2, True)
+    job = [*LAUNCHERS["mpich"], "-np", 2, "sh", "-c", as_srun, "sh", *REPORTER]
+    report = report_of(run(*job, **step))
+    assert (len(report["places"]), report["mpi_threads"]) == (2, mpi)
+    assert bool(report["libraries"]) == mpi
 
 
 @pytest.mark.parametrize(
@@ -67,7 +75,11 @@ def test_pmi_introduces_the_ranks_of_srun():
     [
         ({"PMI_FD": "200"}, ""),  # A process on the way has closed it.
         ({"HOROVOD_MPI_LIBRARY": "/none.so"}, ""),
-        ({}, "finds only 1 rank; give srun the --mpi option for it, such as --mpi=pmix; going on"),
+        ({}, ""),  # The system's MPICH would displace this environment's Open MPI.
+        (
+            {"HOROVOD_MPI_LIBRARY": "libmpich.so.12"},
+            "finds only 1 rank; give srun the --mpi option for it, such as --mpi=pmix; going on",
+        ),
     ],
 )
 def test_pmi_that_no_mpi_can_use_stops_nothing(more, warning, tmp_path):

@@ -85,7 +85,8 @@ std::vector<std::string> cray_libraries() {
   return found;
 }
 
-std::vector<std::string> candidates(std::string_view family) {
+std::vector<std::string> candidates(const MpiHint& hint) {
+  const std::string& family = hint.family;
   if (const auto loaded = loaded_library()) return {*loaded};
   if (const auto chosen = environment_variable("HOROVOD_MPI_LIBRARY")) return {*chosen};
   const auto is_wanted = [&](std::string_view one) {
@@ -100,15 +101,19 @@ std::vector<std::string> candidates(std::string_view family) {
   const fs::path prefix =
       launchers.value_or((library_folder() / "../../../../..").lexically_normal());
   std::vector<std::string> anywhere;
+  bool has_other_family = false;
   for (const Name& name : kNames) {
-    if (!is_wanted(name.family)) continue;
-    anywhere.emplace_back(name.file);
+    if (is_wanted(name.family)) anywhere.emplace_back(name.file);
     for (const char* folder : {"lib", "lib64", "lib/release"}) {
       std::error_code ignored;
       const fs::path path = prefix / folder / name.file;
-      if (fs::exists(path, ignored)) near.push_back(path);
+      if (!fs::exists(path, ignored)) continue;
+      has_other_family |= !is_wanted(name.family);
+      if (is_wanted(name.family)) near.push_back(path);
     }
   }
+  // A library from outside would take the calls of the environment's mpi4py, which has another ABI.
+  if (has_other_family && hint.is_optional) return near;
   near.insert(near.end(), anywhere.begin(), anywhere.end());
   return near;
 }
@@ -126,7 +131,7 @@ MpiLibrary load(const MpiHint& hint) {
     throw_invalid("init: this job needs MPI, but ", *reason);
   }
   std::vector<std::string> failures;
-  for (const std::string& path : candidates(hint.family)) {
+  for (const std::string& path : candidates(hint)) {
     // Global, since the plugin and the library's own components take their symbols from it.
     void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
     void* const symbol = library == nullptr ? nullptr : dlsym(library, "MPI_Init_thread");

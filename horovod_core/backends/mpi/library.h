@@ -16,6 +16,7 @@ struct MpiLibrary {
 struct MpiHint {
   std::string family;       // "openmpi" or "mpich": only that one is searched for. Empty for both.
   bool is_binding = false;  // Whether a library that is named or loaded must be of that family too.
+  bool is_optional = false;  // Whether the job can do without MPI.
 };
 
 // The first success holds for the life of the process. One thread at a time calls it.

@@ -49,6 +49,8 @@ def variable_value(setting: _core.Setting, text: str) -> str:
             raise ValueError(f"{quote(text)} is not a number of MiB") from None
     if not text.isprintable():
         raise ValueError(f"{quote(text)} has a character that cannot be printed")
+    if setting.variable == "HOROVOD_LOG_LEVEL" and text.lower() == "warn":  # As Python spells it.
+        text = "warning"
     _core.parse_setting(setting.variable, text)
     return text.lower() if setting.type == "choice" else text
 

@@ -56,7 +56,8 @@ def _advice(errors: str) -> str:
     if "REMOTE HOST IDENTIFICATION HAS CHANGED" in errors:
         return (
             "; the host's key is not the one in known_hosts, so find out why, and if the host was "
-            "reinstalled or replaced, remove the old key with `ssh-keygen -R HOST`"
+            "reinstalled or replaced, remove the old key with `ssh-keygen -R HOST`, in "
+            "which HOST is `[NAME]:PORT` for any port but 22"
         )
     if "Host key verification failed" in errors:
         return (
