@@ -84,7 +84,7 @@ test-slurm: $(DEV) ## On a real Slurm
 test-conda: micromamba $(DEV) ## In conda-forge's environments
 	$(VENV)/bin/python -m pytest tests/conda/test_environment.py tests/conda/test_wheel.py
 
-test-manylinux: micromamba $(DEV) $(MANYLINUX) ## The manylinux_2_28 wheels on glibc 2.28
+test-manylinux: micromamba $(DEV) $(MANYLINUX) ## Each wheel on the oldest glibc that it supports
 	$(VENV)/bin/python -m pytest tests/manylinux/test_manylinux.py
 
 # Intel MPI has an environment of its own, since its files clash with those of PyPI's Open MPI.

@@ -1,7 +1,6 @@
-"""The manylinux_2_28 wheels, on glibc 2.28 itself. `make test-manylinux` runs this.
+"""Each wheel, on the oldest glibc that its tag allows. `make test-manylinux` runs this.
 
-That glibc is the one in the sysroots that the wheels are built against, which conda-forge takes
-from an operating system of RHEL 8's family.
+Those are from conda-forge's sysroots, which it takes from operating systems of RHEL's family.
 """
 
 import json
@@ -42,6 +41,13 @@ from horovod.common import basics, collectives
 basics.init()
 print(collectives.allgather_object(basics.rank()))
 """
+DEMO = f"""
+import horovod.torch as hvd, os, runpy
+runpy.run_path({str(DIGITS)!r}, run_name="__main__")
+if hvd.rank() == 1:
+    print(os.uname().nodename, hvd.cross_size(), hvd.mpi_enabled())
+    exec({PROOF!r})
+"""
 
 
 def wheel_for(architecture):
@@ -71,9 +77,9 @@ def test_what_the_wheel_holds_and_needs(architecture, tmp_path):
     assert re.findall(r" U (_Z\w+|__cxa\w+)$", needed, re.MULTILINE) == []
 
 
-def move_to_old_glibc(prefix):
+def move_to_old_glibc(prefix, root):
     """Gives an environment's programs the old loader, and makes it load all of the old glibc."""
-    libraries = sysroot("x86_64") / "lib64"
+    libraries = root / "lib64"
     patchelf = Path(sys.executable).with_name("patchelf")
     for program in (*prefix.glob("bin/*"), *prefix.glob("lib/openmpi/bin/*")):
         if program.is_symlink() or not program.read_bytes().startswith(b"\x7fELF"):
@@ -90,35 +96,41 @@ def move_to_old_glibc(prefix):
         copy.replace(program)
 
 
-@pytest.fixture(scope="module")
-def old_host(tmp_path_factory):
-    """An environment on glibc 2.28 and the libstdc++ of GCC 8, as on RHEL 8, with no MPI yet.
+def old_environment(folder, root, gcc, tag):
+    """An environment on a sysroot's glibc and a GCC's libstdc++, where pip takes the wheel `tag`.
 
     It borrows this environment's PyTorch and TensorFlow, which are PyPI's and run there too.
     """
     import torch
 
-    folder = tmp_path_factory.mktemp("old")
     version = "{}.{}".format(*sys.version_info)
     prefix = conda_environment(folder / "env", f"python={version}", "pip")
-    runtime = conda_environment(folder / "gcc", "--no-deps", "libstdcxx-ng=8", "libgcc-ng=8")
+    packages = (f"libstdcxx-ng={gcc}", f"libgcc-ng={gcc}")
+    runtime = conda_environment(folder / "gcc", "--no-deps", *packages)
     for name in ("libstdc++.so.6", "libgcc_s.so.1"):
         (prefix / "lib" / name).unlink(missing_ok=True)
         (prefix / "lib" / name).symlink_to(runtime / "lib" / name)
-    move_to_old_glibc(prefix)
+    move_to_old_glibc(prefix, root)
     # pip is offered every wheel, and chooses.
     offers = [f"--find-links={wheel.parent}" for wheel in (only_wheel(), wheel_for("x86_64"))]
     install = [prefix / "bin/python", "-m", "pip", "install", "horovod-ng"]
     output_of(*install, "--no-index", "--no-deps", *offers)
     output_of(*install)  # Its requirements.
     site = prefix / f"lib/python{version}/site-packages"
-    assert "manylinux_2_28_x86_64" in next(site.glob("horovod_ng-*/WHEEL")).read_text()
+    assert tag in next(site.glob("horovod_ng-*/WHEEL")).read_text()
     (folder / "borrowed").mkdir()
     for entry in Path(torch.__file__).parents[1].iterdir():
         if not re.search("horovod|mpi|nanobind", entry.name):
             (folder / "borrowed" / entry.name).symlink_to(entry)
     (site / "borrowed.pth").write_text(str(folder / "borrowed"))
     return prefix
+
+
+@pytest.fixture(scope="module")
+def old_host(tmp_path_factory):
+    """As on RHEL 8, with no MPI yet."""
+    folder = tmp_path_factory.mktemp("old")
+    return old_environment(folder, sysroot("x86_64"), gcc=8, tag="manylinux_2_28_x86_64")
 
 
 @pytest.fixture(scope="module")
@@ -161,18 +173,21 @@ def test_the_demo_crosses_hosts_once_the_extra_is_installed(old_host, testbed):
     assert EXTRA in json.loads(report)["here"]["MPI"]["remedy"]
 
     output_of(old_host / "bin/python", "-m", "pip", "install", "horovod-ng[mpi]")
-    move_to_old_glibc(old_host)
-    source = f"""
-import horovod.torch as hvd, os, runpy
-runpy.run_path({str(DIGITS)!r}, run_name="__main__")
-if hvd.rank() == 1:
-    print(os.uname().nodename, hvd.cross_size(), hvd.mpi_enabled())
-    exec({PROOF!r})
-"""
-    done = across_hosts(testbed, old_host, source)
+    move_to_old_glibc(old_host, sysroot("x86_64"))
+    done = across_hosts(testbed, old_host, DEMO)
     assert done.returncode == 0, done.stderr
     assert final_accuracy(done.stdout) > 95
     assert lines_of(done.stdout, 1) == ["node1 2 True", "glibc 2.28 []"]
+
+
+def test_the_native_wheel_crosses_hosts_without_mpi_as_on_rhel_9(testbed, tmp_path):
+    system = conda_environment(tmp_path / "system", "--no-deps", "sysroot_linux-64=2.34")
+    root = system / "x86_64-conda-linux-gnu/sysroot"
+    host = old_environment(tmp_path, root, gcc=11, tag="manylinux_2_34_x86_64")
+    done = across_hosts(testbed, host, DEMO)
+    assert done.returncode == 0, done.stderr
+    assert final_accuracy(done.stdout) > 95
+    assert lines_of(done.stdout, 1) == ["node1 2 False", "glibc 2.34 []"]
 
 
 @pytest.mark.parametrize("family", ["openmpi4", "mpich"])
