@@ -130,6 +130,9 @@ SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup
 test-python: $(DEV) stand-ins ## Only the Python tests
 	$(VENV)/bin/python -m pytest $(SIDE_BY_SIDE)
 
+test-wide: $(DEV) stand-ins ## The Python tests on more back ends and sizes, which CI adds
+	$(VENV)/bin/python -m pytest $(SIDE_BY_SIDE) -m 'wide and not slow'
+
 test-slow: $(DEV) stand-ins ## The Python tests that are marked slow
 	$(VENV)/bin/python -m pytest $(SIDE_BY_SIDE) -m slow
 

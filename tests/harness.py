@@ -136,6 +136,11 @@ def offline_ray(home):
     return reports | {"HOME": str(home)}
 
 
+def wide(*values):
+    """A case of `parametrize` for CI, which `make test` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.wide)
+
+
 def slow(*values):
     """A case of `parametrize` for `make test-all`."""
     return pytest.param(*values, marks=pytest.mark.slow)
