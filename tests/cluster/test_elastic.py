@@ -18,14 +18,23 @@ def start(testbed, source, tmp_path, hosts, *flags):
 
 
 def test_rank_0s_host_is_unplugged_and_comes_back(testbed, tmp_path):
-    source = "count(sizes_end_with(2, 4))"
+    # On a busy machine, the two newcomers may join one after the other.
+    source = "count(lambda state: 2 in state.sizes and state.sizes[-3:] == [4] * 3)"
     flags = ["--blacklist-cooldown-range", 1, 1]
     with start(testbed, source, tmp_path, "node1:2 node0:1 node2:1", *flags) as job:
         job.await_size(2, 4)
         with unplugged(testbed, 1):
             job.await_size(2, 2)
         assert job.finish() == 0, job.stderr
-    assert job.results()[2][0] == 0
+    # Rank 0 goes to the survivor with the newest commit, which the moment of the cut decides.
+    steps, ranks, *_ = zip(
+        *(next(entry for entry in job.entries(worker) if entry[2] == 2) for worker in (2, 3)),
+        strict=True,
+    )
+    assert (steps[0], sorted(ranks)) == (steps[1], [0, 1])
+    results = job.results()
+    assert 0 in (results[2][0], results[3][0])
+    assert sorted(results.values()) == [[rank, results[2][1]] for rank in range(4)]
 
 
 def test_a_link_between_workers_is_cut_while_the_launcher_reaches_both(testbed, tmp_path):

@@ -94,7 +94,8 @@ while len(os.listdir(sys.argv[1])) < 3:
     time.sleep(0.01)
 os._exit(7) if MPI.COMM_WORLD.rank == 2 else time.sleep(300)
 """
-    done = run(testbed, "node2:2,node1:1", source, "--mpi", env=mpi, arguments=[tmp_path])
+    (marks := tmp_path / "marks").mkdir()
+    done = run(testbed, "node2:2,node1:1", source, "--mpi", env=mpi, arguments=[marks])
     assert done.stdout.count(":['0', '1', '2']\n") == 3, done.stdout + done.stderr
     assert done.returncode == 7
     assert last_line(done.stderr).endswith("rank 2 on node1 failed first: it exited with status 7")
