@@ -3,11 +3,11 @@ import signal
 
 import pytest
 
-from harness import BACKENDS, OTHER_BACKENDS, Pool
+from harness import BACKENDS, KERASES, OTHER_BACKENDS, QUICK_BACKENDS, Pool
 
 BY_NAME = BACKENDS | OTHER_BACKENDS
-# The folders and files of one of the two groups that run side by side, for about equally long.
-COMPUTING = {"pytorch", "gpu", "tf", "test_ray", "test_spark", "test_elastic_keras"}
+# xdist hands out these groups first, and a worker that is free takes the next.
+LONGEST_GROUPS = ["pytorch", "tf", "cluster", "faults", "elastic", "launcher", "project"]
 POOLS = pytest.StashKey[dict[tuple, Pool]]()
 
 
@@ -23,9 +23,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, **environment): runs on every rank of a job")
     config.addinivalue_line("markers", "backends(*names): also runs on these back ends, or on all")
-    config.addinivalue_line("markers", "only_on(*names): runs on no other back end")
+    config.addinivalue_line("markers", "only_on(*names, wide=()): runs on no other back end")
     config.addinivalue_line("markers", "on_cpu: is about what only the CPU's back ends do")
     config.stash[POOLS] = {}
+    config.option.loadscopereorder = False  # xdist would start with the group of the most cases.
+    if config.getoption("backend") and config.option.markexpr == "not wide and not slow":
+        config.option.markexpr = "not slow"
     # As a background job we ignore this, and so would the launchers that tests interrupt.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, lambda *_: None)
@@ -37,34 +40,53 @@ def world(request):
     return getattr(request, "param", None)
 
 
+def backends_of(test, chosen):
+    """Each one's name, with the marks of its case at the usual size and of those at the others."""
+    wide, slow = pytest.mark.wide, pytest.mark.slow
+    if only := test.get_closest_marker("only_on"):
+        later = only.kwargs.get("wide", ())
+        return dict.fromkeys(only.args, ((), wide)) | dict.fromkeys(later, (wide, wide))
+    if chosen:
+        return dict.fromkeys(chosen, ((), ()))
+    also = test.get_closest_marker("backends")
+    further = (also.args or BACKENDS) if also else ()
+    return {"shm": ((), wide)} | {
+        name: (() if name in QUICK_BACKENDS else wide, slow) for name in further if name != "shm"
+    }
+
+
 def pytest_generate_tests(metafunc):
-    if mark := metafunc.definition.get_closest_marker("ranks"):
-        also = metafunc.definition.get_closest_marker("backends")
-        own = ["shm"] if also is None else dict.fromkeys(["shm", *(also.args or BACKENDS)])
-        only = metafunc.definition.get_closest_marker("only_on")
-        names = only.args if only else metafunc.config.getoption("backend") or own
-        if metafunc.definition.get_closest_marker("on_cpu"):
-            names = [name for name in names if BY_NAME[name].tensors == "cpu"]
-        # `make test` gives the further back ends one size, and `make test-all` the others.
+    test = metafunc.definition
+    if mark := test.get_closest_marker("ranks"):
+        backends = backends_of(test, metafunc.config.getoption("backend"))
         usual = 3 if 3 in mark.args else mark.args[0]
-        has_all_sizes = only or metafunc.config.getoption("backend")
         worlds = [
             pytest.param(
                 (name, size),
                 id=f"np{size}" + f"-{name}" * (name != "shm"),
-                marks=() if has_all_sizes or name == "shm" or size == usual else pytest.mark.slow,
+                marks=at_usual if size == usual else at_others,
             )
-            for name in names
+            for name, (at_usual, at_others) in backends.items()
+            if BY_NAME[name].tensors == "cpu" or not test.get_closest_marker("on_cpu")
             for size in mark.args
         ]
         metafunc.parametrize("world", worlds or [None], indirect=True)
 
 
+def group_of(item):
+    """Its folder. A test on ranks goes with the others of its pool, so that each starts once."""
+    if item.get_closest_marker("ranks") and (world := item.callspec.params["world"]):
+        return "tf" if BY_NAME[world[0]].tensors in KERASES else "pytorch"
+    return item.path.parent.name
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        computes = COMPUTING & {item.path.parent.name, item.path.stem}
-        item.add_marker(pytest.mark.xdist_group("ranks" if computes else "jobs"))
+    if hasattr(config, "workerinput"):  # This is one of xdist's workers.
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
+        places = {group: place for place, group in enumerate(LONGEST_GROUPS)}
+        items.sort(key=lambda item: places.get(group_of(item), len(places)))
     if config.getoption("backend"):
         items[:] = [
             item

@@ -5,8 +5,19 @@ size. Keyword arguments of the mark are environment variables. All such tests sh
 this file, whose processes call `init()` and `shutdown()` around each.
 
 They run on shared memory, and on the other `BACKENDS` that `@pytest.mark.backends(...)` names, or
-on all if it names none; there, all sizes but one are slow. `pytest --backend NAME` runs every one
-of them on that back end instead. `@pytest.mark.only_on(...)` names all that a test is for.
+on all if it names none. `@pytest.mark.only_on(...)` names all that a test is for instead.
+
+There are three tiers. `make test` runs the default one, CI adds what is marked `wide`, and
+`make test-all` adds what is marked `slow`. A test's usual size is 3 if it has that, or else its
+first. The cases of a test on ranks fall into the tiers thus:
+
+                                             at the usual size    at the others
+    shared memory, or those of `only_on`     default              wide
+    those of `only_on(..., wide=[...])`      wide                 wide
+    further back ends in `QUICK_BACKENDS`    default              slow
+    other further back ends                  wide                 slow
+
+`pytest --backend NAME` runs every test on that back end instead, at every size, and wide ones too.
 """
 
 import contextlib
@@ -94,6 +105,8 @@ BACKENDS = {
     ),
     "staged": _on_stand_ins("cpu"),
 }
+# Between them they use Gloo, the hierarchy, MPI and NCCL, and they add only two pools.
+QUICK_BACKENDS = ("shm+gloo", "openmpi5", "nccl")
 # These run only where they are named.
 OTHER_BACKENDS = {
     "nccl-hosts": _on_stand_ins(hosts="ababc"),
@@ -113,6 +126,12 @@ def horovodrun(*arguments, env=None, timeout=120, **options):
 
 def run_script(size, source, *flags, **options):
     return horovodrun("-np", size, *flags, sys.executable, "-c", source, **options)
+
+
+def program(file, *arguments):
+    """The command for a Python file of the tests, which may import the modules of this folder."""
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    return ["env", f"PYTHONPATH={path}", sys.executable, *map(str, (file, *arguments))]
 
 
 def succeed(*command, timeout=550, **options):
