@@ -15,27 +15,7 @@ HEADERS = (
     *("cusparse.h", "cusolverDn.h", "curand_kernel.h"),
 )
 _CHOICES = ("CUDA_HOME", "CUDA_PATH", "HOROVOD_GPU_OPERATIONS", "HOROVOD_NCCL_HOME")
-
-# It answers what a probe asks, and no more.
-_STAND_IN_DRIVER = """
-#include <signal.h>
-#include <string.h>
-#include <unistd.h>
-static int init(unsigned flags) { %(on_init)s; return %(gpus)d ? 0 : 100; }
-static int count(int* gpus) { *gpus = %(gpus)d; return 0; }
-static int unsupported(void) { return 801; }
-int cuDriverGetVersion(int* version) { *version = %(code)d; return 0; }
-int cuGetProcAddress(const char* name, void** address, int version, unsigned long flags) {
-  *address = (void*)unsupported;
-  if (strcmp(name, "cuInit") == 0) *address = (void*)init;
-  if (strcmp(name, "cuDeviceGetCount") == 0) *address = (void*)count;
-  return 0;
-}
-"""
-_STAND_IN_NCCL = """
-const char banner[] = "NCCL version 2.21.5+cuda%(cuda)s";
-int ncclGetVersion(int* version) { *version = 22105; return 0; }
-"""
+STAND_INS = ROOT / "tests" / "launcher" / "stand_ins"
 
 
 def write(file, text=""):
@@ -44,10 +24,12 @@ def write(file, text=""):
     return file
 
 
-def compile_library(file, source):
+def compile_library(file, source, **macros):
+    """From a file of `STAND_INS`."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    flags = ["-shared", "-fPIC", f"-Wl,-soname,{file.name}", "-xc", "-", "-o", file]
-    succeed("cc", *flags, input=source, timeout=60)
+    flags = ["-shared", "-fPIC", f"-Wl,-soname,{file.name}", "-o", file]
+    flags += [f"-D{name}={value}" for name, value in macros.items()]
+    succeed("cc", *flags, STAND_INS / source, timeout=60)
     return file
 
 
@@ -111,20 +93,22 @@ class CheckedHost:
         file = self.site / "tensorflow" / "python" / "platform" / "build_info.py"
         write(file, f"build_info = collections.OrderedDict({pairs})")
 
-    def driver(self, cuda, gpus=1, on_init=""):
+    def driver(self, cuda, gpus=1, signal_on_init=0):
         major, minor = map(int, cuda.split("."))
-        fields = {"code": major * 1000 + minor * 10, "gpus": gpus, "on_init": on_init}
-        return compile_library(self.libraries / "libcuda.so.1", _STAND_IN_DRIVER % fields)
+        macros = {
+            "VERSION": major * 1000 + minor * 10,
+            "GPUS": gpus,
+            "SIGNAL_ON_INIT": signal_on_init,
+        }
+        return compile_library(self.libraries / "libcuda.so.1", "driver.c", **macros)
 
     def nccl(self, cuda):
         """Where PyTorch's wheel has it."""
         sources = (ROOT / "horovod_core" / "backends" / "nccl").glob("*.*")
         names = {*re.findall(r"\bX\((nccl\w+)\)", "".join(map(Path.read_text, sources)))}
-        stubs = "".join(
-            f"int {name}(void) {{ return 3; }}\n" for name in names - {"ncclGetVersion"}
-        )
+        others = " ".join(f"FAILING({name})" for name in names - {"ncclGetVersion"})
         file = self.site / "nvidia" / "nccl" / "lib" / "libnccl.so.2"
-        return compile_library(file, _STAND_IN_NCCL % {"cuda": cuda} + stubs)
+        return compile_library(file, "nccl.c", CUDA=f'"{cuda}"', OTHER_FUNCTIONS=others)
 
     def toolkit(self, root, cuda, without=(), include="include", on_path=True):
         nvcc = write(root / "bin" / "nvcc", f"#!/bin/sh\necho tools, release {cuda}, V{cuda}.1\n")

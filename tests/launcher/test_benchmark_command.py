@@ -10,33 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from harness import LAUNCHERS, ROOT, slow, succeed
+from harness import LAUNCHERS, ROOT, program, slow, succeed
 
 BENCHMARK = str(Path(sys.executable).with_name("horovod-benchmark"))
 QUICK = ["-e", "64K", "-f", "128", "-n", "2", "-w", "1"]
-MAIN = "from horovod.runner.benchmark.command import run_commandline; run_commandline()"
-# On rank 1, the timed calls of one size leave a bit wrong.
-FAULT = """
-from horovod.common import basics
-from horovod.runner.benchmark.cpu import CpuAllreduce
-def repeat(self, times, real=CpuAllreduce.repeat):
-    real(self, times)
-    self.output()[-4] ^= basics.rank() == 1 and len(self.input) == 512 and times == 2
-CpuAllreduce.repeat = repeat
-"""
-ON_STAND_INS = """
-import types, torch
-from gpu import pretence
-pretence.install()
-torch.Tensor.cuda = torch.Tensor.clone
-torch.cuda.is_available = torch.cuda.device_count = lambda: 1
-torch.cuda.set_device = torch.cuda.synchronize = lambda *_: None
-stream_of = torch._C._cuda_getCurrentRawStream
-torch.cuda.current_stream = lambda gpu: types.SimpleNamespace(cuda_stream=stream_of(gpu))
-from horovod.runner.benchmark.command import main
-assert main() == 0
-assert pretence.count("ncclAllReduce") >= 12
-"""
+ALTERED = program(ROOT / "tests/launcher/programs/altered_benchmark.py")
 
 
 def run(folder, *command, **variables):
@@ -44,12 +22,6 @@ def run(folder, *command, **variables):
         list(map(str, command)), cwd=folder, env=os.environ | variables, timeout=120,
         stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False,
     )  # fmt: skip
-
-
-def with_ranks_that_first_run(source):
-    patch = "from horovod.runner.benchmark import started as s; real = s.python_command"
-    patch += f"; s.python_command = lambda rest: real('exec(%r); ' % {source!r} + rest)"
-    return [sys.executable, "-c", f"{patch}\n{MAIN}"]
 
 
 def test_a_job_of_its_own_gives_a_table_json_and_a_plot(tmp_path):
@@ -68,9 +40,9 @@ def test_a_job_of_its_own_gives_a_table_json_and_a_plot(tmp_path):
 
 @pytest.mark.parametrize("how", ["its own job", "in place"])
 def test_one_wrong_bit_on_one_rank_fails_it(how, tmp_path):
-    command = [*LAUNCHERS["horovodrun"], "-np", 2, sys.executable, "-c", FAULT + MAIN]
+    command = [*LAUNCHERS["horovodrun"], "-np", 2, *ALTERED, "as_a_spoilt_rank", "wrong bit"]
     if how == "its own job":
-        command = [*with_ranks_that_first_run(FAULT), "-np", 2]
+        command = [*ALTERED, "with_spoilt_ranks", "wrong bit", "-np", 2]
     done = run(tmp_path, *command, *QUICK, "--json", "out.json")
     assert done.returncode == 1
     assert "allreduce of 512 B: rank 1 (on localhost) got 1 wrong element\n" in done.stderr
@@ -81,8 +53,7 @@ def test_one_wrong_bit_on_one_rank_fails_it(how, tmp_path):
 
 
 def test_a_rank_that_dies_is_named_below_the_sizes_that_were_measured(tmp_path):
-    dying = FAULT.replace("self.output()[-4] ^=", "assert not (").replace("== 2", "== 2)")
-    done = run(tmp_path, *with_ranks_that_first_run(dying), "-np", 2, *QUICK, "--json", "-")
+    done = run(tmp_path, *ALTERED, "with_spoilt_ranks", "death", "-np", 2, *QUICK, "--json", "-")
     assert done.returncode != 0
     assert "rank 1" in done.stderr.splitlines()[-1]
     found = json.loads(done.stdout)
@@ -138,14 +109,13 @@ def test_under_another_launcher_rank_0_reports(launcher, tmp_path):
 
 @pytest.mark.slow
 def test_on_the_stand_ins_for_a_gpu(tmp_path):
-    command = [*LAUNCHERS["horovodrun"], "-np", 2, sys.executable, "-c", ON_STAND_INS]
-    done = run(tmp_path, *command, "--device", "cuda", *QUICK, PYTHONPATH=str(ROOT / "tests"))
+    command = [*LAUNCHERS["horovodrun"], "-np", 2, *ALTERED, "on_stand_ins"]
+    done = run(tmp_path, *command, "--device", "cuda", *QUICK)
     assert done.returncode == 0, done.stderr
     assert "back end: NCCL\n" in done.stdout
 
 
 def test_a_gpu_needs_pytorch(tmp_path):
-    source = f"import sys; sys.modules['torch'] = None\n{MAIN}"
-    done = run(tmp_path, sys.executable, "-c", source, "--device", "cuda")
+    done = run(tmp_path, *ALTERED, "without_pytorch", "--device", "cuda")
     assert done.returncode == 2
     assert "--device cuda needs PyTorch" in done.stderr

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import horovod
-from checked_host import CheckedHost, compile_library, flowing, write
+from checked_host import STAND_INS, CheckedHost, compile_library, flowing, write
 from harness import HOROVODRUN, horovodrun, is_running
 from horovod.common import manifest, util
 from horovod.runner.check_build import layout
@@ -115,13 +115,7 @@ def test_frameworks_that_crash_or_raise_and_a_sum_that_fails(host):
 
 
 def test_a_framework_that_works_in_only_one_order_of_import(host):
-    """The stand-in fails as one does whose libstdc++ we have displaced."""
-    on_import = """import sys
-if "horovod" in sys.modules:
-    raise OSError("version GLIBCXX_3.4.99 not found")
-import horovod
-horovod.torch = sys.modules["horovod.torch"] = horovod
-"""
+    on_import = (STAND_INS / "torch_that_must_be_first.py").read_text()
     host.torch("2.5.1+cpu", None, on_import=on_import)
     report = host.report("--verbose", HOROVOD_MPI_LIBRARY="/absent")
     assert report["trials"]["import torch"]["outcome"] == "passed"
@@ -150,16 +144,14 @@ def test_a_missing_mpi_library_and_a_missing_gloo(host):
     assert host.report()["here"]["Gloo"]["remedy"].startswith("the wheel holds its own Gloo")
 
 
+@pytest.mark.wide
 def test_libraries_that_crash_or_hang_as_they_load(host):
     note = host.folder / "pid"
-    start = "#include <stdio.h>\n#include <unistd.h>\n__attribute__((constructor)) void start(void)"
-    hang = f'{{ FILE* f = fopen("{note}", "w"); fprintf(f, "%d", getpid()); fclose(f); pause(); }}'
-    hanging = compile_library(host.folder / "hanging.so", start + hang)
+    hanging = compile_library(host.folder / "hanging.so", "bad_start.c", PID_FILE=f'"{note}"')
     text = flowing(host.text("--start-timeout", "2", HOROVOD_MPI_LIBRARY=str(hanging)))
     assert "MPI no a process that loaded it did not finish within 2 s -> run `pip" in text
     assert not is_running(int(note.read_text()))
-    crash = '{ fputs("bad luck", stderr); *(volatile int*)0 = 0; }'
-    crashing = compile_library(host.folder / "crashing.so", start + crash)
+    crashing = compile_library(host.folder / "crashing.so", "bad_start.c")
     text = flowing(host.text(HOROVOD_MPI_LIBRARY=str(crashing)))
     assert "MPI no a process that loaded it was killed by SIGSEGV (bad luck)" in text
     assert "Gloo yes" in text

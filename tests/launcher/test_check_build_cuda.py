@@ -4,30 +4,13 @@ import platform
 
 import pytest
 
-from checked_host import HEADERS, CheckedHost, findings, flowing, write
+from checked_host import HEADERS, STAND_INS, CheckedHost, findings, flowing, write
 from horovod.common import util
 from horovod.runner.check_build.text import report_text
 
 pytestmark = pytest.mark.skipif(not util.nccl_built(), reason="the GPU plugins are not built")
 
 KERNELS = {"built": True, "version": "13.0", "detail": "sm_80 + PTX"}
-# As much of PyTorch as the trial on NCCL uses. Its sum is whatever the test says.
-STAND_IN_TORCH = """
-import os, sys, types
-class Tensor(list):
-    cuda = float = byte = tolist = lambda self: self
-uint8, frombuffer = None, lambda data, dtype: Tensor(data)
-cuda = types.SimpleNamespace(is_available=lambda: True, device_count=lambda: 1, set_device=id)
-def allreduce(tensor, op):
-    with open(os.environ["NOTES"], "a") as notes:
-        print(os.environ["NCCL_HOSTID"], os.environ["HOROVOD_GPU_OPERATIONS"], file=notes)
-    import horovod.common.collectives as collectives
-    collectives.barrier()
-    return tensor
-import horovod
-horovod.torch = types.SimpleNamespace(local_rank=lambda: 0, Sum=1, allreduce=allreduce)
-sys.modules["horovod.torch"] = horovod.torch
-"""
 
 
 @pytest.fixture
@@ -168,7 +151,7 @@ def test_a_login_node_with_no_driver(host):
     ("driver", "version", "problem"),
     [
         ({"gpus": 0}, "12.4", "the driver finds no GPU"),
-        ({"on_init": "raise(SIGBUS)"}, "", "a process that loaded it was killed by SIGBUS"),
+        ({"signal_on_init": "SIGBUS"}, "", "a process that loaded it was killed by SIGBUS"),
     ],
 )
 def test_a_driver_that_loads_and_does_not_work(host, driver, version, problem):
@@ -180,7 +163,7 @@ def test_a_driver_that_loads_and_does_not_work(host, driver, version, problem):
 
 def test_the_trial_on_nccl_shares_one_gpu_and_notices_a_wrong_sum(host):
     host.driver("13.0")
-    host.torch("2.11.0", "13.0", on_import=STAND_IN_TORCH)
+    host.torch("2.11.0", "13.0", on_import=(STAND_INS / "torch_for_the_trial.py").read_text())
     host.nccl("13.0")
     notes = write(host.folder / "notes")
     report = host.report("--verbose", NOTES=str(notes), HOROVOD_MPI_LIBRARY="/absent")

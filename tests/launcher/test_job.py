@@ -2,36 +2,34 @@
 
 import os
 import select
+import shlex
 import signal
 import subprocess
 import sys
 
-import awaiting
 import psutil
 import pytest
 
 import horovod
-from harness import HOROVODRUN, eventually, horovodrun, is_running, lines_of, run_script
+from harness import (
+    HOROVODRUN,
+    ROOT,
+    eventually,
+    horovodrun,
+    is_running,
+    lines_of,
+    program,
+    run_script,
+    wide,
+)
 from horovod.runner import launch
 from horovod.runner.remote import handles
 
-PRELUDE = """
-import os, signal, subprocess, sys, time
-from horovod.common.basics import *
-from horovod.common.collectives import *
-RANK = int(os.environ["HOROVOD_RANK"])
-"""
-
-# Each rank starts a grandchild that ignores SIGTERM, in a session and an environment of its own.
-FAMILY = """
-command = ["/bin/sh", "-c", "trap '' TERM; exec sleep 300"]
-stray = subprocess.Popen(command, start_new_session=True, env={})
-print(os.getpid(), stray.pid)
-"""
+JOB = program(ROOT / "tests/launcher/programs/job.py")
 
 
-def start(source, size=2):
-    command = [HOROVODRUN, "-np", str(size), sys.executable, "-c", PRELUDE + source]
+def start(*arguments):
+    command = [HOROVODRUN, "-np", "2", *JOB, *arguments]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
@@ -79,15 +77,13 @@ def test_only_rank_0_reads_the_input():
 @pytest.mark.parametrize(
     ("ending", "status", "report"),
     [
-        ("sys.exit(7)", 7, "exited with status 7"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", 137, "was killed by SIGKILL"),
-        # It has left the job before it exits, and the others exit first.
-        ("shutdown(); [*map(until_gone, pids[::2])]; sys.exit(3)", 3, "exited with status 3"),
+        ("exits", 7, "exited with status 7"),
+        ("is killed", 137, "was killed by SIGKILL"),
+        ("leaves first", 3, "exited with status 3"),
     ],
 )
-def test_the_first_failure_is_reported_and_returned(ending, status, report):
-    source = f"init()\npids = allgather_object(os.getpid())\nif RANK == 1: {ending}\nbarrier()"
-    done = run_script(3, PRELUDE + awaiting.IMPORT + source)
+def test_the_first_failure_is_reported_and_returned(ending, status, report, tmp_path):
+    done = horovodrun("-np", 3, *JOB, "rank_1_fails", ending, env={"TEST_EVENTS": str(tmp_path)})
     assert done.returncode == status
     assert done.stderr.splitlines()[-1].startswith("horovodrun: rank 1 on ")
     assert done.stderr.splitlines()[-1].endswith(f"failed first: it {report}")
@@ -96,23 +92,21 @@ def test_the_first_failure_is_reported_and_returned(ending, status, report):
 
 
 def test_a_rank_that_exits_early_with_status_0_is_named():
-    done = run_script(2, f"{PRELUDE}init()\nif RANK == 0: barrier()")
+    done = horovodrun("-np", 2, *JOB, "only_rank_0_goes_on")
     assert done.returncode == 1
     assert done.stderr.endswith("it exited with status 0 while other ranks still needed it\n")
 
 
-@pytest.mark.parametrize("status", [0, 5])
+@pytest.mark.parametrize("status", [0, wide(5)])
 def test_no_process_is_left(status):
-    stubborn = "signal.signal(signal.SIGTERM, signal.SIG_IGN); init()\n"
-    ending = f"sys.exit({status}) if RANK == 0 else time.sleep({status * 60})"
-    done = run_script(2, PRELUDE + FAMILY + stubborn + ending)
+    done = horovodrun("-np", 2, *JOB, "stubborn_family", status)
     assert (done.returncode, done.stderr.count("\n")) == (status, status != 0)
     assert [is_running(pid) for pid in pids_in(done.stdout.splitlines())] == [False] * 4
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, wide(signal.SIGTERM), signal.SIGKILL])
 def test_no_process_outlives_a_launcher_that_is_signalled(number):
-    with start(FAMILY + "time.sleep(300)") as launcher:
+    with start("sleeping_family") as launcher:
         pids = pids_in(launcher.stdout.readline() for _ in range(2))
         pids += [child.pid for child in psutil.Process(launcher.pid).children()]
         launcher.send_signal(number)
@@ -136,34 +130,15 @@ def test_a_process_that_will_not_end_does_not_hold_the_launcher(monkeypatch, cap
 
 
 def test_a_blocked_collective_lets_the_scripts_handler_run(tmp_path):
-    source = f"""{awaiting.IMPORT}
-import threading
-def save(*_):
-    print("saved")
-    os.mkdir(f"{tmp_path}/{{RANK}}")
-    sys.exit()
-signal.signal(signal.SIGTERM, save)
-init()
-threading.Thread(target=lambda: (until(lambda: journal().waits), print("waiting"))).start()
-try:
-    allgather_object(0, name=str(RANK))
-finally:  # So that neither is released by the other's leaving.
-    until(lambda: len(os.listdir("{tmp_path}")) == 2)
-"""
-    with start(source) as launcher:
+    with start("save_while_blocked", tmp_path) as launcher:
         assert all("waiting" in launcher.stdout.readline() for _ in range(2))
         launcher.terminate()
         assert launcher.communicate(timeout=60)[0].count("saved") == 2
 
 
+@pytest.mark.wide
 def test_a_program_under_a_wrapper_script_has_time_to_save(tmp_path):
-    (tmp_path / "save.py").write_text(f"""{PRELUDE}
-signal.signal(signal.SIGUSR1, lambda *_: None)
-signal.signal(signal.SIGTERM, lambda *_: (time.sleep(2.5), print("saved"), sys.exit()))
-print("ready")
-time.sleep(300)
-""")
-    command = [HOROVODRUN, "-np", "1", f"{sys.executable} save.py; true"]
+    command = [HOROVODRUN, "-np", "1", f"{shlex.join(JOB)} save_slowly; true"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as launcher:
         launcher.stdout.readline()
         psutil.Process(launcher.pid).children()[0].send_signal(signal.SIGUSR1)  # The keeper.
@@ -171,8 +146,9 @@ time.sleep(300)
         assert launcher.communicate(timeout=60)[0] == "[0]<stdout>:saved\n"
 
 
+@pytest.mark.wide
 def test_a_launcher_whose_output_is_blocked_can_be_stopped():
-    with start("while True: print('x' * 999)") as launcher:
+    with start("print_long_lines_forever") as launcher:
         launcher.stdout.readline()
         with open(f"/proc/{launcher.pid}/fd/1", "wb") as pipe:
             eventually(lambda: not select.select([], [pipe], [], 0)[1])
@@ -197,7 +173,7 @@ def test_closed_standard_streams():
 
 
 def test_a_closed_output_ends_the_job():
-    with start("while True: print(os.getpid())") as launcher:
+    with start("print_the_pid_forever") as launcher:
         pids = pids_in([launcher.stdout.readline()])
         launcher.stdout.close()
         assert launcher.wait(60) == 141

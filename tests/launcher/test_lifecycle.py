@@ -6,13 +6,13 @@ import socket
 import subprocess
 import sys
 
-import awaiting
 import pytest
-from test_job import PRELUDE
 
 import horovod
-from harness import HOROVODRUN, lines_of, run_script, succeed
+from harness import HOROVODRUN, ROOT, horovodrun, lines_of, program, succeed
 from horovod.runner.rendezvous.store import Store, encode_frame, read_frame
+
+JOB = program(ROOT / "tests/launcher/programs/lifecycle.py")
 
 
 def alone(source, **environment):
@@ -53,108 +53,48 @@ def test_a_misspelt_variable_gets_a_warning():
 
 
 def test_many_inits_leak_nothing_and_comm_splits_the_world():
-    source = """
-def held():
-    counts = [len(os.listdir(f"/proc/self/{folder}")) for folder in ("fd", "task")]
-    return counts, "memfd" in open("/proc/self/maps").read()
-before = held()
-for _ in range(30):
-    init(comm=[2, 0] if RANK != 1 else [1])
-    pair = allgather_object(RANK)
-    shutdown()
-    init()
-    everyone = allgather_object(RANK)
-    shutdown()
-for _ in range(3000):  # A thread that has been joined may still be listed for a moment.
-    if held() != before:
-        time.sleep(0.01)
-print(pair, everyone, held() == before)
-"""
-    done = run_script(3, PRELUDE + source)
+    done = horovodrun("-np", 3, *JOB, "many_inits")
     assert lines_of(done.stdout, 0) == ["[2, 0] [0, 1, 2] True"], done.stderr
     assert lines_of(done.stdout, 1) == ["[1] [0, 1, 2] True"]
 
 
 @pytest.mark.parametrize(
-    ("rank_1", "message"),
+    ("function", "message"),
     [
-        ("init(process_sets=[[0]])", "process_sets is [[0]] on rank 1, [] on rank 0"),
-        ("os.environ['HOROVOD_FUSION_THRESHOLD'] = '0'", "is 0 on rank 1, 1048576 on rank 0"),
+        ("rank_1_has_other_process_sets", "process_sets is [[0]] on rank 1, [] on rank 0"),
+        ("rank_1_has_another_setting", "is 0 on rank 1, 1048576 on rank 0"),
     ],
 )
-def test_init_names_the_rank_that_spoils_it(rank_1, message):
-    done = run_script(2, f"{PRELUDE}if RANK == 1: {rank_1}\ninit()", "--fusion-threshold-mb", 1)
+def test_init_names_the_rank_that_spoils_it(function, message):
+    done = horovodrun("-np", 2, "--fusion-threshold-mb", 1, *JOB, function)
     assert done.returncode == 1
     assert message in lines_of(done.stderr, 0, "stderr")[-1]
 
 
 def test_children_of_a_rank_neither_disturb_the_job_nor_hide_its_death():
-    source = """
-init()
-if os.fork() == 0:
-    try:
-        barrier()
-    except RuntimeError as error:
-        print(rank(), error)
-    sys.exit()
-os.wait()
-command = [sys.executable, "-c", "from horovod.common.basics import *; init()"]
-child = subprocess.run(command, capture_output=True)
-print(child.stderr.decode().splitlines()[-1])
-barrier()
-if RANK == 1:
-    time.sleep(300) if os.fork() == 0 else os._exit(0)
-barrier()
-"""
-    done = run_script(2, PRELUDE + source)
+    done = horovodrun("-np", 2, *JOB, "have_children")
     forked, spawned = lines_of(done.stdout, 1)
     assert forked.startswith("1 this process was forked")
     assert "another process is already rank 1" in spawned
     assert "has died" in lines_of(done.stderr, 0, "stderr")[-1]
 
 
+@pytest.mark.wide
 def test_exit_does_not_wait_for_a_thread_that_is_blocked():
-    source = """
-import threading
-init()
-threading.Thread(target=allgather_object, args=(0, str(RANK)), daemon=True).start()
-until(lambda: journal().waits)
-barrier()
-"""
     for _ in range(10):  # The thread wakes at some moment of Python's teardown.
-        assert run_script(2, PRELUDE + awaiting.IMPORT + source).returncode == 0
+        assert horovodrun("-np", 2, *JOB, "exit_with_a_blocked_thread").returncode == 0
 
 
+@pytest.mark.wide
 def test_a_rank_whose_join_was_interrupted_may_not_go_on():
-    source = """
-import threading
-def interrupt():
-    until(lambda: journal().waits)
-    os.kill(os.getpid(), signal.SIGALRM)
-init()
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-threading.Thread(target=interrupt, daemon=True).start()
-try:
-    join() if RANK == 0 else signal.pause()
-finally:
-    barrier()
-"""
-    done = run_script(2, PRELUDE + awaiting.IMPORT + source)
+    done = horovodrun("-np", 2, *JOB, "interrupt_join")
     assert "barrier: this rank has called join()" in done.stderr
 
 
+@pytest.mark.wide
 def test_eight_ranks_on_one_core_with_no_root_no_ptrace_and_a_tiny_dev_shm():
-    source = """
-import ctypes
-ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE: no peer may look into this process.
-os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-init()
-for _ in range(500):
-    barrier()
-print(os.geteuid(), broadcast_object(b"x" * (80 << 20)).count(b"x") >> 20, os.listdir("/dev/shm"))
-"""
     confined = 'mount -t tmpfs -o size=4k none /dev/shm && exec unshare --map-user=999 "$@"'
-    job = [HOROVODRUN, "-np", 8, sys.executable, "-c", PRELUDE + source]
+    job = [HOROVODRUN, "-np", 8, *JOB, "confined"]
     output = succeed("unshare", "-Urm", "sh", "-c", confined, "sh", *job, timeout=120)
     assert output.count(":999 80 []\n") == 8
 

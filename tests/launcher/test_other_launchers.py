@@ -10,24 +10,15 @@ from pathlib import Path
 
 import pytest
 
-from harness import HOROVODRUN, LAUNCHERS, eventually, horovodrun, succeed
+from harness import HOROVODRUN, LAUNCHERS, ROOT, eventually, horovodrun, succeed, wide
 
-MPIRUNS = ["openmpi4", "openmpi5", "mpich"]
+MPIRUNS = [wide("openmpi4"), wide("openmpi5"), "mpich"]
 LIBRARIES = Path("/usr/lib", f"{os.uname().machine}-linux-gnu")
-
-PRELUDE = """
-import os, sys, time
-from horovod.common.basics import *
-from horovod.common.collectives import allgather_object as gather, barrier
-from horovod.common.process_sets import *
-def say(*words):
-    os.write(1, (" ".join(map(str, words)) + "\\n").encode())
-"""
-PLACES = "init(); say(gather((rank(), local_rank(), size())), mpi_enabled(), gloo_enabled())"
+JOB = [sys.executable, ROOT / "tests/launcher/programs/other_launchers.py"]
 
 
-def under(launcher, size, source, **environment):
-    command = [*LAUNCHERS[launcher], "-np", str(size), sys.executable, "-c", PRELUDE + source]
+def under(launcher, size, *arguments, **environment):
+    command = [*LAUNCHERS[launcher], "-np", str(size), *JOB, *arguments]
     options = {"capture_output": True, "text": True, "timeout": 120}
     with tempfile.TemporaryDirectory() as folder:
         # mpi4py takes the library of its own environment unless it is told which, and wants
@@ -45,10 +36,10 @@ def said(done):
     return sorted(done.stdout.splitlines())
 
 
-def by_hand(source, *environments):
+def by_hand(call, *environments):
     """Starts a process with each environment, as a launcher would, and returns how each ended."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    command = [sys.executable, "-c", PRELUDE + source]
+    command = [*JOB, *call.split()]
     ranks = [subprocess.Popen(command, env=os.environ | one, **options) for one in environments]
     try:
         return [rank.communicate(timeout=120)[0].splitlines()[-1] for rank in ranks]
@@ -69,174 +60,117 @@ def srun(rank, size, home, **more):
     return step | counts | {"HOME": str(home)} | more
 
 
-@pytest.mark.parametrize("mpirun", MPIRUNS)
+@pytest.mark.parametrize("mpirun", ["openmpi4", "openmpi5", "mpich"])
 def test_mpirun_with_mpi4py_imported_afterwards(mpirun):
-    source = """
-for _ in range(2):
-    shutdown()
-    init()
-from mpi4py import MPI
-assert mpi_threads_supported() and MPI.COMM_WORLD.allgather(rank()) == [0, 1, 2]
-"""
-    done = under(mpirun, 3, source + PLACES, HOROVOD_CPU_OPERATIONS="MPI")
+    done = under(mpirun, 3, "import_mpi4py_afterwards", HOROVOD_CPU_OPERATIONS="MPI")
     assert said(done) == ["[(0, 0, 3), (1, 1, 3), (2, 2, 3)] True False"] * 3
 
 
 @pytest.mark.parametrize("mpirun", MPIRUNS)
 def test_communicators_as_worlds_and_as_process_sets(mpirun):
-    source = """
-from mpi4py import MPI
-world, me = MPI.COMM_WORLD, MPI.COMM_WORLD.rank
-half = world.Split(me % 2, -me)
-init(comm=half)
-halves = gather(me)
-shutdown()
-
-own, whole = ProcessSet(half), ProcessSet(world)
-init(comm=world.Dup(), process_sets=[own, ProcessSet([0, 1]), whole])
-assert own.mpi_comm is half and own.included() and whole.size() == 4
-in_sets = gather(me, process_set=own), gather(me, process_set=whole)
-assert remove_process_set(own) and own.process_set_id is None
-assert add_process_set([1, 3]).size() == 2  # Both parts have gone, on every rank.
-three = add_process_set(world.Split(MPI.UNDEFINED if me == 0 else 0))
-assert three.size() == (None if me == 0 else 3)
-assert me == 0 or gather(me, process_set=three) == [1, 2, 3]
-assert remove_process_set(three)
-say(me, halves, *in_sets)
-"""
-    done = under(mpirun, 4, source, HOROVOD_CPU_OPERATIONS="mpi")
+    done = under(mpirun, 4, "communicators", HOROVOD_CPU_OPERATIONS="mpi")
     assert said(done) == [
         f"{me} {[me % 2 + 2, me % 2]} {[me % 2, me % 2 + 2]} [0, 1, 2, 3]" for me in range(4)
     ]
 
 
+@pytest.mark.wide
 def test_a_script_may_finalize_mpi_itself_and_start_it_without_threads():
-    source = "init(); from mpi4py import MPI; say(gather(mpi_threads_supported())); MPI.Finalize()"
-    done = under("openmpi5", 2, source, HOROVOD_MPI_THREADS_DISABLE="1")
+    done = under("openmpi5", 2, "finalize_mpi", HOROVOD_MPI_THREADS_DISABLE="1")
     assert said(done) == ["[False, False]"] * 2
 
 
 @pytest.mark.parametrize("mpirun", MPIRUNS)
 def test_a_rank_that_raises_does_not_wait_in_mpi_finalize(mpirun):
-    done = under(mpirun, 2, "init(); 1 / 0 if rank() == 1 else time.sleep(1000)")
+    done = under(mpirun, 2, "rank_1_raises")
     assert done.returncode != 0
     assert "ZeroDivisionError" in done.stderr
 
 
 @pytest.mark.parametrize(
     ("others", "message"),
-    [("pass", "every launched rank to start MPI"), ("init([rank_1])", "the other ranks of comm")],
+    [("idle", "every launched rank to start MPI"), wide("alone", "the other ranks of comm")],
 )
 def test_mpi_waits_no_longer_than_the_start_timeout(others, message):
-    source = f"""
-if rank_1 := int(os.environ["PMI_RANK"]):
-    {others}
-    time.sleep(1000)
-if "init" in {others!r}:
-    init([0]), shutdown()
-os.environ["HOROVOD_START_TIMEOUT"] = "0.5"
-init([0, 1])
-"""
-    done = under("mpich", 3, source)
+    done = under("mpich", 3, "wait_in_vain", others)
     assert done.returncode != 0
     assert f"timed out waiting for {message}" in done.stderr
 
 
-@pytest.mark.parametrize("order", ["from mpi4py import MPI; init()", "init(); import mpi4py.MPI"])
-def test_mpi4py_in_a_world_of_its_own_gets_one_warning(order):
-    done = horovodrun("-np", 2, sys.executable, "-c", PRELUDE + order)
+@pytest.mark.parametrize("first", [wide("mpi4py"), "horovod"])
+def test_mpi4py_in_a_world_of_its_own_gets_one_warning(first):
+    done = horovodrun("-np", 2, *JOB, "start_both", first)
     assert (done.returncode, done.stderr.count("has one rank, and this job has 2; if")) == (0, 2)
 
 
 def test_mpirun_with_the_gloo_controller_or_back_end(tmp_path):
     places = "[(0, 0, 2), (1, 1, 2)]"
-    done = under("openmpi5", 2, PLACES, HOROVOD_CONTROLLER="GLOO", HOME=str(tmp_path))
+    done = under("openmpi5", 2, "places", HOROVOD_CONTROLLER="GLOO", HOME=str(tmp_path))
     assert said(done) == [f"{places} False True"] * 2
-    done = under("mpich", 2, PLACES, HOROVOD_CPU_OPERATIONS="gloo")
+    done = under("mpich", 2, "places", HOROVOD_CPU_OPERATIONS="gloo")
     assert said(done) == [f"{places} True False"] * 2
 
 
 def test_the_library_of_another_mpi_is_refused():
-    done = under("openmpi5", 2, PLACES, HOROVOD_MPI_LIBRARY="libmpich.so.12")
+    done = under("openmpi5", 2, "places", HOROVOD_MPI_LIBRARY="libmpich.so.12")
     assert done.returncode != 0
     assert "libmpich.so.12 belongs to mpich; use the mpirun that goes with" in done.stderr
 
 
 @pytest.mark.parametrize(
-    ("call", "message"),
+    ("use", "message"),
     [
-        ("init(MPI.COMM_WORLD)", "finds only 1 rank; start the job with `horovodrun --mpi`"),
-        ("init(MPI.COMM_NULL)", "comm is MPI.COMM_NULL"),
-        ("init(process_sets=[ProcessSet(MPI.COMM_WORLD)])", "the ranks did not meet through MPI"),
+        ("COMM_WORLD world", "finds only 1 rank; start the job with `horovodrun --mpi`"),
+        wide("COMM_NULL world", "comm is MPI.COMM_NULL"),
+        wide("COMM_WORLD set", "the ranks did not meet through MPI"),
     ],
 )
-def test_a_communicator_that_mpirun_did_not_make(call, message):
-    done = horovodrun("-np", 2, sys.executable, "-c", f"{PRELUDE}from mpi4py import MPI; {call}")
+def test_a_communicator_that_mpirun_did_not_make(use, message):
+    done = horovodrun("-np", 2, *JOB, "init_with", *use.split())
     assert done.returncode == 1
     assert message in done.stderr
 
 
-BESIDE_TORCH = """
-import ctypes, torch, torch.distributed as dist
-os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "HOROVOD_CPU_OPERATIONS": "gloo"}
-if sys.argv[1] == "after":
-    # As in a C++ program, where LibTorch's own Gloo comes before the system's.
-    ctypes.CDLL(os.path.dirname(torch.__file__) + "/lib/libtorch_cpu.so", ctypes.RTLD_GLOBAL)
-    dist.init_process_group("gloo")
-init()
-shutdown()
-init()
-if sys.argv[1] == "before":
-    dist.init_process_group("gloo")
-total = torch.tensor([rank() + 1])
-dist.all_reduce(total)
-say(gather((rank(), dist.get_rank())), total.item())
-dist.destroy_process_group()
-"""
-
-
-@pytest.mark.parametrize("order", ["before", "after"])
-def test_torchrun_beside_torch_distributed(order, tmp_path):
-    (tmp_path / "job.py").write_text(PRELUDE + BESIDE_TORCH)
+@pytest.mark.parametrize("order", ["before", wide("after")])
+def test_torchrun_beside_torch_distributed(order):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    output = succeed(*torchrun, *place, tmp_path / "job.py", order, timeout=120)
+    output = succeed(*torchrun, *place, JOB[1], "beside_torch", order, timeout=120)
     assert output == "[(0, 0), (1, 1)] 3\n" * 2
 
 
+@pytest.mark.wide
 def test_torchruns_variables_with_no_agent_to_serve_the_store():
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "2")
-    source = 'sys.argv.append("before")' + BESIDE_TORCH
     # Each may have its own name for the store's host, and its own count of restarts.
     other = {"RANK": "1", "MASTER_ADDR": "localhost", "TORCHELASTIC_RESTART_COUNT": "1"}
-    assert by_hand(source, shared | {"RANK": "0"}, shared | other) == ["[(0, 0), (1, 1)] 3"] * 2
+    endings = by_hand("beside_torch before", shared | {"RANK": "0"}, shared | other)
+    assert endings == ["[(0, 0), (1, 1)] 3"] * 2
 
 
 def test_srun_meets_through_a_private_file_which_it_removes(tmp_path):
-    source = "init(); shutdown()\n" + PLACES
-    endings = by_hand(source, *(srun(rank, 3, tmp_path) for rank in range(3)))
+    endings = by_hand("places_the_second_time", *(srun(rank, 3, tmp_path) for rank in range(3)))
     assert endings == ["[(0, 0, 3), (1, 1, 3), (2, 2, 3)] False True"] * 3
     assert list((tmp_path / ".horovod").iterdir()) == []
 
 
 def test_a_notice_that_a_killed_job_has_left_misleads_nobody(tmp_path):
-    command = [sys.executable, "-c", PRELUDE + PLACES]
+    command = [*JOB, "places"]
     with subprocess.Popen(command, env=os.environ | srun(0, 2, tmp_path)) as first:
         eventually(lambda: [p for p in tmp_path.glob(".horovod/*") if "." not in p.name])
         first.kill()
     (notice,) = tmp_path.glob(".horovod/*")
     assert stat.S_IMODE(notice.stat().st_mode) == 0o600
     assert " 127.0.0.1:" in notice.read_text()
-    source = "time.sleep(0.5 if os.environ['SLURM_PROCID'] == '0' else 0)\n" + PLACES
-    endings = by_hand(source, srun(0, 2, tmp_path), srun(1, 2, tmp_path))
+    endings = by_hand("places_with_rank_0_late", srun(0, 2, tmp_path), srun(1, 2, tmp_path))
     assert endings == ["[(0, 0, 2), (1, 1, 2)] False True"] * 2
 
 
 def test_ranks_that_share_no_folder_fail_and_say_what_to_set(tmp_path):
     more = {"HOROVOD_START_TIMEOUT": "0.5", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}
     ranks = (srun(rank, 2, tmp_path / str(rank), **more) for rank in range(2))
-    first, second = by_hand(PLACES, *ranks)
+    first, second = by_hand("places", *ranks)
     assert "rank 1 did not come within 0.5 s" in first
     assert f"did not find rank 0 through a file in {tmp_path}/1/.horovod" in second
     assert all("set HOROVOD_RENDEZVOUS_DIR" in ending for ending in (first, second))
@@ -251,19 +185,18 @@ def test_a_fixed_address_and_key():
             for rank, key in enumerate(keys)
         )
 
-    assert by_hand(PLACES, *ranks("key", "key")) == ["[(0, 0, 2), (1, 1, 2)] False True"] * 2
-    endings = by_hand(PLACES, *ranks("key", "other", HOROVOD_START_TIMEOUT="1"))
+    assert by_hand("places", *ranks("key", "key")) == ["[(0, 0, 2), (1, 1, 2)] False True"] * 2
+    endings = by_hand("places", *ranks("key", "other", HOROVOD_START_TIMEOUT="1"))
     assert "rank 1 did not come" in endings[0]
     assert "did not find rank 0" in endings[1]
-    assert "HOROVOD_SECRET_KEY is not set" in by_hand(PLACES, *ranks(""))[0]
+    assert "HOROVOD_SECRET_KEY is not set" in by_hand("places", *ranks(""))[0]
 
 
 def test_the_innermost_launcher_wins(tmp_path):
     outer = {"WORLD_SIZE": "9", "RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"}
-    done = horovodrun("-np", 2, sys.executable, "-c", PRELUDE + PLACES, env=outer)
+    done = horovodrun("-np", 2, *JOB, "places", env=outer)
     assert done.stdout.count("[(0, 0, 2), (1, 1, 2)] False True") == 2, done.stderr
-    copies = "os.environ |= {'WORLD_SIZE': '2', 'RANK': os.environ['PMI_RANK']}\n"
-    done = under("mpich", 2, copies + PLACES, **srun(1, 5, tmp_path))
+    done = under("mpich", 2, "places_with_torchruns_variables_copied", **srun(1, 5, tmp_path))
     assert said(done) == ["[(0, 0, 2), (1, 1, 2)] True False"] * 2
 
 
@@ -288,23 +221,14 @@ def test_the_innermost_launcher_wins(tmp_path):
     ],
 )
 def test_no_silent_world_of_one(environment, message):
-    (ending,) = by_hand(PLACES, environment)
+    (ending,) = by_hand("places", environment)
     assert ending.startswith("ValueError: ")
     assert message in ending
 
 
 def test_the_engines_thread_can_be_pinned():
-    source = """
-init()
-barrier()
-def is_ours(task):
-    return open(f"/proc/self/task/{task}/comm").read() == "horovod\\n"
-while not (ours := list(filter(is_ours, os.listdir("/proc/self/task")))):
-    time.sleep(0.01)
-say(os.sched_getaffinity(int(ours[0])))
-"""
     core = max(os.sched_getaffinity(0))
-    job = [HOROVODRUN, "-np", 1, "--thread-affinity", core, sys.executable, "-c", PRELUDE + source]
+    job = [HOROVODRUN, "-np", 1, "--thread-affinity", core, *JOB, "affinity_of_the_engine"]
     assert succeed(*job) == f"[0]<stdout>:{{{core}}}\n"
     done = horovodrun("-np", 2, *job[3:])
     assert "this host has 2 ranks; give a core for each" in done.stderr

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from harness import HOROVODRUN, horovodrun, lines_of, run_script
+from harness import HOROVODRUN, ROOT, horovodrun, lines_of, program
 from horovod.runner.job.output import Screen, Stream
 
 
@@ -41,17 +41,9 @@ def test_a_shorter_frame_clears_a_terminals_line():
 
 
 def test_long_lines_written_in_pieces_stay_whole():
-    source = """
-import os
-letter = os.environ["HOROVOD_RANK"].encode()
-for _ in range(20):
-    for stream in (1, 2):
-        for _ in range(10):
-            os.write(stream, letter * 10000)
-        os.write(stream, b"\\n")
-"""
-    done = run_script(
-        3, source, capture_output=False, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    job = program(ROOT / "tests/launcher/programs/job.py", "write_long_lines_in_pieces")
+    done = horovodrun(
+        "-np", 3, *job, capture_output=False, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
     assert len(done.stdout.splitlines()) == 120
     for rank in range(3):
