@@ -42,10 +42,11 @@ SETUPS = {
 }
 
 
-def on_setups(*usual):
-    """`make test` runs the test on these, and `make test-all` on the rest too."""
+def on_setups(*usual, wide=()):
+    """`make test` runs the test on the first, CI on `wide` too, and `make test-all` on all."""
+    marks = dict.fromkeys(usual, ()) | dict.fromkeys(wide, pytest.mark.wide)
     cases = [
-        pytest.param(setup, id=name, marks=() if name in usual else pytest.mark.slow)
+        pytest.param(setup, id=name, marks=marks.get(name, pytest.mark.slow))
         for name, setup in SETUPS.items()
     ]
     return pytest.mark.parametrize("setup", cases)

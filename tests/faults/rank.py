@@ -12,7 +12,7 @@ from horovod.common.constants import ALLREDUCE, WAIT_FOLLOWS, Sum
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import global_process_set
 
-RANK = int(os.environ.get("HOROVOD_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
+RANK = int(os.getenv("HOROVOD_RANK") or os.getenv("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
 # Ranks with different names act as if on different hosts.
 if hosts := os.environ.get("PRETENDED_HOSTS"):
     os.environ["HOROVOD_HOSTNAME"] = hosts[RANK]
@@ -49,6 +49,14 @@ def train(steps=1 << 60, size=1 << 20):
         checked_sum(step, size)
 
 
+def reported_init(init=basics.init):
+    try:
+        init()
+    except HorovodInternalError as error:
+        say("raised", time.monotonic(), error)
+        raise
+
+
 def join():
     """Starts as a data loader's parent does, with a child that holds what it has open."""
     basics.init()
@@ -65,6 +73,10 @@ def join():
 def meet(name, ranks=range(3)):
     """A barrier that needs no job. Returns the id of each rank's process."""
     return events.meet(name, RANK, ranks)
+
+
+def await_file(path):
+    events.await_that(lambda: os.path.exists(path))
 
 
 def in_a_transfer(number):

@@ -17,26 +17,13 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from faults.calls import calls_into
 from faults.jobs import SETUPS, SIZE, Job
+
+program = calls_into("faults.programs.soak")
 
 LIMIT = 2  # Seconds without a heartbeat.
 SECONDS_PER_JOB = 60
-
-# The moments range from before init(), over transfers of all sizes, to shutdown() and a new init().
-SOURCE = """
-import random
-say("started", os.getpid())
-sizes = random.Random({seed})
-for round in range(1 << 60):
-    try:
-        join() if round == 0 else basics.init()
-    except HorovodInternalError as error:
-        say("raised", time.monotonic(), error)
-        raise
-    for step in range(400):
-        checked_sum(step, 1 << sizes.randrange(22))
-    basics.shutdown()
-"""
 
 
 @dataclass
@@ -56,7 +43,7 @@ def try_job(seed):
     number = generator.choice([signal.SIGKILL, signal.SIGSTOP])
     result = Result("killed" if number == signal.SIGKILL else "frozen")
     flags = ["--gloo-timeout-seconds", LIMIT]
-    with Job(SOURCE.format(seed=seed), *flags, setup=SETUPS[name]) as job:
+    with Job(program("live_through_every_moment", seed), *flags, setup=SETUPS[name]) as job:
         process = job.await_ranks("started")[victim]
         time.sleep(generator.uniform(0, 1.5))
         fault = time.monotonic()

@@ -5,23 +5,25 @@ import socket
 
 import pytest
 
+from faults.calls import calls_into
 from faults.jobs import HOST, SIZE, Job, on_setups, run
-from harness import LAUNCHERS
+from harness import LAUNCHERS, slow
 from horovod.runner.rendezvous.state import RendezvousState
 
-# What the victim does, what the survivors say of it, and what the launcher does.
+program = calls_into("faults.programs.deaths")
+
+# For each end of the victim, what the survivors say of it, and what the launcher does.
 ENDINGS = {
-    "killed": ("in_a_transfer(9); train()", "has died", "it was killed by SIGKILL", 137),
-    "raises": ("{}['label']", "has failed: it raised KeyError: 'label'", "KeyError: 'label'", 1),
-    "exits": ("sys.exit()", "has shut down", "status 0 while other ranks still needed it", 1),
-    "vanishes": ("os._exit(0)", "has died", "status 0 while other ranks still needed it", 1),
+    "killed": ("has died", "it was killed by SIGKILL", 137),
+    "raises": ("has failed: it raised KeyError: 'label'", "KeyError: 'label'", 1),
+    "exits": ("has shut down", "status 0 while other ranks still needed it", 1),
+    "vanishes": ("has died", "status 0 while other ranks still needed it", 1),
 }
 
 
 def check_death(setup, victim, ending):
-    action, cause, verdict, status = ENDINGS[ending]
-    source = f"outlast_the_launcher(); join(); train(20)\nif RANK == {victim}: {action}\ntrain()"
-    job = run(source, setup=setup)
+    cause, verdict, status = ENDINGS[ending]
+    job = run(program("end", victim, ending), setup=setup)
     for rank in set(range(SIZE)) - {victim}:
         name = f"rank {victim} on {setup.host_of(victim)}"
         assert re.match(f"allreduce 'gradient': {name} .*{cause}", job.error_of(rank))
@@ -32,33 +34,23 @@ def check_death(setup, victim, ending):
     assert job.status == status
 
 
-@on_setups("shm", "gloo", "shm+gloo", "openmpi5", "mpich")
+@on_setups("shm", "shm+gloo", wide=["openmpi5"])
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_rank_is_killed_in_the_middle_of_a_transfer(setup, victim):
     check_death(setup, victim, "killed")
 
 
-@on_setups("shm", "shm+gloo")
-@pytest.mark.parametrize("victim", [0, 2])
+@on_setups("shm")
+@pytest.mark.parametrize("victim", [slow(0), 2])
 @pytest.mark.parametrize("ending", ["raises", "exits", "vanishes"])
 def test_a_rank_ends_early(setup, victim, ending):
     check_death(setup, victim, ending)
 
 
-REPORTED_INIT = """
-outlast_the_launcher()
-try:
-    basics.init()
-except HorovodInternalError as error:
-    say("raised", 0, error)
-    raise
-"""
-
-
-@on_setups("shm", "openmpi5", "mpich")
+@on_setups("shm", "mpich")
 @pytest.mark.parametrize(("victim", "status"), [(0, 3), (1, 0)])
 def test_a_rank_exits_before_init(setup, victim, status):
-    job = run(f"if RANK == {victim}: sys.exit({status})\n{REPORTED_INIT}", setup=setup)
+    job = run(program("exit_before_init", victim, status), setup=setup)
     for rank in set(range(SIZE)) - {victim}:
         cause = rf"init: rank {victim} on \S+ did not join the job: it exited with status {status}"
         assert re.fullmatch(cause, job.error_of(rank))
@@ -66,15 +58,9 @@ def test_a_rank_exits_before_init(setup, victim, status):
     assert job.status == (status or 1)
 
 
-@on_setups("shm", "mpich")
+@on_setups(wide=["shm"])
 def test_a_rank_never_reaches_init(setup):
-    # The limit starts once all are running, however long the launch has taken.
-    source = """
-meet("started")
-os.environ["HOROVOD_START_TIMEOUT"] = "3"
-if RANK == 1: time.sleep(300)
-"""
-    job = run(source + REPORTED_INIT, setup=setup)
+    job = run(program("never_reach_init"), setup=setup)
     cause = r"rank 1 on \S+ did not call init\(\) within \d s; .* raise --start-timeout"
     for text in (job.error_of(0), job.error_of(2), job.verdict):
         assert re.search(cause, text)
@@ -94,14 +80,9 @@ def test_a_rank_that_has_given_up_waiting_is_not_among_the_late():
             world.release(rank, connection)
 
 
+@pytest.mark.slow
 def test_a_rank_that_raises_is_named_though_a_thread_keeps_it_from_exiting():
-    source = """
-outlast_the_launcher(); join()
-if RANK == 1:
-    threading.Thread(target=time.sleep, args=(300,)).start()
-    raise OSError("the disk is full\\nand more")
-train()
-"""
+    source = program("raise_beside_a_thread")
     job = run(source)
     assert job.error_of(0).endswith("has failed: it raised OSError: the disk is full")
     assert re.fullmatch(
@@ -110,31 +91,17 @@ train()
 
 
 def test_a_shutdown_in_finally_passes_the_exception_on():
-    source = "outlast_the_launcher(); join()\n"
-    job = run(source + "try:\n    1 / (RANK - 1); train()\nfinally:\n    basics.shutdown()")
+    job = run(program("shut_down_in_finally"))
     assert job.error_of(2).endswith("it raised ZeroDivisionError: division by zero")
 
 
 def test_a_rank_that_was_busy_at_the_time_is_told_at_its_next_call():
-    source = """
-outlast_the_launcher(); join(); meet("joined")
-if RANK == 0: os._exit(4)
-events.await_that(events.has_job_failed)
-train()
-"""
+    source = program("be_busy_at_the_time")
     assert run(source).error_of(1).startswith(f"allreduce 'gradient': rank 0 on {HOST} (process")
 
 
 def test_the_last_operations_are_shown_even_of_a_rank_that_was_killed():
-    source = """
-join()
-processes = meet("joined")
-for step in range(40):
-    checked_sum(step, 4, f"step {step}")
-    if RANK == 1 and step == 30:
-        events.await_that(events.waits_for("step 31", processes[0], processes[2]))
-        os.kill(os.getpid(), signal.SIGKILL)
-"""
+    source = program("be_killed_after_step_30")
     lines = run(source).stderr.splitlines()[-4:-1]
     history = ", ".join(f"allreduce 'step {step}'" for step in (30, 29, 28, 27))
     assert lines == [
@@ -144,16 +111,9 @@ for step in range(40):
     ]
 
 
-@on_setups("shm", "shm+gloo")
+@on_setups("shm")
 def test_the_launcher_names_the_rank_that_disagrees_and_not_the_first_to_exit(setup):
-    source = """
-outlast_the_launcher(); join(); train(300, 8)
-try:
-    checked_sum(0, 9 if RANK == 1 else 8)
-finally:
-    processes = meet("raised")
-    if RANK == 1: events.await_exit(processes[0], processes[2])
-"""
+    source = program("disagree_and_exit_last")
     job = run(source, setup=setup)
     cause = "allreduce 'gradient': rank 1 sent uint8[9], ranks 0, 2 sent uint8[8]; give it the same"
     for text in (job.error_of(0), job.error_of(1), job.verdict):
@@ -162,23 +122,15 @@ finally:
 
 
 def test_a_mismatch_that_was_caught_is_not_taken_for_the_cause():
-    source = """
-join()
-try:
-    checked_sum(0, 8 + RANK)
-except HorovodInternalError:
-    assert RANK != 2, "a bug"
-train()
-"""
+    source = program("catch_a_mismatch")
     assert run(source).verdict.endswith("failed first: it raised AssertionError: a bug")
 
 
-@pytest.mark.parametrize("signal_name", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.parametrize("signal_name", ["SIGKILL", slow("SIGSTOP")])
 def test_under_mpirun_the_job_ends_even_if_mpi4py_would_finalize(signal_name):
-    source = "from mpi4py import MPI\nbasics.init(); train(9)\n"
-    source += f"if RANK == 1: in_a_transfer(signal.{signal_name})"
+    source = program("be_signalled_with_mpi4py", signal_name)
     settings = {"HOROVOD_GLOO_TIMEOUT_SECONDS": "2"}
-    with Job(source + "\ntrain()", launcher=LAUNCHERS["openmpi5"], env=settings) as job:
+    with Job(source, launcher=LAUNCHERS["openmpi5"], env=settings) as job:
         assert job.launcher.wait(90) != 0
     assert "WRONG" not in job.stdout
     if signal_name == "SIGSTOP":  # Otherwise mpirun may have killed the survivors first.

@@ -8,60 +8,46 @@ import time
 
 import pytest
 
+from faults.calls import calls_into
 from faults.jobs import SETUPS, Job, on_setups, run
 from harness import HOROVODRUN, eventually
 
-BLOCKED_EXECUTOR = """
-from concurrent.futures import ThreadPoolExecutor
-executor = ThreadPoolExecutor()
-executor.submit(time.sleep, 300)
-"""
+program = calls_into("faults.programs.exits")
 
 
 def test_every_rank_is_kept_by_a_thread_after_one_has_raised():
-    source = f"join()\n{BLOCKED_EXECUTOR}\n1 / (RANK - 1); train()"
+    source = program("raise_beside_blocked_executors")
     job = run(source, "--gloo-timeout-seconds", 5)
     assert job.error_of(0).endswith("it raised ZeroDivisionError: division by zero")
     assert re.fullmatch(r"rank 1 on \S+ failed first: it raised ZeroDivisionError.*", job.verdict)
     assert job.status == 1
 
 
+@pytest.mark.slow
 def test_a_rank_raises_while_the_others_wait_in_mpi4py():
-    source = "from mpi4py import MPI\njoin(); 1 / (RANK - 1); MPI.COMM_WORLD.Barrier()"
+    source = program("raise_while_others_wait_in_mpi4py")
     job = run(source, "--gloo-timeout-seconds", 5, setup=SETUPS["openmpi5"])
     assert (job.status, "it raised ZeroDivisionError" in job.verdict) == (1, True), job.stderr
 
 
+@pytest.mark.slow
 def test_a_child_that_python_waits_for_does_not_hide_an_exit():
-    source = """
-import multiprocessing
-join()
-if RANK == 1:
-    multiprocessing.get_context("fork").Process(target=time.sleep, args=(300,)).start()
-    sys.exit(3)
-train()
-"""
+    source = program("exit_beside_a_child")
     assert re.search("rank 1 on .* has shut down", run(source).error_of(0))
-
-
-HANDLED = "try: next(iter([]))\nexcept StopIteration: basics.shutdown()\n"
-MISMATCHED = (
-    "try: checked_sum(0, 4 + (RANK == 2))\nexcept HorovodInternalError: basics.shutdown()\n"
-)
 
 
 @pytest.mark.parametrize(
     ("earlier", "end", "verdict"),
     [
-        (HANDLED, "os.kill(os.getpid(), 9)", "it was killed by SIGKILL, after it raised StopIter"),
-        (HANDLED, "int('x')", "it raised ValueError"),
-        (MISMATCHED, "sys.exit(5)", r"it exited with status 5, after .*uint8\[5\]"),
-        (MISMATCHED, "int('x')", "it raised ValueError"),
+        ("handled", "killed", "it was killed by SIGKILL, after it raised StopIter"),
+        ("handled", "raises", "it raised ValueError"),
+        ("mismatch", "exits", r"it exited with status 5, after .*uint8\[5\]"),
+        ("mismatch", "raises", "it raised ValueError"),
     ],
     ids=["handled, killed", "handled, raises", "mismatch, exits", "mismatch, raises"],
 )
 def test_an_error_that_was_handled_is_not_the_cause(earlier, end, verdict):
-    job = run(f"join()\n{earlier}if RANK == 0: {end}")
+    job = run(program("handle_an_error_and_end", earlier, end))
     assert re.match(rf"rank 0 on \S+ failed first: {verdict}", job.verdict), job.stderr
 
 
@@ -72,24 +58,15 @@ def test_an_error_in_init_is_named():
 
 
 def test_a_death_that_the_survivors_catch_is_warned_of():
-    source = "join(); RANK == 1 and os._exit(0)\ntry: train()\nexcept HorovodInternalError: pass"
+    source = program("catch_a_death")
     job = run(source)
     assert re.match("warning: every rank has exited with status 0, but rank 1 ", job.verdict)
 
 
-@on_setups("shm", "openmpi5")
+@on_setups("shm")
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_children_outlast_the_handler(setup, number):
-    source = f"""
-import subprocess
-child = subprocess.Popen(["sleep", "300"])
-def save(*_):
-    time.sleep(0.5)
-    say("saved", child.poll())
-    os._exit(0)
-signal.signal({number}, save)
-join(); time.sleep(300)
-"""
+    source = program("save_beside_a_child", number)
     with Job(source, setup=setup) as job:
         job.await_ranks()
         job.launcher.send_signal(number)
@@ -97,17 +74,9 @@ join(); time.sleep(300)
     assert [job.said(rank, "saved") for rank in range(3)] == [["None"]] * 3
 
 
-@on_setups("shm")
+@on_setups()
 def test_the_time_for_which_a_starting_job_is_suspended_does_not_count(setup, tmp_path):
-    source = f"""
-meet("started")
-if RANK == 1:
-    say("waiting", os.getpid())
-    events.await_that(lambda: os.path.exists("{tmp_path}/go"))
-else:
-    events.once(events.is_blocked_in("init"), lambda: say("waiting", os.getpid()))
-join()
-"""
+    source = program("start_once_there_is", tmp_path / "go")
     with Job(source, "--start-timeout", 6, setup=setup) as job:
         job.await_ranks("waiting")
         processes = job.processes()

@@ -11,11 +11,14 @@ import psutil
 import pytest
 
 import horovod
+from faults.calls import calls_into
 from faults.jobs import SETUPS, Job, run
 from harness import eventually
 from horovod.runner.rendezvous.store import Store, encode_frame, read_frame
 from horovod.runner.transport import sockets
 from horovod.runner.transport.tunnel import Tunnel
+
+program = calls_into("faults.programs.guards")
 
 JUNK = [
     b"",
@@ -59,16 +62,7 @@ def pester(listeners, cleanup):
 
 @pytest.mark.parametrize("setup", ["shm", "shm+gloo"])
 def test_while_a_job_starts_and_while_it_runs(setup, tmp_path):
-    source = f"""
-def await_file(name):
-    while RANK == 1 and not os.path.exists("{tmp_path}/" + name):
-        time.sleep(0.01)
-say("started", os.getpid())
-await_file("join")
-join()
-await_file("finish")
-train(3)
-"""
+    source = program("pause_before_and_after_joining", tmp_path)
     with Job(source, setup=SETUPS[setup]) as job, contextlib.ExitStack() as cleanup:
         for word, file in (("started", "join"), ("ready", "finish")):
             job.await_ranks(word)
@@ -79,16 +73,12 @@ train(3)
         assert (job.finish(), job.stderr) == (0, "")
 
 
+@pytest.mark.wide
 def test_at_rank_0s_own_port(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = probe.getsockname()
-    source = f"""
-os.environ["HOROVOD_RENDEZVOUS"] = "127.0.0.1:{address[1]}"
-while RANK == 1 and not os.path.exists("{tmp_path}/join"):
-    time.sleep(0.01)
-join()
-"""
+    source = program("meet_at_rank_0s_port", address[1], tmp_path)
     with Job(source) as job, contextlib.ExitStack() as cleanup:
         eventually(lambda: (socket.AF_INET, address) in listeners_of(job.processes()))
         for stranger in list(pester([(socket.AF_INET, address)], cleanup)):
@@ -102,28 +92,7 @@ join()
 
 
 def test_silent_strangers_who_use_up_the_launchers_descriptors_are_outlasted():
-    source = """
-import contextlib, resource
-from horovod.runner.transport import sockets
-sockets.SECONDS_TO_SAY_HELLO = 0.2
-def serve(connection):
-    sockets.admit(connection, "key")
-    connection.send(b"!")
-# The server starts once the guest has spoken, who is therefore never too slow for it.
-listener, address = sockets.listen("test")
-if os.fork() == 0:
-    strangers = [sockets.connect(address) for _ in range(200)]
-    guest = sockets.connect(address)
-    guest.sendall(b"key")
-    events.mark("spoken")
-    guest.settimeout(80)
-    say(guest.recv(1))
-    os._exit(0)
-events.await_mark("spoken")
-resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
-with contextlib.closing(sockets.Server("test", serve, listener)):
-    os.wait()
-"""
+    source = program("serve_with_few_descriptors")
     assert run(source, size=1).stdout == "[0]<stdout>:b'!'\n"
 
 

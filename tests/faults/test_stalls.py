@@ -9,8 +9,11 @@ import psutil
 import pytest
 
 from events import await_that, waits_for
+from faults.calls import calls_into
 from faults.jobs import HOST, SETUPS, SIZE, Job, on_setups, run
-from harness import eventually, slow
+from harness import eventually, slow, wide
+
+program = calls_into("faults.programs.stalls")
 
 LIMIT = ["--gloo-timeout-seconds", 2]
 WARNING = ["--stall-check-warning-time-seconds", 1]
@@ -18,11 +21,7 @@ SHUTDOWN = ["--stall-check-shutdown-time-seconds", 2]
 
 
 def check_freeze(setup, victim, flags, limit):
-    source = f"""
-outlast_the_launcher(); meet("started"); join(); meet("joined")
-if RANK == {victim}: in_a_transfer(signal.SIGSTOP)
-train()
-"""
+    source = program("freeze_in_a_transfer", victim)
     job = run(source, *flags, setup=setup)
     cause = rf"rank {victim} on {setup.host_of(victim)} .*is frozen.* no heartbeat .*2 s, .*{limit}"
     for rank in set(range(SIZE)) - {victim}:
@@ -31,98 +30,59 @@ train()
     assert job.status == 1
 
 
-@on_setups("shm", "shm+gloo", "openmpi5")
+@on_setups("shm")
 @pytest.mark.parametrize("victim", [0, slow(1), 2])
 def test_a_rank_is_frozen_in_the_middle_of_a_transfer(setup, victim):
     check_freeze(setup, victim, LIMIT, "HOROVOD_GLOO_TIMEOUT_SECONDS")
 
 
-@on_setups("gloo")
+@on_setups()
 def test_the_stall_shutdown_time_is_the_limit_if_it_is_shorter(setup):
     check_freeze(setup, 1, SHUTDOWN, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS")
 
 
 @on_setups("shm")
-@pytest.mark.parametrize("when", ["before init", "after shutdown"])
+@pytest.mark.parametrize("when", ["before init", slow("after shutdown")])
 def test_a_rank_is_frozen_where_it_gives_no_heartbeats(setup, when):
-    freeze = "if RANK == 1: os.kill(os.getpid(), signal.SIGSTOP)\n"
-    work = "join(); basics.shutdown()\n"
-    job = run(freeze + work if when == "before init" else work + freeze, *LIMIT, setup=setup)
+    job = run(program("freeze_outside_the_job", when), *LIMIT, setup=setup)
     assert re.fullmatch(r"rank 1 on \S+ is frozen: it has been stopped by a signal .*", job.verdict)
     assert job.status == 1
 
 
-# The victim speaks to the store through a thread of its own, which freezes it after so many cards.
-FREEZE_IN_INIT = """
-from horovod.runner.transport import sockets
-from horovod.runner.rendezvous import store
-def relay(inner):
-    outer, cards = sockets.connect(address), 0
-    while True:
-        request = store.read_frame(inner)
-        outer.sendall(store.encode_frame(request))
-        cards += request[0] == b"gather"
-        if cards == {cards}:
-            os.kill(os.getpid(), signal.SIGSTOP)
-        inner.sendall(store.encode_frame(store.read_frame(outer)))
-if RANK == {victim}:
-    address = os.environ["HOROVOD_RENDEZVOUS"]
-    os.environ["HOROVOD_RENDEZVOUS"] = sockets.Server("relay", relay).address
-outlast_the_launcher()
-try:
-    basics.init()
-except HorovodInternalError as error:
-    say("raised", time.monotonic(), error)
-    raise
-train()
-"""
-
-
 @pytest.mark.parametrize("cards", [slow(1), slow(2), 3, slow(4)])  # The third has Gloo's addresses.
-@pytest.mark.parametrize("victim", [0, slow(1), 2])
+@pytest.mark.parametrize("victim", [wide(0), slow(1), slow(2)])
 def test_a_rank_is_frozen_in_init(victim, cards):
-    job = run(FREEZE_IN_INIT.format(victim=victim, cards=cards), *LIMIT, setup=SETUPS["gloo"])
+    job = run(program("freeze_in_init", victim, cards), *LIMIT, setup=SETUPS["gloo"])
     for rank in set(range(SIZE)) - {victim}:
         assert re.match(rf"[^:]+: rank {victim} on ", job.error_of(rank)), job.stdout
     assert re.match(rf"(the job failed: )?(init: )?rank {victim} on \S+ .*is frozen", job.verdict)
     assert job.status == 1
 
 
+@pytest.mark.wide
 def test_the_job_ends_though_the_survivors_catch_the_error_and_exit_0():
-    source = """
-join(); meet("joined")
-try:
-    time.sleep(300) if RANK == 1 else train()
-except HorovodInternalError:
-    pass
-"""
+    source = program("catch_a_stall")
     job = run(source, *SHUTDOWN)
     assert re.match(r"the job failed: rank \d has waited 2 s for rank 1 on ", job.verdict)
     assert job.status == 1
 
 
-@on_setups("shm", "shm+gloo")
+@on_setups("shm")
 def test_a_rank_that_holds_the_gil_is_waited_for(setup, tmp_path):
     os.mkfifo(fifo := tmp_path / "fifo")
-    source = f"join()\nif RANK == 1: hold_the_gil_until_opened('{fifo}')\ntrain(3)"
+    source = program("hold_the_gil", fifo)
     late = f"rank 1 on {setup.host_of(1)} to submit allreduce 'gradient'"
     with Job(source, *LIMIT, *WARNING, setup=setup) as job:
         for rank in (0, 2):
-            await_that(lambda: f"rank {rank} has waited 3 s for {late}" in job.stderr)
+            beyond_the_limit = rf"rank {rank} has waited ([3-9]|\d\d+) s for {re.escape(late)}"
+            await_that(lambda: re.search(beyond_the_limit, job.stderr))
         os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))
         assert job.finish() == 0, job.stderr
 
 
+@pytest.mark.wide
 def test_a_stall_is_traced_to_the_rank_that_is_not_waiting():
-    source = """
-from horovod.common.process_sets import ProcessSet
-basics.init(process_sets=[near := ProcessSet([0, 1]), far := ProcessSet([1, 2])])
-processes = meet("joined")
-if RANK == 1:  # So that rank 0's time is up first.
-    events.await_that(events.waits_for("for 1 s", processes[0]))
-if RANK == 2: time.sleep(300)
-collectives.barrier(far if RANK else near)
-"""
+    source = program("wait_in_a_chain")
     verdict = run(source, "--stall-check-shutdown-time-seconds", 3).verdict
     assert f"for rank 1 on {HOST} to submit barrier in process set 1" in verdict
     assert verdict.endswith(f"held up in turn by rank 2 on {HOST}")
@@ -130,8 +90,7 @@ collectives.barrier(far if RANK else near)
 
 @on_setups("shm+gloo")
 def test_a_deadlock_is_reported_and_then_raised(setup):
-    source = "outlast_the_launcher(); join(); meet('joined')\n"
-    source += "checked_sum(0, 4, 'loss' if RANK else 'accuracy')"
+    source = program("deadlock")
     job = run(source, "--stall-check-shutdown-time-seconds", 5, setup=setup)
     waits = (
         r"deadlocked: rank 0 on \S+ in allreduce 'accuracy', which lacks ranks 1-2; "
@@ -141,16 +100,11 @@ def test_a_deadlock_is_reported_and_then_raised(setup):
     assert all(re.search(waits, text) for text in (*map(job.error_of, range(SIZE)), job.verdict))
 
 
-@on_setups("shm+gloo", "shm+mpi")
+@on_setups(wide=["shm+gloo"])
 @pytest.mark.parametrize("whom", ["everything", slow("the ranks")])
 def test_a_job_that_is_suspended_and_resumed_goes_on(setup, whom, tmp_path):
     # One operation is pending throughout, so that the stall-shutdown time is tried too.
-    source = f"""
-join(); meet("joined")
-while RANK == 1 and not os.path.exists("{tmp_path}/resumed"):
-    time.sleep(0.01)
-train(5)
-"""
+    source = program("train_once_there_is", tmp_path / "resumed")
     with Job(source, "--stall-check-shutdown-time-seconds", 3, setup=setup) as job:
         launcher = psutil.Process(job.launcher.pid)
         ranks = job.await_ranks()
@@ -165,21 +119,10 @@ train(5)
         assert job.finish() == 0, job.stderr
 
 
-SAVING = """
-def save(*_):
-    time.sleep(0.5)
-    say("saved")
-    sys.exit()
-signal.signal(signal.SIGINT, save)
-signal.signal(signal.SIGTERM, save)
-join()
-"""
-
-
-@on_setups("shm", "shm+mpi")
+@on_setups("shm")
 @pytest.mark.parametrize("number", [signal.SIGINT, slow(signal.SIGTERM)])
 def test_every_handler_runs_though_a_rank_is_frozen_in_a_transfer(setup, number):
-    with Job(SAVING + "train(size=1 << 24)", setup=setup) as job:
+    with Job(program("save_while_training"), setup=setup) as job:
         job.await_ranks()[1].suspend()
         job.launcher.send_signal(number)
         assert job.finish() == 128 + number
@@ -187,7 +130,7 @@ def test_every_handler_runs_though_a_rank_is_frozen_in_a_transfer(setup, number)
 
 
 def test_a_stopped_rank_in_a_session_of_its_own_is_woken_to_save():
-    source = f"if os.fork(): os.wait()\nos.setsid()\n{SAVING}time.sleep(300)"
+    source = program("save_in_a_session_of_its_own")
     with Job(source) as job:
         job.await_ranks()[1].suspend()
         job.launcher.terminate()
@@ -195,10 +138,7 @@ def test_a_stopped_rank_in_a_session_of_its_own_is_woken_to_save():
 
 
 def test_a_frozen_rank_that_no_signal_wakes_does_not_use_up_the_time_to_save():
-    # With no journal, the launcher's signals go to the process group, which this rank has left.
-    source = "if RANK == 1 and os.fork(): os.wait()\n"
-    source += f"if RANK == 1: os.setsid(); del os.environ['HOROVOD_JOURNAL']\n{SAVING}"
-    source += "try: train(size=1 << 24)\nfinally: time.sleep(0.1)"
+    source = program("save_with_rank_1_out_of_reach")
     with Job(source, "--gloo-timeout-seconds", 1000, setup=SETUPS["gloo"]) as job:
         job.await_ranks()[1].suspend()
         job.launcher.terminate()

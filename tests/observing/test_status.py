@@ -2,14 +2,13 @@ import re
 
 import pytest
 
+from faults.calls import calls_into
 from faults.jobs import SETUPS, Job, on_setups
-from harness import LAUNCHERS, eventually, horovodrun
+from harness import LAUNCHERS, eventually, horovodrun, slow
 
-WAITING = """
-join()
-checked_sum(0, 4, "loss")
-time.sleep(300) if RANK == 1 else checked_sum(0, 4, "poids é")
-"""
+program = calls_into("observing.programs.status")
+
+WAITING = program("wait_for_rank_1")
 
 
 def await_status(process, *patterns):
@@ -35,7 +34,7 @@ def lines_for(host):
     return lacking, f"{completed}waits for nothing$", lacking
 
 
-@on_setups("shm", "shm+mpi")
+@on_setups("shm")
 def test_what_each_rank_last_completed_and_waits_for(setup):
     with Job(WAITING, setup=setup) as job:
         ranks = job.await_ranks()
@@ -51,16 +50,7 @@ def test_what_each_rank_last_completed_and_waits_for(setup):
 
 
 def test_ranks_that_have_not_joined_have_left_or_are_in_a_transfer():
-    source = """
-if RANK == 0: time.sleep(300)
-basics.init([1, 2] if RANK < 3 else [RANK])
-if RANK == 3: sys.exit()
-if RANK == 4: basics.shutdown(); time.sleep(300)
-data = bytearray(1 << 28)
-collectives.barrier()
-if RANK == 2: in_a_transfer(signal.SIGSTOP)
-start_sum(data, "gradient").wait()
-"""
+    source = program("be_in_every_state")
     with Job(source, size=5, env={"HOROVOD_SHM_CHUNK_BYTES": "16"}) as job:
         moving = "completed barrier .* is transferring allreduce 'gradient'$"
         others = "exited with status 0; has completed", "has shut down; has completed nothing$"
@@ -83,7 +73,7 @@ def test_a_launcher_that_is_not_there():
 
 @pytest.mark.parametrize(
     ("level", "shown"),
-    [("TRACE", {"trace", "debug", "info"}), ("info", {"info"}), ("warning", set())],
+    [("TRACE", {"trace", "debug", "info"}), slow("info", {"info"}), ("warning", set())],
 )
 def test_the_log_level(level, shown):
     with Job("join()", "--log-level", level, setup=SETUPS["shm+gloo"]) as job:

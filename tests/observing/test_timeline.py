@@ -1,12 +1,14 @@
 import json
 import re
-import sys
 
 import pytest
 
+from faults.calls import calls_into
 from faults.jobs import SETUPS, SIZE, Job, on_setups, run
-from harness import eventually, horovodrun, succeed
+from harness import eventually, horovodrun, wide
 from observing.trace_processor import query
+
+program = calls_into("observing.programs.timeline")
 
 ODD_NAME = 'wei"ght\\ \t\n é 重み 🧠'
 SLICES = "slice join thread_track on track_id = thread_track.id join thread using (utid)"
@@ -22,16 +24,9 @@ def operations(path, name):
     }
 
 
-@on_setups("shm", "shm+gloo", "shm+mpi")
+@on_setups("shm")
 def test_perfetto_opens_one_file_with_every_rank(setup, tmp_path):
-    source = f"""
-basics.init()
-for step in range(20):
-    handles = [start_sum(bytearray(64), f"w{{index}}") for index in range(30)]
-    checked_sum(step, 1 << 16, {ODD_NAME!r})
-    [handle.wait() for handle in handles]
-    collectives.broadcast_object(step)
-"""
+    source = program("use_many_names", ODD_NAME)
     path = tmp_path / "é.json"
     job = run(source, "--timeline-filename", path, "--timeline-mark-cycles", setup=setup)
     assert (job.status, job.stderr) == (0, "")
@@ -52,10 +47,7 @@ for step in range(20):
 
 
 def test_ranks_whose_clocks_differ_by_days_are_shown_on_one(tmp_path):
-    (tmp_path / "job.py").write_text("from faults.rank import *\nbasics.init(); train(50, 4)")
-    # Each rank gets a monotonic clock of its own, as on another machine.
-    shift = "['unshare', '-UrT', f'--monotonic={RANK * 200_000}', sys.executable, 'job.py']"
-    source = f"os.chdir('{tmp_path}'); os.execvp('unshare', {shift})"
+    source = program("train_on_its_own_clock", tmp_path)
     job = run(source, "--timeline-filename", "t.json", setup=SETUPS["shm+gloo"])
     assert job.status == 0, job.stderr
     by_rank = operations(tmp_path / "t.json", "allreduce.gradient")
@@ -67,15 +59,9 @@ def test_ranks_whose_clocks_differ_by_days_are_shown_on_one(tmp_path):
         assert len({part["args"]["operation"] for part in parts}) == 1
 
 
-@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize("victim", [wide(0), 2])
 def test_after_a_crash(victim, tmp_path):
-    source = f"""
-basics.init(); train(50, 4)
-while RANK == {victim} and open("{tmp_path}/t.json").read().count("allreduce.gradient") < 150:
-    time.sleep(0.01)
-if RANK == {victim}: os.kill(os.getpid(), signal.SIGKILL)
-checked_sum(0, 4, "last")
-"""
+    source = program("crash_once_all_is_written", victim, tmp_path / "t.json")
     path = tmp_path / "t.json"
     assert run(source, "--timeline-filename", path).status == 137
     count = "select count(*) from slice where name = 'allreduce.gradient'"
@@ -101,24 +87,11 @@ def test_it_can_be_read_while_the_job_runs(tmp_path):
         assert "CYCLE_START" not in path.read_text()
 
 
-@pytest.mark.parametrize("callers", ["True", "RANK == 0"])
+@pytest.mark.parametrize("callers", [[0, 1, 2], [0]], ids=["all", "rank 0"])
 def test_start_and_stop(callers, tmp_path):
-    source = f"""
-import json
-basics.init()
-basics.stop_timeline()
-for name in ("before", "first", "second", "after"):
-    if {callers} and name != "before":
-        basics.stop_timeline() if name == "after" else basics.start_timeline(name, True)
-    checked_sum(0, 4, name)
-if RANK == 0:
-    for name in ("first", "second"):
-        events = json.load(open(name))
-        say("has", sum("allreduce." in e["name"] for e in events))
-        assert {{e["name"] for e in events if "allreduce." in e["name"]}} == {{"allreduce." + name}}
-"""
+    source = program("start_and_stop", tmp_path, callers)
     settings = {"HOROVOD_TIMELINE": "DYNAMIC"}
-    job = run(f"os.chdir('{tmp_path}')" + source, setup=SETUPS["shm+gloo"], env=settings)
+    job = run(source, setup=SETUPS["shm+gloo"], env=settings)
     assert (job.said(0, "has"), job.stderr) == (["3", "3"], "")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["first", "second"]
 
@@ -136,43 +109,20 @@ def test_a_file_that_cannot_be_written(tmp_path):
     job = run("basics.init()", "--timeline-filename", tmp_path / "absent" / "t.json")
     assert re.search("ValueError: cannot write the timeline .*No such file", job.stderr)
     assert job.verdict.startswith("rank 0 on ")
-    source = """
-import resource
-basics.init(); basics.start_timeline(os.environ["FILE"])
-resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
-train(2000, 4)
-"""
-    job = run(source, env={"FILE": str(tmp_path / "t.json")})
+    source = program("outgrow_the_limit_on_files", tmp_path / "t.json")
+    job = run(source)
     assert (job.status, job.stderr.count("no more can be written: File too large")) == (0, 1)
     assert json.loads((tmp_path / "t.json").read_text())[0]["args"]["format"] == 1
 
 
 def test_bad_calls(tmp_path):
-    source = f"""
-from horovod.common.basics import *
-import pytest
-with pytest.raises(ValueError, match="not been initialized"):
-    start_timeline("{tmp_path}/t.json")
-init()
-with pytest.raises(ValueError, match="NUL"):
-    start_timeline("a\\0b")
-with pytest.raises(ValueError, match="Is a directory"):
-    start_timeline("{tmp_path}")
-"""
-    succeed(sys.executable, "-c", source)
+    source = program("call_badly", tmp_path)
+    job = run(source, size=1)
+    assert job.status == 0, job.stderr
 
 
 def test_the_summary_finds_the_late_rank(tmp_path):
-    source = """
-basics.init()
-for step in range(10):
-    if RANK == 1:
-        meet(f"submitted {step}")
-        time.sleep(0.1)  # By how much it is late.
-    handles = [start_sum(bytearray(1024), f"w{index}") for index in range(1 + 7 * (step == 9))]
-    events.mark(f"submitted {step} {RANK}")
-    [handle.wait() for handle in handles]
-"""
+    source = program("have_rank_1_come_late")
     run(source, "--timeline-filename", tmp_path / "t.json")
     lines = horovodrun("--summarize-timeline", tmp_path / "t.json").stdout.splitlines()
     assert lines[0].startswith("17 operations in ")

@@ -36,7 +36,7 @@ def test_mpirun_wins_over_the_variables_of_its_pod(mpirun, size):
     ("outer", "inner"),
     [
         ("horovodrun", "mpich"),
-        ("horovodrun", "torchrun"),
+        slow("horovodrun", "torchrun"),
         ("mpich", "horovodrun"),
         slow("horovodrun", "openmpi5"),
         slow("torchrun", "openmpi5"),
@@ -91,6 +91,7 @@ def test_rank_0_of_a_launcher_that_gives_no_size_warns_if_mpi_finds_no_others():
     assert "ALPS_APP_PE is 0, as under aprun, and MPI (" in done.stderr
 
 
+@pytest.mark.wide
 def test_a_rank_that_waits_says_for_what_and_why(tmp_path):
     first, _, third = srun(3, HOME=str(tmp_path))
     late = 'if [ "$PMI_RANK$HOROVOD_RANK" = 1 ]; then exec sleep 1000; fi; exec "$@"'

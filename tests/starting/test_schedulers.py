@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness import LAUNCHERS
+from harness import LAUNCHERS, eventually
 from starting.ranks import REPORTER, by_hand, flux, no_launcher, report_of, reports_in, run, srun
 
 NO_HOME = "/proc/no-home"
@@ -24,11 +24,14 @@ def in_containers(environments):
 
 @pytest.mark.parametrize("launcher", [srun, flux])
 def test_one_node_needs_no_home(launcher):
-    before = set(os.listdir("/tmp"))
+    def meeting_files():
+        return {name for name in os.listdir("/tmp") if name[:8] == "horovod-" and len(name) == 32}
+
+    before = meeting_files()
     ranks = launcher(2, HOME=NO_HOME)
     assert report_of(by_hand(ranks))["places"] == [[0, 2, 0, 1], [1, 2, 0, 1]]
-    left = set(os.listdir("/tmp")) - before
-    assert [name for name in left if name.startswith("horovod-") and len(name) == 32] == []
+    # Another job on this machine may have such a file for a moment.
+    eventually(lambda: meeting_files() <= before)
 
 
 @pytest.mark.parametrize("home", ["apart", "read-only"])
