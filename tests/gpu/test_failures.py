@@ -9,23 +9,9 @@ from pathlib import Path
 import pytest
 
 from gpu import pretence
-from harness import ROOT, lines_of, run_script, succeed
+from harness import ROOT, horovodrun, lines_of, program, succeed, wide
 
-START = """
-import os, signal, time
-import events
-from gpu import pretence
-from gpu.bare import Sum
-from gpu.pretence import call
-from horovod.common import basics
-rank = int(os.environ["HOROVOD_RANK"])
-def meet(name):
-    events.meet(name, rank, range(2))
-def once_blocked_in(function, action):
-    # After a while, in which a call that wrongly did not wait for the action would return.
-    events.once(events.is_blocked_in(function), lambda: (time.sleep(0.2), action()))
-"""
-SUMS = "basics.init()\nprint(Sum('a').wait(), Sum('b').wait(), pretence.count('ncclAllReduce'))"
+JOB = program(ROOT / "tests/gpu/programs/failures.py")
 
 
 @pytest.fixture(autouse=True)
@@ -33,67 +19,61 @@ def folder_for_events(tmp_path, monkeypatch):
     monkeypatch.setenv("TEST_EVENTS", str(tmp_path))
 
 
-def job(source, **variables):
-    environment = pretence.ENVIRONMENT | {"PYTHONPATH": str(ROOT / "tests")} | variables
-    return run_script(2, START + source, env=environment)
-
-
-def on_rank_1(**variables):
-    return f"if rank == 1: os.environ.update({variables!r})\n"
+def job(*arguments, **variables):
+    return horovodrun("-np", 2, *JOB, *arguments, env=pretence.ENVIRONMENT | variables)
 
 
 @pytest.mark.parametrize(
-    ("source", "reason"),
+    ("on_rank_1", "reason"),
     [
-        (on_rank_1(HOROVOD_NCCL_LIBRARY="absent.so"), "on rank 1, NCCL cannot be loaded .*pip ins"),
-        (on_rank_1(STAND_IN_NCCL_VERSION="21304"), "it is NCCL 2.13, and 2.14 or later is needed"),
-        (on_rank_1(STAND_IN_NCCL_VERSION="22105"), "rank 1 has NCCL 2.21.5 and rank 0 has 2"),
-        (on_rank_1(STAND_IN_NCCL_INIT_FAILS="1"), "on rank 1, NCCL failed to connect the ranks"),
-        (on_rank_1(PRETENCE_GPU="0"), "ranks 0 and 1 use the same GPU; .*set_device"),
+        ("HOROVOD_NCCL_LIBRARY=absent.so", "on rank 1, NCCL cannot be loaded .*pip ins"),
+        ("STAND_IN_NCCL_VERSION=21304", "it is NCCL 2.13, and 2.14 or later is needed"),
+        ("STAND_IN_NCCL_VERSION=22105", "rank 1 has NCCL 2.21.5 and rank 0 has 2"),
+        ("STAND_IN_NCCL_INIT_FAILS=1", "on rank 1, NCCL failed to connect the ranks"),
+        ("PRETENCE_GPU=0", "ranks 0 and 1 use the same GPU; .*set_device"),
     ],
     ids=["absent", "old", "unlike", "fails", "shared"],
 )
-def test_with_no_usable_nccl_tensors_are_staged_with_one_warning(source, reason):
-    done = job(source + SUMS)
+def test_with_no_usable_nccl_tensors_are_staged_with_one_warning(on_rank_1, reason):
+    done = job("sums", on_rank_1)
     assert lines_of(done.stdout, 0) == lines_of(done.stdout, 1) == ["2.0 2.0 0"], done.stderr
     (warning,) = done.stderr.splitlines()
     assert re.search(f"staged through host memory.*{reason}", warning)
 
 
 @pytest.mark.parametrize(
-    "source",
-    [on_rank_1(NCCL_LAUNCH_ORDER_IMPLICIT="0"), "os.environ['STAND_IN_NCCL_VERSION'] = '22501'\n"],
+    ("on_rank_1", "on_both"),
+    [(["NCCL_LAUNCH_ORDER_IMPLICIT=0"], {}), ([], {"STAND_IN_NCCL_VERSION": "22501"})],
     ids=["turned off", "too old"],
 )
-def test_one_stream_serves_unless_nccl_keeps_its_communicators_in_order(source):
-    report = "\nprint(pretence.count('streams used by nccl'))"
-    done = job(source + SUMS + report, HOROVOD_NUM_NCCL_STREAMS="2")
+def test_one_stream_serves_unless_nccl_keeps_its_communicators_in_order(on_rank_1, on_both):
+    done = job("sums_and_streams", *on_rank_1, **on_both, HOROVOD_NUM_NCCL_STREAMS="2")
     assert lines_of(done.stdout, 0) == lines_of(done.stdout, 1) == ["2.0 2.0 2", "1"], done.stderr
     (warning,) = done.stderr.splitlines()
     assert re.search("one stream is used.*NCCL_LAUNCH_ORDER_IMPLICIT=1", warning)
 
 
 def test_nccl_can_be_demanded():
-    done = job(SUMS, HOROVOD_GPU_OPERATIONS="NCCL", HOROVOD_NCCL_LIBRARY="absent.so")
+    done = job("sums", HOROVOD_GPU_OPERATIONS="NCCL", HOROVOD_NCCL_LIBRARY="absent.so")
     assert done.returncode == 1
     assert "HOROVOD_GPU_OPERATIONS is nccl, but NCCL cannot be used: on rank 0" in done.stderr
 
 
 @pytest.mark.parametrize(
-    "source",
+    ("on_rank_1", "on_both"),
     [
-        "os.environ['NCCL_HOSTID'] = str(rank)\n",
-        "os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE='1', STAND_IN_NCCL_VERSION='23000')\n",
+        (["NCCL_HOSTID=1"], {"NCCL_HOSTID": "0"}),
+        ([], {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "STAND_IN_NCCL_VERSION": "23000"}),
     ],
     ids=["host id", "multi-rank"],
 )
-def test_ranks_share_a_gpu_where_nccl_allows_it(source):
-    done = job(source + SUMS, PRETENCE_GPU="0", HOROVOD_GPU_OPERATIONS="nccl")
+def test_ranks_share_a_gpu_where_nccl_allows_it(on_rank_1, on_both):
+    done = job("sums", *on_rank_1, **on_both, PRETENCE_GPU="0", HOROVOD_GPU_OPERATIONS="nccl")
     assert (lines_of(done.stdout, 1), done.stderr) == (["2.0 2.0 2"], "")
 
 
 def test_a_driver_older_than_the_toolkit_still_trains_on_nccl():
-    done = job(on_rank_1(STAND_IN_DRIVER_VERSION="11080") + SUMS)
+    done = job("sums", "STAND_IN_DRIVER_VERSION=11080")
     assert lines_of(done.stdout, 1) == ["2.0 2.0 2"]
     (warning,) = done.stderr.splitlines()
     assert re.search("plain copies.*on rank 1, the driver refuses .*upgrade the driver", warning)
@@ -110,26 +90,12 @@ def test_a_driver_older_than_the_toolkit_still_trains_on_nccl():
     ids=["absent", "old", "no GPU", "index"],
 )
 def test_a_gpu_that_cannot_be_used_is_refused_at_once(variables, message):
-    done = job(SUMS, **variables)
+    done = job("sums", **variables)
     assert re.search(f"allreduce 'a': the tensor is on a GPU, but .*{message}", done.stderr)
 
 
-# Rank 1's GPU never gets to the operation, so rank 0's is stuck in NCCL.
-STUCK = """
-basics.init()
-Sum("first").wait()
-stream = call("make_stream", rank, 0)
-if rank == 1:
-    call("hold", stream)
-stuck = Sum("stuck", stream, prescale=2).wait_on(stream)
-meet("queued")
-"""
-
-
 def test_a_frozen_peer_is_named():
-    freeze = "if rank == 1: os.kill(os.getpid(), signal.SIGSTOP)\n"
-    ending = "call('synchronize', stream)\nSum('next').wait()"
-    done = job(STUCK + freeze + ending, HOROVOD_GLOO_TIMEOUT_SECONDS="2")
+    done = job("frozen_peer", HOROVOD_GLOO_TIMEOUT_SECONDS="2")
     assert re.search("allreduce 'stuck' is aborted.*: rank 1 on .* is frozen", done.stderr)
     assert re.search("allreduce 'next': rank 1 on .* is frozen", done.stderr)
     assert done.returncode == 1
@@ -137,17 +103,7 @@ def test_a_frozen_peer_is_named():
 
 @pytest.mark.parametrize("streams", ["1", "3"])
 def test_a_dead_peer_is_noticed_while_the_script_waits_only_for_its_gpu(streams):
-    done = job(
-        "signal.signal(signal.SIGTERM, signal.SIG_IGN)"
-        + STUCK
-        + "if rank == 1: os.kill(os.getpid(), signal.SIGKILL)\n"
-        "call('synchronize', stream)\n"
-        "print(call('take_violations'), flush=True)\n"
-        "try: stuck.wait()\n"
-        "except RuntimeError as error: print(error)\n"
-        "Sum('next').wait()",
-        HOROVOD_NUM_NCCL_STREAMS=streams,
-    )
+    done = job("dead_peer", HOROVOD_NUM_NCCL_STREAMS=streams)
     violations, error = lines_of(done.stdout, 0)
     assert violations == "b''"
     assert re.match("allreduce 'stuck': rank 1 .*(died|ended)", error)
@@ -156,47 +112,23 @@ def test_a_dead_peer_is_noticed_while_the_script_waits_only_for_its_gpu(streams)
     assert re.search("RuntimeError: .*rank 1 .*has died", errors)
 
 
-@pytest.mark.parametrize(
-    ("operations", "is_queued"),
-    [("nccl", "pretence.count('ncclAllReduce') == 2"), ("cpu", "events.is_transferring()")],
-    ids=["nccl", "cpu"],
-)
-def test_an_error_is_raised_only_once_the_gpu_has_let_go_of_the_tensors(operations, is_queued):
-    done = job(
-        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
-        "basics.init(); Sum('first').wait()\n"
-        "call('hold_made_streams', rank, 1)\n"
-        "stream, freed = call('make_stream', rank, 0), []\n"
-        "stuck = Sum('stuck', prescale=2)\n"
-        f"events.await_that(lambda: {is_queued})\n"
-        "meet('queued')\n"
-        "if rank == 1: os.kill(os.getpid(), signal.SIGKILL)\n"
-        "events.await_that(events.has_job_failed)\n"
-        "once_blocked_in('wait_on', lambda: (freed.append(1), call('hold_made_streams', 0, 0)))\n"
-        "try: stuck.wait_on(stream); stuck.wait()\n"
-        "except RuntimeError: print(freed)",
-        HOROVOD_GPU_OPERATIONS=operations,
-    )
+@pytest.mark.parametrize("operations", ["nccl", "cpu"])
+def test_an_error_is_raised_only_once_the_gpu_has_let_go_of_the_tensors(operations):
+    done = job("death_while_the_gpu_holds_the_tensors", HOROVOD_GPU_OPERATIONS=operations)
     assert lines_of(done.stdout, 0) == ["[1]"]
 
 
 def test_an_asynchronous_error_of_nccl_ends_every_rank():
-    done = job(
-        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
-        "basics.init(); Sum('first').wait()\n"
-        "if rank == 0: call('hold_made_streams', 0, 1)\n"
-        "stuck = Sum('stuck').wait_on(call('make_stream', rank, 0))\n"
-        "if rank == 0: call('fail_nccl', 0); call('hold_made_streams', 0, 0)\n"
-        "stuck.wait()"
-    )
+    done = job("asynchronous_error")
     for rank in (0, 1):
         last = lines_of(done.stderr, rank, "stderr")[-1]
         assert re.search(r"'stuck': rank 0 on \S+ has failed: NCCL failed to carry out", last)
 
 
+@pytest.mark.wide
 def test_a_stuck_gpu_is_reported_and_then_ends_the_job():
     done = job(
-        STUCK + "time.sleep(300) if rank == 1 else stuck.wait()",
+        "stuck_gpu",
         HOROVOD_STALL_CHECK_TIME_SECONDS="0.3",
         HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="3",
         HOROVOD_GLOO_TIMEOUT_SECONDS="3",
@@ -207,30 +139,16 @@ def test_a_stuck_gpu_is_reported_and_then_ends_the_job():
 
 
 def test_a_program_that_never_shuts_down_is_done_with_the_gpu_before_cuda_ends():
-    done = job(SUMS + "\nimport atexit; atexit._clear()")
+    done = job("sums_with_no_shutdown")
     assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_framework_that_hides_its_streams_can_wait_for_its_whole_gpu():
-    done = job(
-        "from ctypes import *; from gpu.bare import core, check\n"
-        "check(core.hvd_synchronize_gpu(5))\n"
-        "driver, context, index = CDLL(os.environ['HOROVOD_CUDA_LIBRARY']), c_void_p(), c_int()\n"
-        "def find(name):\n"
-        "    address = c_void_p()\n"
-        "    driver.cuGetProcAddress(name, byref(address), 11030, c_uint64(1))\n"
-        "    return CFUNCTYPE(c_int)(address.value)\n"
-        "find(b'cuDevicePrimaryCtxRetain')(byref(context), 5); find(b'cuCtxPushCurrent')(context)\n"
-        "check(core.hvd_current_gpu(byref(index)))\n"
-        "hold, freed = call('hold', call('make_stream', 5, 0)), []\n"
-        "once_blocked_in('<module>', lambda: (freed.append(1), call('release', hold)))\n"
-        "check(core.hvd_synchronize_gpu(index))\n"
-        "print(index.value, freed)"
-    )
+    done = job("wait_for_the_whole_gpu")
     assert lines_of(done.stdout, 0) == ["5 [1]"], done.stderr
 
 
-@pytest.mark.parametrize("first", ["", "import torch"])
+@pytest.mark.parametrize("first", ["", wide("import torch")])
 def test_the_real_nccl_has_every_symbol(first):
     source = f"{first}\nfrom horovod.common import _core\nprint(*_core.probe('nccl'), sep='|')"
     environment = {k: v for k, v in os.environ.items() if k != "HOROVOD_NCCL_HOME"}

@@ -13,6 +13,7 @@ from support import DTYPES, assert_equal, everyones, needs_torch, values_of
 from torch.distributed import ReduceOp
 
 import horovod.torch as hvd
+from events import await_that
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
 
 REDUCTIONS = {
@@ -300,10 +301,12 @@ def test_works_that_nobody_waits_for_are_let_go():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("given_to", ["group", "wait"])
-def test_a_timeout_names_the_late_rank(given_to):
+def test_a_timeout_names_the_late_rank(given_to, tmp_path):
     brief = datetime.timedelta(seconds=0.5)
     with world() as (rank, _):
         group = dist.new_group(**{"timeout": brief} if given_to == "group" else {})
+        # The timeout ends the job, which must find rank 1 done with making the group.
+        (tmp_path / "ready").touch() if rank == 1 else await_that((tmp_path / "ready").exists)
         message = r"for rank 1 .* to submit allreduce 'group 1, call 1', which is the timeout"
         with pytest.raises(HorovodInternalError, match=message):
             if rank == 0:

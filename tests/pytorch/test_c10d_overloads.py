@@ -12,6 +12,7 @@ from support import assert_equal, values_of
 from torch.distributed import ReduceOp
 
 import horovod.torch as hvd
+from events import await_that
 
 MAX = ReduceOp.MAX
 LONG = datetime.timedelta(seconds=100)
@@ -113,13 +114,16 @@ def test_every_parameter_has_pytorchs_name():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("method", ["allreduce", "gather", "barrier"])
-def test_a_short_forms_timeout_is_the_calls_limit(method):
+def test_a_short_forms_timeout_is_the_calls_limit(method, tmp_path):
     brief = datetime.timedelta(seconds=0.05)
     message = "for rank 1 .* which is the timeout"
     with horovods_group() as group, pytest.raises(hvd.HorovodInternalError, match=message):
         if hvd.rank() == 0:
+            # The timeout ends the job, which must find rank 1 done with making the group.
+            await_that((tmp_path / "ready").exists)
             outcome(group, method, 0, {"timeout": brief})
         else:
+            (tmp_path / "ready").touch()
             hvd.barrier()
     hvd.shutdown()
     hvd.init(comm=range(2))

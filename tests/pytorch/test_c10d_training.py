@@ -16,9 +16,10 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 import horovod.torch as hvd
-from harness import HOROVODRUN, ROOT, horovodrun, slow, succeed
+from harness import HOROVODRUN, ROOT, horovodrun, slow, succeed, wide
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+JOB = [sys.executable, ROOT / "tests/pytorch/programs/c10d_jobs.py"]
 
 
 def train(run, model, parameters, loss=mse):
@@ -123,8 +124,8 @@ def test_fsdp2():
 @pytest.mark.parametrize(
     ("launcher", "flags"),
     [
-        ("horovodrun", []),
-        ("torchrun", ["--fsdp"]),
+        slow("horovodrun", []),
+        wide("torchrun", ["--fsdp"]),
         slow("horovodrun", ["--fsdp"]),
         slow("torchrun", []),
     ],
@@ -137,47 +138,15 @@ def test_the_example_learns(launcher, flags):
     assert float(re.findall(r"([\d.]+)%", output)[-1]) > 90
 
 
-SPAWNING = """
-import os, sys, torch, torch.distributed as dist, horovod.torch
-
-def main(rank):
-    for round in range(2):
-        dist.init_process_group("horovod", f"file://{sys.argv[1]}{round}", rank=rank, world_size=2)
-        dist.all_reduce(value := torch.tensor(rank + round + 1))
-        os.write(1, f"{value} {'RANK' in os.environ}\\n".encode())
-        dist.destroy_process_group()
-
-torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
-"""
-
-
 def test_processes_that_the_script_starts(tmp_path):
-    output = succeed(sys.executable, "-c", SPAWNING, tmp_path / "store", timeout=120)
+    output = succeed(*JOB, "start_own_processes", tmp_path / "store", timeout=120)
     assert sorted(output.splitlines()) == ["3 False", "3 False", "5 False", "5 False"]
-
-
-VARIABLES = """
-import os, psutil, signal, torch, torch.distributed as dist, sys
-if torch.__version__ < (2, 5):
-    import horovod.torch
-signal.signal(signal.SIGTERM, signal.SIG_IGN)  # So that the survivor has time to raise.
-names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
-print(*map(os.environ.get, names))
-dist.init_process_group("horovod")
-print(*map(os.environ.get, names))
-print({c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"})
-torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))  # The first imports for seconds.
-dist.barrier()
-if dist.get_rank() == 1:
-    os._exit(3)
-torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-"""
 
 
 @pytest.mark.parametrize("early", [True, slow(False)])
 def test_horovodrun_gives_torchruns_variables_and_names_a_dead_rank(early):
     flags = ["--torchrun-variables"] * early
-    done = horovodrun("-np", 2, *flags, sys.executable, "-c", VARIABLES)
+    done = horovodrun("-np", 2, *flags, *JOB, "show_variables_and_lose_rank_1")
     lines = [line.partition(":")[2] for line in done.stdout.splitlines() if line.startswith("[0]")]
     assert lines == ["0 2 0 2" if early else "None None None None", "0 2 0 2", "{'127.0.0.1'}"]
     assert done.returncode == 3

@@ -120,6 +120,7 @@ def test_messages_larger_than_the_channel():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.wide
 def test_idle_and_waiting_ranks_use_under_one_percent_of_a_core():
     def used_in_a_second(pending):
         hvd.barrier()

@@ -13,7 +13,7 @@ from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uin
 import pytest
 
 from events import await_that, once, waits_for
-from harness import ROOT, run_script
+from harness import ROOT, horovodrun, program
 from horovod.common import _core, basics, collectives
 from horovod.common.constants import (
     ALLGATHER,
@@ -273,24 +273,7 @@ def test_a_signal_interrupts_the_main_threads_wait_and_no_other():
 
 
 def test_a_daemon_thread_whose_wait_ends_while_python_exits():
-    source = """
-import atexit, os, threading
-import events
-from horovod.common import _core, basics, collectives
-class Last:
-    def __del__(self, shutdown=_core.shutdown, write=os.write, sleep=events.time.sleep):
-        shutdown(b"")
-        sleep(0.3)  # The thread asks for the GIL meanwhile, and Python would end it.
-        write(1, b"survived\\n")
-basics.init()
-alone = lambda: collectives.allgather_object(0, name=str(basics.rank()))
-threading.Thread(target=alone, daemon=True).start()
-events.await_that(events.waits_for("has lacked", os.getpid()))
-collectives.barrier()
-atexit._clear()
-events.sys.last = Last()
-"""
-    ended = run_script(2, source, cwd=ROOT / "tests")
+    ended = horovodrun("-np", 2, *program(ROOT / "tests/pytorch/programs/waiting_at_exit.py"))
     assert (ended.returncode, ended.stdout.count("survived")) == (0, 2), ended.stderr
 
 

@@ -10,11 +10,17 @@ import numpy as np
 import pytest
 
 import horovod.keras as hvd
-from harness import slow, succeed
+from harness import ROOT, slow, succeed, wide
 from horovod.keras._flavour import FRAMEWORK, IS_KERAS_3, backend, keras
 
-pytestmark = [pytest.mark.ranks(2), pytest.mark.only_on("tensorflow", "tf-keras", "keras-torch")]
-on_tensorflow = pytest.mark.only_on("tensorflow", "tf-keras")
+pytestmark = [
+    pytest.mark.ranks(2),
+    pytest.mark.only_on("tensorflow", "keras-torch", wide=["tf-keras"]),
+]
+on_tensorflow = pytest.mark.only_on("tensorflow", wide=["tf-keras"])
+# Where a case takes TensorFlow seconds to trace.
+first_on_pytorch = pytest.mark.only_on("keras-torch", wide=["tensorflow", "tf-keras"])
+always_on_each = pytest.mark.only_on("tensorflow", "tf-keras", "keras-torch")
 BATCH, STEPS = 4, 4
 Broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback
 
@@ -70,6 +76,7 @@ def shared_folder():
         hvd.allgather_object(None)
 
 
+@always_on_each
 @pytest.mark.parametrize("built", [True, False], ids=["built", "built by fit"])
 def test_the_broadcast_comes_first_and_clipping_after_the_reduction(built):
     model = net(hvd.rank(), built)
@@ -90,6 +97,7 @@ def test_ways_to_run_a_model_that_only_the_root_has_built(options):
 
 @on_tensorflow
 @pytest.mark.parametrize("eagerly", [False, slow(True)])
+@pytest.mark.wide
 def test_a_model_with_its_own_step_and_optimizers(eagerly):
     import tensorflow as tf
 
@@ -115,6 +123,7 @@ def test_a_model_with_its_own_step_and_optimizers(eagerly):
     assert_like(model.other, lambda: expected.other)
 
 
+@first_on_pytorch
 def test_backward_passes_per_step():
     model = net()
     options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
@@ -122,6 +131,7 @@ def test_backward_passes_per_step():
     assert_like(model, lambda: fit_alone(net(), adam(), passes=2))
 
 
+@first_on_pytorch
 def test_wrapping_keeps_slots_step_count_and_schedule():
     def trained():
         optimizer = keras.optimizers.Adam(keras.optimizers.schedules.ExponentialDecay(0.05, 2, 0.5))
@@ -174,7 +184,7 @@ def test_loss_scaling_skips_a_step_on_all_ranks_if_one_overflows(way, passes):
 
 
 @on_tensorflow
-@pytest.mark.parametrize("way", ["explicit", "by keras", "by keras with no handler"])
+@pytest.mark.parametrize("way", ["explicit", wide("by keras"), "by keras with no handler"])
 def test_xla(way):
     import tensorflow as tf
 
@@ -226,14 +236,10 @@ def test_a_saved_model_trains_on_distributed_and_opens_without_this_library(with
         for path in paths[: None if without_us else 1] if hvd.rank() == 0 else ():
             model.save(path)
         if hvd.rank() == 0 and without_us:
-            source = (
-                f"import sys; sys.modules['horovod'] = None; import {keras.__name__} as keras\n"
-                f"for path in {paths}:\n"
-                "  model = keras.models.load_model(path)\n"
-                "  model.fit(__import__('numpy').eye(3), __import__('numpy').ones(3), verbose=0)\n"
-                "  print(int(model.optimizer.iterations.numpy()))"
+            script = ROOT / "tests/tf/programs/fit_without_horovod.py"
+            assert succeed(sys.executable, script, keras.__name__, *paths).split()[0] == str(
+                STEPS + 1
             )
-            assert succeed(sys.executable, "-c", source).split()[0] == str(STEPS + 1)
         hvd.allgather_object(None)
         loaded = hvd.load_model(paths[0])
     assert isinstance(loaded.layers[1], hvd.SyncBatchNormalization)
@@ -269,6 +275,7 @@ def test_local_layers():
     assert len(set(hvd.allgather_object(own.get_weights()[1].tobytes()))) == 2
 
 
+@first_on_pytorch
 def test_metrics_are_averaged_over_the_ranks_that_have_them():
     def add(epoch, logs):
         logs.update({"note": "text", **({"only": 5.0} if hvd.rank() == 0 else {})})

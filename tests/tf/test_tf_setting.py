@@ -12,12 +12,15 @@ from tf_support import HAS_XLA
 
 import horovod.tensorflow as hvd
 from events import once, waits_for
+from faults.calls import calls_into
 from faults.jobs import Job
-from harness import HOROVODRUN, ROOT, eventually, lines_of, run_script, succeed
+from harness import HOROVODRUN, ROOT, eventually, lines_of, run_script, slow, succeed, wide
 from horovod.tensorflow import _library
 
 
-@pytest.mark.parametrize("example", ["keras_digits", "tensorflow_tape", "tensorflow_v1"])
+@pytest.mark.parametrize(
+    "example", [wide("keras_digits"), slow("tensorflow_tape"), slow("tensorflow_v1")]
+)
 def test_the_examples_learn(example):
     output = succeed(HOROVODRUN, "-np", 2, sys.executable, ROOT / "examples" / f"{example}.py")
     last = lines_of(output, 0)[-1]
@@ -46,7 +49,7 @@ def test_every_op_has_kernels_for_the_cpu_and_for_gpus():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.only_on("tensorflow", "keras-torch")  # Each has imported its own framework first.
+@pytest.mark.only_on("keras-torch", wide=["tensorflow"])  # Each imported its own framework first.
 def test_pytorch_and_tensorflow_share_one_job():
     import torch
 
@@ -72,13 +75,9 @@ def test_an_eager_wait_can_be_interrupted_and_its_tensors_outlive_it():
         assert tf.reduce_min(hvd.allreduce(tf.ones(1 << 22), op=hvd.Sum, name="late")) == 2
 
 
+@pytest.mark.wide
 def test_graphs_that_wait_for_each_other_are_reported_and_let_the_handlers_run():
-    source = f"""
-import tensorflow as tf, horovod.tensorflow as hvd
-signal.signal(signal.SIGTERM, lambda *_: (say("saved"), os._exit(0)))
-hvd.init()
-tf.function(lambda: hvd.allreduce(1.0, name="ab"[RANK]), jit_compile={HAS_XLA} and RANK == 1)()
-"""
+    source = calls_into("tf.programs.deadlock")("wait_in_a_graph", HAS_XLA)
     with Job(source, size=2) as job:
         eventually(lambda: job.stderr.count("appear to be deadlocked") == 2, 120)
         job.launcher.terminate()

@@ -13,11 +13,11 @@ import tensorflow as tf
 from tf_support import HAS_XLA
 
 import horovod.tensorflow as hvd
-from harness import eventually, slow
+from harness import eventually, slow, wide
 from horovod.common import _core
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.only_on("tensorflow")]
-on_both_kerases = pytest.mark.only_on("tensorflow", "tf-keras")
+on_both_kerases = pytest.mark.only_on("tensorflow", wide=["tf-keras"])
 in_every_mode = pytest.mark.parametrize("mode", ["eager", "function", *["xla"] * HAS_XLA])
 v1 = tf.compat.v1
 
@@ -157,7 +157,7 @@ def test_a_wrapped_tape_can_record():
 
 
 @on_both_kerases
-@pytest.mark.parametrize("mode", ["eager", "function"])
+@pytest.mark.parametrize("mode", ["eager", wide("function")])
 @pytest.mark.parametrize("clips", [slow(False), True])
 def test_nothing_is_summed_twice(mode, clips):
     wrap = tape_with(op=hvd.Sum)
@@ -406,6 +406,7 @@ def memory_in_use():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.wide
 def test_memory_is_flat_over_fresh_tapes():
     x = tf.Variable(tf.ones(1000))
 
