@@ -6,24 +6,16 @@ import re
 import subprocess
 import sys
 
-import awaiting
 import pytest
 
 from cluster.jobs import finish, run, start, started
 from cluster.testbed import Testbed
-from harness import HOROVODRUN, LAUNCHERS, ROOT, eventually, lines_of, slow, succeed
+from faults.calls import calls_into
+from harness import HOROVODRUN, LAUNCHERS, ROOT, eventually, lines_of, slow, succeed, wide
 
-PRELUDE = """
-import os, signal, sys, time
-from horovod.common.basics import *
-from horovod.common.collectives import allgather_object as gather, barrier, broadcast_object
-from horovod.common.process_sets import ProcessSet
-"""
-PLACES = f"""{PRELUDE}
-init()
-places = gather((local_rank(), local_size(), cross_rank(), cross_size()))
-os.write(1, f"{{places}} {{is_homogeneous()}} {{mpi_enabled()}}\\n".encode())
-"""
+program = calls_into("cluster.programs.across_hosts")
+
+PLACES = program("show_places")
 UNEQUAL = "[(0, 1, 0, 2), (0, 2, 1, 2), (1, 2, 0, 1)] False"
 CONTROLLERS = ["--gloo", "--mpi"]
 # The launcher takes the first mpirun on the path.
@@ -44,7 +36,8 @@ def routed(testbed, index, route):
         ip(testbed, index, f"route delete {route}")
 
 
-@pytest.mark.parametrize(("controller", "network"), [("--gloo", "Gloo"), slow("--mpi", "MPI")])
+@pytest.mark.parametrize(("controller", "network"), [("--gloo", "Gloo"), ("--mpi", "MPI")])
+@pytest.mark.slow
 def test_the_demo_learns(testbed, controller, network):
     launcher = [HOROVODRUN, "-np", 2, "-H", "node1:1,node2:1", controller, "--verbose"]
     command = testbed.command(0, [*launcher, sys.executable, ROOT / "examples" / "digits.py"])
@@ -77,6 +70,7 @@ def test_mpirun_by_itself_with_ranks_dealt_round_the_hosts(testbed):
     assert done.stdout == "[(0, 2, 0, 2), (0, 1, 1, 2), (1, 2, 0, 1)] False True\n" * 3, done.stderr
 
 
+@pytest.mark.wide
 def test_mpich_finalizes(testbed, tmp_path):
     """By itself, Debian's hangs at the end of most such jobs."""
     (tmp_path / "mpirun").symlink_to("/usr/bin/mpirun.mpich")
@@ -86,6 +80,7 @@ def test_mpich_finalizes(testbed, tmp_path):
         assert (done.returncode, done.stdout.count("False True")) == (0, 5), done.stderr
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_hosts(testbed, tmp_path):
     (tmp_path / "job.py").write_text(PLACES)
 
@@ -123,6 +118,7 @@ def test_hosts_that_cannot_reach_each_other_are_named(testbed):
     )
 
 
+@pytest.mark.wide
 def test_interfaces_are_chosen_by_name(testbed):
     hosts, names = "node0:1,node1:1", testbed.interfaces
     assert run(testbed, hosts, PLACES, "--network-interfaces", ",".join(names)).returncode == 0
@@ -132,22 +128,14 @@ def test_interfaces_are_chosen_by_name(testbed):
 
 
 def test_shared_memory_cannot_be_forced_between_hosts(testbed):
-    force = "os.environ['HOROVOD_CPU_OPERATIONS'] = 'shm'"
+    force = "os.environ['HOROVOD_CPU_OPERATIONS'] = 'shm'; "
     done = run(testbed, "node0:1,node1:1", force + PLACES)
     assert "shared memory cannot reach from rank 0 on node0 to rank 1 on node1" in done.stderr
 
 
-@pytest.mark.parametrize("controller", CONTROLLERS)
+@pytest.mark.parametrize("controller", ["--gloo", slow("--mpi")])
 def test_a_rank_may_exit_while_what_it_sent_is_still_on_a_slow_link(testbed, controller):
-    source = """
-init(process_sets=[pair := ProcessSet([1, 2])])
-first = broadcast_object(os.environ["HOROVOD_JOURNAL"], 0)
-print(len(broadcast_object(bytes(3 << 20), 0)))
-if pair.included():
-    until_shut_down(first)
-    print(gather(rank(), process_set=pair))
-"""
-    source = PRELUDE + awaiting.IMPORT + source
+    source = program("broadcast_and_exit")
     testbed.limit_rate("50mbit")
     try:
         done = run(testbed, "node0:1,node1:1,node2:1", source, controller, env=OPEN_MPI_5)
@@ -157,26 +145,11 @@ if pair.included():
     assert lines_of(done.stdout, 2) == [str(3 << 20), "[1, 2]"]
 
 
-ENDLESS = """
-init()
-if os.fork() == 0:  # As a data loader's worker, which holds what its parent had open.
-    time.sleep(1000)
-barrier()
-print(os.getpid())
-try:
-    while True:
-        gather(bytes(1 << 22))
-except RuntimeError as error:
-    print(error)
-    raise
-"""
-
-
-@pytest.mark.parametrize("victim", range(4))
+@pytest.mark.parametrize("victim", [0, slow(1), slow(2), slow(3)])
 def test_a_rank_that_is_killed_is_named_on_every_host(testbed, victim):
     # The survivors are given all the time that they need, however busy this machine is.
-    patient = "signal.signal(signal.SIGTERM, signal.SIG_IGN)"
-    with start(testbed, "node1:2,node2:2", PRELUDE + patient + ENDLESS) as launcher:
+    patient = program("gather_for_ever", True)
+    with start(testbed, "node1:2,node2:2", patient) as launcher:
         pids = "".join(launcher.stdout.readline() for _ in range(4))
         os.kill(int(lines_of(pids, victim)[0]), 9)
         stdout, stderr = launcher.stdout.read(), launcher.stderr.read()
@@ -186,18 +159,23 @@ def test_a_rank_that_is_killed_is_named_on_every_host(testbed, victim):
         assert re.search(f"{culprit} .*has died", lines_of(stdout, rank)[0]), stdout
 
 
-@pytest.mark.parametrize("controller", CONTROLLERS)
+TO_RANK_0 = "node1:1,node2:1", "is frozen or cut off: .* no heartbeat"
+BETWEEN_OTHERS = "node0:1,node1:1,node2:1", "has died or cannot be reached: the connection failed"
+
+
 @pytest.mark.parametrize(
-    ("hosts", "cause"),
+    ("hosts", "cause", "controller"),
     [
-        ("node1:1,node2:1", "is frozen or cut off: .* no heartbeat"),
-        ("node0:1,node1:1,node2:1", "has died or cannot be reached: the connection failed"),
+        (*TO_RANK_0, "--gloo"),
+        slow(*TO_RANK_0, "--mpi"),
+        slow(*BETWEEN_OTHERS, "--gloo"),
+        wide(*BETWEEN_OTHERS, "--mpi"),
     ],
-    ids=["to rank 0", "between others"],
+    ids=["to rank 0-gloo", "to rank 0-mpi", "between others-gloo", "between others-mpi"],
 )
 def test_a_link_that_is_cut_ends_the_wait(testbed, hosts, cause, controller):
     flags = [controller, "--gloo-timeout-seconds", "3"]
-    with start(testbed, hosts, PRELUDE + ENDLESS, *flags, env=OPEN_MPI_5) as launcher:
+    with start(testbed, hosts, program("gather_for_ever"), *flags, env=OPEN_MPI_5) as launcher:
         for _ in hosts.split(","):
             launcher.stdout.readline()
         with routed(testbed, 2, f"blackhole {testbed.addresses[1]}"):
@@ -210,7 +188,7 @@ def test_a_link_that_is_cut_ends_the_wait(testbed, hosts, cause, controller):
 
 
 def test_the_status_and_the_timeline_need_no_shared_files(testbed):
-    source = PRELUDE + "init(); barrier(); print(); time.sleep(300)"
+    source = program("meet_and_sleep")
     flags = ["--timeline-filename", "/run/timeline.json"]
     with start(testbed, "node1:1,node2:2", source, *flags) as launcher:
         for _ in range(3):
@@ -221,34 +199,16 @@ def test_the_status_and_the_timeline_need_no_shared_files(testbed):
     assert re.findall(r"(node\d) .*completed barrier", status) == ["node1", "node2", "node2"]
 
 
+@pytest.mark.wide
 def test_rank_0_stays_for_a_process_set_unless_it_fails(testbed):
-    source = """
-init(process_sets=[pair := ProcessSet([1, 2])])
-first = broadcast_object(os.environ["HOROVOD_JOURNAL"], 0)
-if rank() == 0:
-    sys.exit(int(sys.argv[1]))
-if sys.argv[1] == "0":
-    until_shut_down(first)
-for _ in range(3 if sys.argv[1] == "0" else 1 << 30):
-    barrier(pair)
-"""
     for status in (0, 7):
-        done = run(
-            testbed, "node0:2,node1:1", PRELUDE + awaiting.IMPORT + source, arguments=[status]
-        )
+        done = run(testbed, "node0:2,node1:1", program("go_on_without_rank_0", status))
         assert done.returncode == status, done.stderr
 
 
+@pytest.mark.wide
 def test_what_mpi_has_buffered_leaves_though_the_sender_has_gone_on(testbed, tmp_path):
-    source = """
-import torch, horovod.torch as hvd
-hvd.init()
-for step in range(60):
-    tensors = [torch.zeros(2000) for _ in range(10 + step)]
-    for handle in [hvd.broadcast_async_(tensor, 0) for tensor in tensors]:
-        hvd.synchronize(handle)
-    hvd.barrier()
-"""
+    source = program("broadcast_many_small_tensors")
     (tmp_path / "mpirun").symlink_to("/usr/bin/mpirun.mpich")
     settings = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOROVOD_FUSION_THRESHOLD": "0"}
     with Testbed(2) as hosts:
@@ -261,18 +221,8 @@ for step in range(60):
 
 
 def test_many_inits_leak_nothing(testbed):
-    source = """
-def held():
-    return [len(os.listdir(f"/proc/self/{folder}")) for folder in ("fd", "task")]
-before = held()
-for step in range(20):
-    init()
-    assert gather(step) == [step] * 3
-    shutdown()
-while held() != before:  # A thread that has been joined may still be listed for a moment.
-    time.sleep(0.01)
-"""
-    done = run(testbed, "node0:2,node1:1", PRELUDE + source)
+    source = program("init_many_times")
+    done = run(testbed, "node0:2,node1:1", source)
     assert done.returncode == 0, done.stderr
 
 

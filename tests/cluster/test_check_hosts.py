@@ -45,6 +45,7 @@ def test_a_login_node_beside_a_gpu_node_as_json(testbed, host):
     assert [group["hosts"] for group in groups] == [["node0"], ["node1"]]
 
 
+@pytest.mark.wide
 def test_hosts_that_cannot_be_reached_are_named_and_the_rest_compared(testbed, host):
     hosts = f"node0,{testbed.VACANT_ADDRESS},silent,node1"
     with home_file(testbed, ".ssh/config", "Host silent\nProxyCommand sleep 300"):

@@ -37,6 +37,7 @@ def test_rank_0s_host_is_unplugged_and_comes_back(testbed, tmp_path):
     assert sorted(results.values()) == [[rank, results[2][1]] for rank in range(4)]
 
 
+@pytest.mark.wide
 def test_a_link_between_workers_is_cut_while_the_launcher_reaches_both(testbed, tmp_path):
     source = "count(sizes_end_with(3, 2), lambda state: state.step == 2 and say('committed'))"
     with start(testbed, source, tmp_path, "node1:2 node2:1") as job:
@@ -48,6 +49,7 @@ def test_a_link_between_workers_is_cut_while_the_launcher_reaches_both(testbed, 
     assert re.search(r"lost worker 2 \(rank 2\) on node2: .*frozen or cut off", job.stderr)
 
 
+@pytest.mark.wide
 def test_a_listed_host_that_is_not_there(testbed, tmp_path):
     hosts = f"node1:2 {testbed.VACANT_ADDRESS}:1"
     with start(testbed, "count(lambda state: state.step == 3)", tmp_path, hosts) as job:

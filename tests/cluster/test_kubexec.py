@@ -8,9 +8,9 @@ import pytest
 
 from cluster.jobs import finish, home_file, run, start
 from cluster.test_across_hosts import PLACES, UNEQUAL, routed
-from cluster.test_mpirun_launch import FAMILIES, mpi  # noqa: F401
+from cluster.test_mpirun_launch import mpi  # noqa: F401
 from elastic.jobs import Job
-from harness import HOROVODRUN, lines_of
+from harness import HOROVODRUN, lines_of, slow
 
 PODS = "job-worker-1:1,job-worker-2:2"
 
@@ -42,7 +42,12 @@ def kubeflow(testbed, tmp_path):
 
 @pytest.mark.parametrize(
     ("controller", "mpi"),
-    [("--gloo", "openmpi4"), *(("--mpi", name) for name in FAMILIES)],
+    [
+        ("--gloo", "openmpi4"),
+        ("--mpi", "openmpi4"),
+        slow("--mpi", "openmpi5"),
+        slow("--mpi", "mpich"),
+    ],
     indirect=["mpi"],
 )
 def test_a_job_runs(testbed, kubeflow, controller, mpi):  # noqa: F811

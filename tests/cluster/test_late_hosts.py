@@ -10,9 +10,12 @@ import pytest
 from cluster.jobs import finish, home_file, mounted, run, start
 from cluster.testbed import Testbed
 from elastic.jobs import Job
-from harness import HOROVODRUN, lines_of, succeed
+from faults.calls import calls_into
+from harness import HOROVODRUN, lines_of, slow, succeed
 from horovod.runner.placement.hosts import Host
 from horovod.runner.remote.ssh import HostError, Ssh
+
+program = calls_into("cluster.programs.ssh")
 
 NODE = "print(os.uname().nodename)"
 
@@ -47,7 +50,13 @@ OUTAGES = {
 
 @pytest.mark.parametrize(
     ("cause", "controller"),
-    [*((cause, "--gloo") for cause in OUTAGES), ("Connection refused", "--mpi")],
+    [
+        ("Connection refused", "--gloo"),
+        slow("Connection refused", "--mpi"),
+        slow("kex_exchange_identification", "--gloo"),
+        slow("No route to host", "--gloo"),
+        slow("Could not resolve hostname", "--gloo"),
+    ],
 )
 def test_the_launcher_says_that_it_waits_and_the_job_runs(testbed, cause, controller):
     with contextlib.ExitStack() as job:
@@ -60,6 +69,7 @@ def test_the_launcher_says_that_it_waits_and_the_job_runs(testbed, cause, contro
     assert (launcher.returncode, lines_of(stdout, 1)) == (0, ["node1"]), stderr
 
 
+@pytest.mark.wide
 def test_hosts_that_never_come_up_are_named_with_their_causes(testbed):
     hosts = f"nowhere:1,{Testbed.VACANT_ADDRESS}:1,node2:1"
     done = run(testbed, hosts, NODE, "-p", 23, "--start-timeout", 4)
@@ -95,12 +105,7 @@ def test_a_failure_for_good_ends_the_wait_for_other_hosts(testbed):
 
 
 def test_a_function_that_gives_up_leaves_no_ssh_trying(testbed):
-    source = (
-        "import horovod, psutil, pytest, threading;"
-        "pytest.raises(RuntimeError, horovod.run, print, hosts='nowhere', start_timeout=1);"
-        "[one.join(60) for one in threading.enumerate() if one.daemon];"
-        "print(threading.active_count(), psutil.Process().children())"
-    )
+    source = program("give_up_on_a_host")
     assert finish(testbed, testbed.command(0, [sys.executable, "-c", source])).stdout == "1 []\n"
 
 
@@ -123,6 +128,7 @@ def test_an_elastic_job_waits_for_its_first_host_and_for_a_newcomer(testbed, tmp
     assert (sorted(job.results()), "lost" in job.stderr) == ([0, 1], False)
 
 
+@pytest.mark.slow
 def test_an_elastic_job_whose_only_host_never_comes_up(testbed, tmp_path):
     with elastic_job(testbed, tmp_path, "", "nowhere:1", "--start-timeout", 3, size=1) as job:
         assert job.finish() == 1

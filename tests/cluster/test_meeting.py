@@ -1,20 +1,14 @@
 """How ranks on several hosts meet with no horovodrun, and what NCCL is then told."""
 
 import sys
+from pathlib import Path
 
 import pytest
 from test_across_hosts import ip
 
 from starting.ranks import REPORTER, by_hand, no_launcher, report_of, srun
 
-# What machines have in common that were restored from one snapshot of a running one.
-CLONE = """
-mount -t tmpfs none /proc
-mkdir -p /proc/sys/kernel/random /proc/self/ns
-echo one-boot > /proc/sys/kernel/random/boot_id
-ln -s /etc/os-release /proc/self/ns/net
-exec "$@"
-"""
+CLONE = Path(__file__).parent / "programs/clone.sh"
 
 
 def on_hosts(testbed, hosts, environments, before=()):
@@ -28,7 +22,7 @@ def interfaces(done):
 @pytest.mark.parametrize("names", [{}, {"HOROVOD_HOSTNAME": "localhost.localdomain"}])
 def test_hosts_cloned_from_one_image_form_a_job(testbed, names):
     ranks = no_launcher(3, testbed.addresses[0], **names)
-    done = on_hosts(testbed, [0, 1, 1], ranks, ["unshare", "--mount", "sh", "-ec", CLONE, "sh"])
+    done = on_hosts(testbed, [0, 1, 1], ranks, ["unshare", "--mount", "sh", CLONE])
     assert report_of(done)["places"] == [[0, 1, 0, 2], [0, 2, 1, 2], [1, 2, 0, 1]]
 
 

@@ -5,12 +5,14 @@ import signal
 import sys
 from pathlib import Path
 
-import awaiting
 import psutil
 import pytest
 
 from cluster.jobs import finish, home_file, mounted, run, start
-from harness import lines_of
+from faults.calls import calls_into
+from harness import lines_of, slow, wide
+
+program = calls_into("cluster.programs.mpirun")
 
 PREFIX = Path(psutil.__file__).parents[4]  # The environment with the tests' requirements.
 LIBRARIES = Path("/usr/lib", f"{os.uname().machine}-linux-gnu")
@@ -20,8 +22,10 @@ FAMILIES = {
     "openmpi5": (PREFIX / "bin/mpirun", PREFIX / "bin/prted", PREFIX / "lib/libmpi.so.40"),
     "mpich": ("/usr/bin/mpirun.mpich", "/usr/bin/hydra_pmi_proxy", "libmpich.so.12"),
 }
-every_family = pytest.mark.parametrize("mpi", FAMILIES, indirect=True)
-both_dialects = pytest.mark.parametrize("mpi", ["openmpi4", "mpich"], indirect=True)
+
+
+def on_families(*families):
+    return pytest.mark.parametrize("mpi", families, indirect=True)
 
 
 @pytest.fixture
@@ -47,18 +51,9 @@ def last_line(text):
     return text.splitlines()[-1]
 
 
-@every_family
+@on_families(*FAMILIES)
 def test_ranks_get_their_places_and_all_that_they_would_without_mpi(testbed, mpi, tmp_path):
-    source = """
-import psutil
-names = "RANK LOCAL_RANK LOCAL_SIZE CROSS_RANK HOSTNAME CONTROLLER RENDEZVOUS".split()
-print(*(os.environ.get("HOROVOD_" + name) for name in names), os.uname().nodename, os.getcwd())
-print(os.environ["VALUE"] == sys.argv[1] * 5000, repr(sys.stdin.read()), os.environ["HOME"])
-above = [" ".join(process.cmdline()) for process in psutil.Process().parents()]
-secrets = os.environ["HOROVOD_SECRET_KEY"], sys.argv[1]
-print(any(word in line for line in above[:4] for word in secrets), len(os.sched_getaffinity(0)))
-assert os.environ["PATH"] == sys.argv[2], os.environ["PATH"]
-"""
+    source = program("show_what_has_arrived")
     awkward = "a 'b' \"c\" $(d) \n : -x é"
     hosts = f"node1:1,node0:1,{testbed.GUEST}@10.77.0.3:3"
     flags = ["--mpi", "-p", testbed.OTHER_PORT, "--output-filename", tmp_path / "output"]
@@ -81,55 +76,34 @@ assert os.environ["PATH"] == sys.argv[2], os.environ["PATH"]
     assert (tmp_path / "output/rank.3/stdout").read_text().startswith(places[3])
 
 
-@every_family
+@on_families(slow("openmpi4"), slow("openmpi5"), "mpich")
 def test_mpi_works_between_hosts_and_the_first_failure_is_reported(testbed, mpi, tmp_path):
-    source = """
-from mpi4py import MPI
-print(MPI.COMM_WORLD.allgather(os.environ["HOROVOD_RANK"]))
-MPI.COMM_WORLD.barrier()
-subprocess.Popen(["sleep", "300"], start_new_session=True)
-# MPI would abort a rank that was still in the barrier when rank 2 exits.
-open(f"{sys.argv[1]}/{MPI.COMM_WORLD.rank}", "w").close()
-while len(os.listdir(sys.argv[1])) < 3:
-    time.sleep(0.01)
-os._exit(7) if MPI.COMM_WORLD.rank == 2 else time.sleep(300)
-"""
     (marks := tmp_path / "marks").mkdir()
-    done = run(testbed, "node2:2,node1:1", source, "--mpi", env=mpi, arguments=[marks])
+    source = program("gather_and_fail", marks)
+    done = run(testbed, "node2:2,node1:1", source, "--mpi", env=mpi)
     assert done.stdout.count(":['0', '1', '2']\n") == 3, done.stdout + done.stderr
     assert done.returncode == 7
     assert last_line(done.stderr).endswith("rank 2 on node1 failed first: it exited with status 7")
 
 
-@every_family
+@on_families("openmpi4", slow("openmpi5"), slow("mpich"))
 def test_a_function_on_one_host(testbed, mpi):
-    source = """
-import horovod
-def work():
-    from mpi4py import MPI
-    return MPI.COMM_WORLD.rank, MPI.COMM_WORLD.allreduce(1)
-print(horovod.run(work, num_proc=3, mpi_args="-bind-to none"))
-"""
+    source = program("run_a_function_here")
     done = finish(testbed, testbed.command(0, [sys.executable, "-c", source]), env=mpi)
     assert done.stdout == "[(0, 3), (1, 3), (2, 3)]\n", done.stderr
 
 
+@pytest.mark.wide
 def test_a_function_on_other_hosts_and_its_exception(testbed, mpi):
-    source = """
-import horovod, os
-work = lambda: 1 / (os.uname().nodename != "node2")
-horovod.run(work, num_proc=2, hosts="node1,node2", use_mpi=True, mpi_args="--quiet")
-"""
+    source = program("run_a_function_that_fails_on_node2")
     done = finish(testbed, testbed.command(0, [sys.executable, "-c", source]), env=mpi)
     assert "RankTraceback: rank 1\n" in done.stderr
     assert last_line(done.stderr) == "ZeroDivisionError: division by zero"
 
 
+@pytest.mark.wide
 def test_the_users_flags_reach_mpi(testbed, mpi):
-    source = """
-names = "HOROVOD_LOCAL_RANK X OMPI_MCA_pml OMPI_MCA_btl_tcp_if_include".split()
-print(os.uname().nodename, *map(os.environ.get, names), len(os.sched_getaffinity(0)))
-"""
+    source = program("show_what_the_flags_have_set")
     flags = ["--mpi", "--tcp", "--network-interfaces", "enp1s0,bond2"]
     flags += [
         "--mpi-args=--map-by node -x 'X=a b'",
@@ -143,14 +117,14 @@ print(os.uname().nodename, *map(os.environ.get, names), len(os.sched_getaffinity
     ], done.stderr
 
 
-@pytest.mark.parametrize("mpi", ["mpich"], indirect=True)
+@on_families("mpich")
 def test_other_hosts_need_not_know_the_launchers_name(testbed, mpi):
     with mounted(testbed, 1, "/dev/null", "/etc/hosts"):
         done = run(testbed, "node0:1,node1:1", "print(1)", "--mpi", env=mpi)
     assert (done.returncode, done.stdout.count(":1\n")) == (0, 2), done.stderr
 
 
-@pytest.mark.parametrize("mpi", ["openmpi5"], indirect=True)
+@on_families(wide("openmpi5"))
 def test_an_ssh_that_runs_its_command_on_this_host(testbed, mpi, tmp_path):
     (tmp_path / "bin/ssh").write_text(
         '#!/bin/sh\nuntil [ "$1" = -- ]; do shift; done; shift 2; "$@"'
@@ -163,42 +137,21 @@ def test_an_ssh_that_runs_its_command_on_this_host(testbed, mpi, tmp_path):
     assert (done.returncode, lines_of(done.stdout, 2)) == (0, ["['a', 'a', 'b']"]), done.stderr
 
 
-@both_dialects
+@on_families("openmpi4", slow("mpich"))
 def test_blame_crosses_hosts_whose_names_mpirun_would_refuse(testbed, mpi, tmp_path):
-    source = """
-import horovod
-from horovod.runner.transport.sockets import connect
-from horovod.runner.rendezvous.store import encode_frame, read_frame
-if os.environ["HOROVOD_RANK"] == "1":
-    until(lambda: os.path.islink("pid"))
-    until_gone(os.readlink("pid"))
-    sys.exit(7)
-os.symlink(str(os.getpid()), "pid")
-store = connect(os.environ["HOROVOD_BLAME_ADDRESS"])
-key, version = os.environ["HOROVOD_SECRET_KEY"].encode(), horovod.__version__.encode()
-store.sendall(encode_frame([b"hello", key, version, b"0"]))
-read_frame(store)
-store.sendall(encode_frame([b"blame", b"gone", b"1", b"it has died"]))
-sys.exit(1)
-"""
+    source = calls_into("cluster.programs.store")("blame_rank_1_under_mpirun")
     names = "Host gpu_1\nHostName node1\nHost fd00::2\nHostName node2"
     with home_file(testbed, ".ssh/config", names):
-        done = run(
-            testbed, "gpu_1:1,[fd00::2]:1", awaiting.IMPORT + source, "--mpi", env=mpi, cwd=tmp_path
-        )
+        done = run(testbed, "gpu_1:1,[fd00::2]:1", source, "--mpi", env=mpi, cwd=tmp_path)
     assert last_line(done.stderr).endswith("on fd00::2 failed first: it exited with status 7")
 
 
-@both_dialects
+@on_families("openmpi4", slow("mpich"))
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"])
 def test_a_launcher_that_is_signalled(testbed, mpi, number):
-    source = """
-signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.3), print("saved"), sys.exit()))
-print("ready")
-time.sleep(300)
-"""
+    source = calls_into("cluster.programs.ssh")("save_at_sigterm")
     with start(testbed, "node0:1,node1:1", source, "--mpi", env=mpi) as launcher:
-        assert all("ready" in launcher.stdout.readline() for _ in range(2))
+        assert all(launcher.stdout.readline().partition(":")[2].strip().isdigit() for _ in range(2))
         launcher.send_signal(number)
         saved = launcher.stdout.read().count("saved")
         assert (launcher.wait(60), saved) == ((143, 2) if number == signal.SIGTERM else (-9, 0))
@@ -219,7 +172,7 @@ def test_mpi_abort_gives_its_status(testbed, mpi):
         assert launcher.wait(120) == 9
 
 
-@every_family
+@on_families("openmpi4", slow("openmpi5"), slow("mpich"))
 def test_a_host_that_lacks_mpi(testbed, mpi):
     with mounted(testbed, 2, "/dev/null", mpi["DAEMON"]):
         done = run(testbed, "node0:1,node2:1", "", "--mpi", env=mpi)
@@ -227,6 +180,7 @@ def test_a_host_that_lacks_mpi(testbed, mpi):
     assert "horovodrun: cannot start on node2: MPI's daemon exited with status 126" in done.stderr
 
 
+@pytest.mark.wide
 def test_a_daemon_that_never_calls_back(testbed, mpi):
     with home_file(testbed, "daemon", "#!/bin/sh\nexec sleep 300") as daemon:
         daemon.chmod(0o755)
@@ -240,7 +194,9 @@ def test_a_daemon_that_never_calls_back(testbed, mpi):
 @pytest.mark.parametrize(
     ("hosts", "flags", "message"),
     [
-        ("nowhere:1", ["--start-timeout", 4], "cannot start on nowhere: ssh exited with status"),
+        slow(
+            "nowhere:1", ["--start-timeout", 4], "cannot start on nowhere: ssh exited with status"
+        ),
         ("node0:1", ["--mpi-args=--no-such-flag"], "mpirun did not start the ranks: it exited"),
         ("node1:1", ["--network-interfaces", "eth0"], "names eth0, and node1 has only lo, "),
         ("guest@node0:1", [], "would ignore the user or port of node0"),

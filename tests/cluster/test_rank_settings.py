@@ -6,11 +6,20 @@ import pytest
 
 from cluster.jobs import finish, home_file, run, start
 from cluster.test_mpirun_launch import FAMILIES, mpi  # noqa: F401
-from harness import HOROVODRUN, lines_of
+from faults.calls import calls_into
+from harness import HOROVODRUN, lines_of, slow
+
+program = calls_into("cluster.programs.ssh")
 
 every_way = pytest.mark.parametrize(
     ("flags", "mpi"),
-    [([], "openmpi4"), (["--min-np", 3], "openmpi4"), *((["--mpi"], name) for name in FAMILIES)],
+    [
+        ([], "openmpi4"),
+        (["--min-np", 3], "openmpi4"),
+        (["--mpi"], "openmpi4"),
+        slow(["--mpi"], "openmpi5"),
+        slow(["--mpi"], "mpich"),
+    ],
     ids=["static", "elastic", *FAMILIES],
     indirect=["mpi"],
 )
@@ -53,7 +62,7 @@ def test_gpus_stay_on_their_host_and_nccl_gets_the_interfaces(testbed, flags, mp
     ]
 
 
-@pytest.mark.parametrize("controller", ["--gloo", "--mpi"])
+@pytest.mark.parametrize("controller", ["--gloo", slow("--mpi")])
 def test_what_the_user_gives_to_all_ranks_reaches_them(testbed, controller):
     flags = [controller, "--network-interface", "eth0,enp1s0", "CUDA_VISIBLE_DEVICES=0,1"]
     done = run(
@@ -80,11 +89,7 @@ def test_signals_that_the_launcher_inherits_as_ignored_stay_so(testbed, flags, m
         for number in ignored:
             signal.signal(number, signal.SIG_IGN)
 
-    source = (
-        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1]);"
-        "print([n for n in (*range(1, 13), 15, 20) if signal.getsignal(n) == signal.SIG_IGN]);"
-        "signal.sigwait([signal.SIGUSR1])"
-    )
+    source = program("show_ignored_signals")
     with start(testbed, HOSTS, source, *flags, env=mpi, preexec_fn=ignore) as launcher:
         lines = [launcher.stdout.readline().partition(":")[2] for _ in range(3)]
         for number in (*ignored, signal.SIGUSR1):
@@ -94,8 +99,8 @@ def test_signals_that_the_launcher_inherits_as_ignored_stay_so(testbed, flags, m
     assert launcher.returncode == 0, stderr
 
 
-@pytest.mark.parametrize("level", [1, 2])
-@pytest.mark.parametrize("mpi", ["openmpi4", "mpich"], indirect=True)
+@pytest.mark.parametrize("level", [slow(1), 2])
+@pytest.mark.parametrize("mpi", ["openmpi4", slow("mpich")], indirect=True)
 def test_mpirun_where_memory_files_cannot_be_run(testbed, mpi, level):  # noqa: F811
     # The setting belongs to a PID namespace. Before Linux 6.3 there is none, and no such limit.
     setting = "/proc/sys/vm/memfd_noexec"
@@ -112,6 +117,7 @@ def test_an_elastic_job_raises_a_low_limit_on_open_files(testbed):
     assert (done.returncode, done.stdout.count(":started\n")) == (0, 16), done.stderr
 
 
+@pytest.mark.wide
 def test_mpis_daemon_gets_enough_open_files_for_its_ranks(testbed, mpi):  # noqa: F811
     job = [HOROVODRUN, "-np", 24, "-H", "node1:24", "--mpi", "echo", "started"]
     with home_file(testbed, ".bashrc", "ulimit -Sn 32"):

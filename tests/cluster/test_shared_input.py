@@ -33,8 +33,11 @@ def input_of(kind, text, tmp_path):
 @pytest.mark.parametrize(
     ("place", "kind"),
     [
-        *(("ssh", kind) for kind in ("file", "pipe", "socket")),
-        *((place, "pipe") for place in ("here", "mpi")),
+        ("ssh", "file"),
+        ("ssh", "pipe"),
+        ("here", "pipe"),
+        slow("ssh", "socket"),
+        slow("mpi", "pipe"),
         *(slow(place, "file") for place in ("here", "mpi")),
     ],
 )

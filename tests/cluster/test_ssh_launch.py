@@ -10,12 +10,12 @@ import pytest
 
 import horovod
 from cluster.jobs import finish, home_file, launcher_command, mounted, run, start
+from faults.calls import calls_into
 from harness import HOROVODRUN, lines_of, succeed
 
-PLACE = """
-names = "RANK SIZE LOCAL_RANK LOCAL_SIZE CROSS_RANK CROSS_SIZE HOSTNAME".split()
-print(*(os.environ["HOROVOD_" + name] for name in names), os.uname().nodename)
-"""
+program = calls_into("cluster.programs.ssh")
+
+PLACE = program("show_place")
 AWKWARD = "a 'b' \"c\" $(touch x) `d` \\ ; \n\t * ! é \udcff"
 
 
@@ -51,11 +51,7 @@ def test_variables_arguments_directory_and_input_arrive_unchanged(testbed, tmp_p
     (folder / "secrets.py").write_text("raise SystemExit('not the standard one')")
     variables = {f"BULK_{n}": AWKWARD * 2500 for n in range(4)}
     typed = "line\n" * 200_000
-    source = """
-import hashlib
-values = [os.environ[f"BULK_{n}"] for n in range(4)], sys.argv[1:], os.getcwd()
-print(hashlib.sha256(ascii(values).encode()).hexdigest(), len(sys.stdin.read()))
-"""
+    source = program("digest_what_has_arrived")
     arguments = [AWKWARD, "", "-x"]
     options = {"arguments": arguments, "env": variables, "cwd": folder, "typed": typed}
     done = run(testbed, "node1:1,node2:1", source, **options)

@@ -29,33 +29,7 @@ _PACKAGES = {
 _INTERFACE_STYLES = ("eth{}", "enp{}s0", "bond{}")
 _SECONDS_TO_ANSWER = 60
 
-# Each script keeps its namespaces until its input closes, as it does even if the tests are killed.
-_SWITCH = """
-ip link add switch type bridge
-ip link set switch up
-echo ready
-read -r _ || true
-"""
-_HOST = """
-folder=$1 name=$2 sshd=$3
-echo "$name" > /proc/sys/kernel/hostname
-for file in "$folder"/etc/*; do mount --bind "$file" "/etc/${file##*/}"; done
-mount -t tmpfs none /dev/shm
-mount -t tmpfs -o mode=755 none /run
-mkdir /run/sshd /run/sys
-# Libraries look for interfaces in /sys/class/net, which belongs to the namespace that mounted it.
-mount -t sysfs none /run/sys
-for part in class/net devices/virtual/net; do mount --bind /run/sys/$part /sys/$part; done
-ip link set lo up
-ip link add docker0 type veth peer name container0
-ip address add 172.17.0.1/16 dev docker0
-ip link set docker0 up
-ip link set container0 up
-"$sshd" -D -E "$folder/$name.log" &
-until [ -s /run/sshd.pid ]; do kill -0 $!; sleep 0.01; done
-echo ready
-read -r _ || kill $!
-"""
+_PROGRAMS = Path(__file__).absolute().parent / "programs"
 # The kernel may take a second to mark a link as running, and libraries skip it until then.
 _AWAIT_LINKS = """
 for link; do until grep -q up /sys/class/net/$link/operstate; do sleep 0.02; done; done
@@ -116,7 +90,7 @@ class Testbed:
             self.home = self.folder / "home"
             self.identity_file = self.folder / "identity"
             self._write_files()
-            switch = self._hold(["--net"], _SWITCH)
+            switch = self._hold(["--net"], "switch.sh")
             for index in range(len(self.names)):
                 self._add_host(index, switch)
             for index, interface in enumerate(self.interfaces):
@@ -189,7 +163,7 @@ class Testbed:
     def _hold(self, namespaces: list[str], script: str, *arguments: object) -> int:
         """Runs a script in new namespaces, and returns its id once it is ready."""
         holder = subprocess.Popen(
-            ["unshare", *namespaces, "sh", "-ec", script, "sh", *map(str, arguments)],
+            ["unshare", *namespaces, "sh", _PROGRAMS / script, *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -210,7 +184,7 @@ class Testbed:
 
     def _add_host(self, index: int, switch: int) -> None:
         namespaces = ["--net", "--uts", "--ipc", "--mount"]
-        host = self._hold(namespaces, _HOST, self.folder, self.names[index], _program("sshd"))
+        host = self._hold(namespaces, "host.sh", self.folder, self.names[index], _program("sshd"))
         self._hosts.append(host)
         port, interface = f"port{index}", self.interfaces[index]
         for pid, change in (

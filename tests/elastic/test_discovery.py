@@ -6,10 +6,13 @@ import pytest
 
 import horovod
 from elastic.jobs import Job, run
-from harness import eventually, horovodrun
+from faults.calls import calls_into
+from harness import eventually, horovodrun, slow, wide
 from horovod.runner.elastic.cooldown import Cooldown
 from horovod.runner.elastic.discovery import HostDiscoveryScript
 from horovod.runner.placement.hosts import Host
+
+program = calls_into("elastic.programs.discovery")
 
 
 def test_workers_come_and_go_at_commits_with_nothing_lost(tmp_path):
@@ -40,12 +43,9 @@ def test_the_state_is_handed_over_when_every_host_is_replaced(tmp_path):
     assert set(job.results()[2][1]) == {2}
 
 
+@pytest.mark.wide
 def test_the_most_holds_when_a_withdrawn_host_comes_back(tmp_path):
-    source = f"""
-def before_step(state):
-    while state.step == 1 and not os.path.exists('{tmp_path}/go'): time.sleep(0.01)
-count(lambda state: state.step == 9, before_step)
-"""
+    source = program("pause_until_there_is", tmp_path / "go")
     with Job(source, "--max-np", 2, folder=tmp_path, hosts="localhost:2", size=2) as job:
         job.await_size(0, 2)
         job.list_hosts("127.0.0.1:2")
@@ -59,23 +59,13 @@ count(lambda state: state.step == 9, before_step)
 
 
 def test_a_newcomer_starts_up_beside_the_others_and_has_the_free_slot():
-    source = """
-basics.init()
-mark = os.environ["TMPDIR"] + "/../steps"
-if WORKER == 3:
-    say("expects", basics.rank(), basics.size(), basics.local_rank())
-    before = os.path.getsize(mark)
-    while os.path.getsize(mark) < before + 50: time.sleep(0.01)
-def before_step(state):
-    if WORKER == 1: die()
-    with open(mark, "a") as file: file.write(".")
-count(sizes_end_with(2, 3), before_step)
-"""
+    source = program("start_up_beside_the_others")
     job = run(source, "--min-np", 2)
     assert (job.status, job.said(3, "expects")) == (0, ["2 3 1"])
     assert [job.entries(worker)[-1][3] for worker in (0, 3, 2)] == [0, 1, 2]
 
 
+@pytest.mark.wide
 def test_too_few_for_too_long(tmp_path):
     flags = ["--min-np", 2, "--elastic-timeout", 2]
     with Job("count(lambda state: False)", *flags, folder=tmp_path, hosts="localhost:3") as job:
@@ -90,6 +80,7 @@ def test_too_few_for_too_long(tmp_path):
     assert job.verdict.endswith("the hosts have 2 slots, and -np is 3")
 
 
+@pytest.mark.wide
 def test_a_script_that_fails_hangs_or_prints_junk_once_changes_nothing(tmp_path):
     source = f"count(lambda state: os.path.exists('{tmp_path}/end'))"
     troubles = {
@@ -110,13 +101,9 @@ def test_a_script_that_fails_hangs_or_prints_junk_once_changes_nothing(tmp_path)
     assert [len(job.entries(worker)) for worker in job.workers()] == [1, 1, 1]
 
 
-@pytest.mark.parametrize("status", [9, 0])
+@pytest.mark.parametrize("status", [wide(9), slow(0)])
 def test_a_host_that_keeps_failing_is_cooled_down_and_the_rest_train(tmp_path, status):
-    source = f"""
-if WORKER > 0 and os.environ["HOROVOD_HOSTNAME"] == "127.0.0.1":
-    say("bad"); sys.exit(9 if WORKER == 1 else {status})
-count(lambda state: os.path.exists('{tmp_path}/end'))
-"""
+    source = program("fail_on_one_host", status, tmp_path / "end")
     flags = ["--min-np", 1, "--blacklist-cooldown-range", 100, 200]
     with Job(source, *flags, folder=tmp_path, hosts="localhost:1 127.0.0.1:1", size=2) as job:
         job.await_message("127.0.0.1 keeps failing, and gets no new worker for 100 s")
@@ -178,8 +165,9 @@ def test_bad_flags(flags, message):
 
 def test_through_horovod_run(tmp_path):
     def work(bug):
-        from elastic.worker import WORKER, basics, count, die
+        from elastic.worker import WORKER, basics, count, die, keep_newcomers_away
 
+        keep_newcomers_away(3)
         state = count(
             lambda state: state.step == 5,
             lambda state: state.step == 2 and (1 / 0 if bug else WORKER == 0 and die()),

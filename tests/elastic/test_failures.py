@@ -5,24 +5,32 @@ import re
 import pytest
 
 from elastic.jobs import Job, run
+from faults.calls import calls_into
 from faults.jobs import SETUPS
 from gpu import pretence
-from harness import LAUNCHERS, ROOT, horovodrun, run_script, slow
+from harness import LAUNCHERS, ROOT, horovodrun, run_script, slow, wide
 from horovod.runner.base.job_result import JobResult
 from horovod.runner.elastic.progress import Loss, Progress
+
+program = calls_into("elastic.programs.failures")
 
 ONE_LESS = ["--min-np", 2]
 
 
-def at_step(step, worker, action="die()"):
-    return f"lambda state: WORKER == {worker} and state.step == {step} and {action}"
-
-
-@pytest.mark.parametrize("setup", ["shm", "gloo", "shm+gloo"])
-@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize(
+    ("setup", "victim"),
+    [
+        ("shm", 0),
+        ("shm+gloo", 2),
+        slow("shm", 2),
+        slow("shm+gloo", 0),
+        slow("gloo", 0),
+        slow("gloo", 2),
+    ],
+)
 def test_the_survivors_go_on_from_the_last_commit_and_a_newcomer_joins(setup, victim, tmp_path):
     hosts = {"hosts": "localhost:1 127.0.0.1:2" if "+" in setup else "localhost:3"}
-    source = f"count(sizes_end_with(3, 2, 3), {at_step(7, victim)}, every=5)"
+    source = f"count(sizes_end_with(3, 2, 3), dies_at(7, {victim}), every=5)"
     variables = {"HOROVOD_CPU_OPERATIONS": SETUPS[setup].operations}
     job = run(source, *ONE_LESS, folder=tmp_path, env=variables, **hosts)
     assert job.status == 0, job.stderr
@@ -42,79 +50,40 @@ def test_the_survivors_go_on_from_the_last_commit_and_a_newcomer_joins(setup, vi
 
 
 @pytest.mark.parametrize(
-    ("action", "report"),
+    ("how", "report"),
     [
-        ("1 / 0", "it raised ZeroDivisionError"),
-        ("die(signal.SIGSTOP)", "is frozen"),
-        ("time.sleep(300)", "the limit of HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"),
+        ("raises", "it raised ZeroDivisionError"),
+        ("freezes", "is frozen"),
+        wide("stalls", "the limit of HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"),
     ],
     ids=["raises", "freezes", "stalls"],
 )
-def test_other_ways_to_lose_one(action, report):
-    source = f"count(sizes_end_with(3, 2), {at_step(4, 1, action)})"
+def test_other_ways_to_lose_one(how, report):
+    source = program("lose_worker_1", how)
     job = run(source, *ONE_LESS, "--stall-check-shutdown-time-seconds", 2)
     assert job.status == 0, job.stderr
     assert re.search(rf"lost worker 1 \(rank 1\) on localhost: .*{report}", job.stderr)
 
 
 def test_the_newest_commit_that_any_survivor_holds_is_the_one():
-    source = """
-def before_step(state):
-    if state.step == 3 and basics.size() == 3:
-        processes = meet("step 3")
-        if WORKER == 2:
-            state.step, state.sizes = 40, ["newest"]
-            state.commit()
-        if WORKER == 0:
-            events.await_that(events.waits_for("elastic.commit", processes[2]))
-            die()
-        events.await_exit(processes[0])
-count(lambda state: state.step == 42, before_step)
-"""
+    source = program("commit_ahead_of_the_others")
     job = run(source, *ONE_LESS)
     assert job.results() == {2: [0, ["newest", 2, 2]], 1: [1, ["newest", 2, 2]]}, job.stderr
 
 
-FAILING_SYNC = """
-class Failing(elastic.ObjectState):
-    syncs = 0
-    def sync(self):
-        self.syncs += 1
-        self.sizes = collectives.broadcast_object(self.sizes)  # Half of it.
-        if (WORKER, self.syncs) == {}: die()
-        super().sync()
-basics.init()
-state = Failing(collectives.broadcast_object, basics.rank, step=0, sizes=[])
-"""
-
-
 @pytest.mark.parametrize(
-    ("moment", "source"),
+    "moment",
     [
-        ("before init", "WORKER == 0 and die()\ncount(until)"),
-        ("before the function", "basics.init(); WORKER == 0 and die()\ncount(until)"),
-        ("in the first sync", FAILING_SYNC.format((0, 1)) + "count(until, state=state)"),
-        ("before the first commit", f"count(until, {at_step(2, 0)}, every=4)"),
-        (
-            "in a later sync",
-            FAILING_SYNC.format((0, 2)) + f"count(until, {at_step(2, 1)}, state=state)",
-        ),
-        (
-            "during recovery",
-            f"""
-from horovod.common import membership
-start = membership._start_core
-def start_or_die(*arguments):
-    die() if (WORKER, membership._link().number) == (0, 2) else start(*arguments)
-membership._start_core = start_or_die
-count(until, {at_step(2, 1)})
-""",
-        ),
+        "before init",
+        "before the function",
+        "in the first sync",
+        "before the first commit",
+        "in a later sync",
+        "during recovery",
     ],
-    ids=lambda value: value if "count" not in value else "",
 )
-def test_a_failure_at_an_awkward_moment(moment, source):
-    job = run(f"until = lambda state: state.step == 8\n{source}", *ONE_LESS, size=4)
+def test_a_failure_at_an_awkward_moment(moment):
+    job = run(program("lose_worker_0", moment), *ONE_LESS, size=4)
     assert job.status == 0, job.stderr
     (_, sizes), *others = job.results().values()
     assert [theirs for _, theirs in others] == [sizes] * len(others)
@@ -123,61 +92,30 @@ def test_a_failure_at_an_awkward_moment(moment, source):
 
 
 def test_a_worker_that_dies_as_the_others_finish_is_not_waited_for():
-    source = """
-basics.init()
-@elastic.run
-def work(state):
-    say("called")
-    checked_sum(0)
-    meet("summed")
-    WORKER == 1 and die()
-    return WORKER
-say("got", collectives.allgather_object(work(make_state())))
-"""
+    source = program("die_as_the_others_finish")
     job = run(source, "--min-np", 3)
     assert (job.status, job.stdout.count("called"), job.said(0, "got")) == (0, 3, ["[0, 2]"])
 
 
-SAVING = """
-basics.init()
-@elastic.run
-def work(state):
-    checked_sum(0)
-    if basics.rank() == 0:
-        {}
-        say("saved")
-work(make_state())
-"""
-
-
 def test_what_rank_0_does_last_is_done_by_its_successor():
-    job = run(SAVING.format("WORKER == 0 and die()"), *ONE_LESS)
+    job = run(program("die_while_saving"), *ONE_LESS)
     assert (job.status, job.stdout.count("saved")) == (0, 1)
 
 
 def test_a_bug_in_the_functions_last_lines_fails_the_job():
-    job = run(SAVING.format("open('/absent/checkpoint', 'w')"), *ONE_LESS)
+    job = run(program("save_to_an_absent_folder"), *ONE_LESS)
     assert (job.status, "FileNotFoundError" in job.verdict) == (1, True), job.stderr
 
 
 def test_a_failure_that_no_reset_follows_fails_the_job():
-    source = """
-basics.init(); checked_sum(0)
-processes = meet("summed")
-assert WORKER != 1
-events.await_exit(processes[1])
-"""
+    source = program("fail_with_no_elastic_function")
     job = run(source, *ONE_LESS)
     assert (job.status, "lost worker 1" in job.stderr) == (1, True), job.stderr
 
 
+@pytest.mark.wide
 def test_a_reset_callback_may_have_collectives():
-    source = f"""
-basics.init()
-state = make_state()
-state.register_reset_callbacks([lambda: say("all", sorted(collectives.allgather_object(WORKER)))])
-count(sizes_end_with(3, 2, 3), {at_step(2, 2)}, state=state)
-"""
+    source = program("gather_at_each_reset")
     job = run(source, *ONE_LESS)
     assert (job.status, job.said(0, "all")) == (0, ["[0, 1]", "[0, 1, 3]"]), job.stderr
 
@@ -189,21 +127,13 @@ def test_an_error_after_the_function_fails_the_job():
 
 
 def test_below_the_least_it_waits_for_a_replacement():
-    job = run(f"count(lambda state: state.step == 6, {at_step(3, 0)})", "--min-np", 3)
+    job = run("count(lambda state: state.step == 6, dies_at(3, 0))", "--min-np", 3)
     assert "has 2 of the 3 workers of --min-np, and waits for more" in job.stderr
     assert (job.status, job.results()[3][1], job.entries(3)[0][0]) == (0, [3] * 6, 3)
 
 
 def test_a_fresh_worker_never_takes_the_place_of_the_last_that_held_the_state():
-    source = """
-events.mark(f"worker {WORKER}")
-if WORKER == 2:
-    basics.init(); events.mark("fresh")
-    events.await_exit(events.await_mark("worker 0"))
-def before_step(state):
-    if WORKER == 1 or (WORKER == 0 and events.path_of("fresh").exists()): die()
-count(lambda state: False, before_step)
-"""
+    source = program("leave_only_a_fresh_worker")
     job = run(source, "--min-np", 1, size=2)
     assert job.verdict.startswith(
         "every worker that held the state is lost; the first was worker 0"
@@ -214,32 +144,22 @@ count(lambda state: False, before_step)
 @pytest.mark.parametrize(
     ("bug", "verdict"),
     [
-        ("1 / 0", "every worker that held the state is lost.*ZeroDivisionError"),
-        ("basics.rank() == 1 and 1 / 0", "giving up after 3 failures .*ZeroDivisionError"),
-        ("checked_sum(0, 4 + basics.rank())", r"the ranks disagree.*sent uint8\[5\]"),
-        slow("checked_sum(0, 4, str(WORKER))", "giving up after 3 failures .*deadlocked"),
+        ("raises", "every worker that held the state is lost.*ZeroDivisionError"),
+        slow("raises on rank 1", "giving up after 3 failures .*ZeroDivisionError"),
+        ("mismatch", r"the ranks disagree.*sent uint8\[5\]"),
+        slow("deadlock", "giving up after 3 failures .*deadlocked"),
     ],
     ids=["everywhere", "on one rank", "mismatch", "deadlock"],
 )
 def test_a_bug_is_not_retried_for_ever(bug, verdict):
-    source = f"count(lambda state: False, lambda state: state.step == 2 and ({bug}))"
+    source = program("meet_a_bug_at_step_2", bug)
     job = run(source, *ONE_LESS, "--stall-check-shutdown-time-seconds", 2)
     assert (job.status, bool(re.match(verdict, job.verdict))) == (1, True), job.stderr
 
 
-@pytest.mark.parametrize("bug", ["1 / 0", "die(signal.SIGSEGV)"])
+@pytest.mark.parametrize("bug", [wide("raises"), slow("crashes")])
 def test_a_commit_that_is_only_repeated_is_no_progress(bug):
-    source = f"""
-import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-basics.init()
-@elastic.run
-def train(state):
-    for state.step in range(state.step, 100):
-        if state.step == 11 and basics.rank() == 1: {bug}
-        checked_sum(0)
-        if state.step % 10 == 0: state.commit()
-train(make_state())
-"""
+    source = program("repeat_a_commit_before", bug)
     job = run(source, "--min-np", 2, size=2)
     assert job.verdict.startswith("giving up after 3 failures with no progress"), job.stderr
 
@@ -255,8 +175,9 @@ def test_errors_with_progress_between_them_do_not_add_up():
     assert list(map(bool, verdicts(0, [""] * 12))) == [*[False] * 11, True]
 
 
+@pytest.mark.wide
 def test_starting_has_its_own_timeout():
-    source = "time.sleep(300 if WORKER == 0 else 1)\ncount(lambda state: state.step == 2)"
+    source = program("start_slowly")
     job = run(source, *ONE_LESS, "--elastic-timeout", 0.5, "--start-timeout", 8)
     assert (job.status, sorted(job.results())) == (0, [1, 2]), job.stderr
     assert "lost worker 0 on localhost: it did not call init() within 8 s" in job.stderr
@@ -283,23 +204,9 @@ def test_a_signal_to_the_launcher_lets_every_worker_save():
         assert (job.finish(), job.stdout.count("saved")) == (143, 3)
 
 
+@pytest.mark.wide
 def test_process_sets_are_rebuilt_or_say_why_not():
-    source = """
-from horovod.common.process_sets import ProcessSet, add_process_set
-wide, pair = ProcessSet([0, 2]), ProcessSet([0, 1])
-basics.init(process_sets=[wide])
-add_process_set(pair)
-def before_step(state):
-    if WORKER == 1 and state.step == 2: die()
-    for name, one in ("wide", wide), ("pair", pair):
-        try:
-            if one.included():
-                say(name, basics.size(), len(collectives.allgather_object(0, None, one)))
-        except ValueError as error:
-            say(name, error)
-count(sizes_end_with(3, 2, 3), before_step)
-say("id", add_process_set([2]).process_set_id)
-"""
+    source = program("use_process_sets")
     job = run(source, *ONE_LESS)
     assert job.status == 0, job.stderr
     wide = list(dict.fromkeys(job.said(0, "wide")))
@@ -310,44 +217,22 @@ say("id", add_process_set([2]).process_set_id)
     assert job.said(3, "id") == job.said(0, "id") == ["3"]
 
 
+@pytest.mark.wide
 def test_on_nccls_stand_in():
-    source = f"""
-from gpu.bare import Sum as OnGpu
-os.environ["PRETENCE_GPU"] = str(WORKER)
-def before_step(state):
-    started = OnGpu("on a GPU")
-    ({at_step(3, 0)})(state)
-    try:
-        say("sum", started.wait())
-    except RuntimeError as error:  # The C API's, through ctypes.
-        raise HorovodInternalError(str(error)) from None
-count(sizes_end_with(3, 2, 3), before_step)
-"""
+    source = program("sum_on_a_gpu")
     job = run(source, *ONE_LESS, env=pretence.ENVIRONMENT | {"HOROVOD_GPU_OPERATIONS": "nccl"})
     assert job.status == 0, job.stderr
     assert job.said(1, "sum")[:3] + job.said(1, "sum")[-4:] == ["3.0"] * 3 + ["2.0"] + ["3.0"] * 3
 
 
 def test_a_message_from_an_old_membership_is_ignored():
-    source = """
-import horovod
-from horovod.runner.transport import sockets
-from horovod.runner.rendezvous.store import encode_frame, read_frame
-def before_step(state):
-    if WORKER == 0 and state.step == 1: die()
-    if state.step == 2 and WORKER == 1:
-        with sockets.connect(os.environ["HOROVOD_RENDEZVOUS"]) as store:
-            hello = "hello", os.environ["HOROVOD_SECRET_KEY"], horovod.__version__, "1", "1"
-            blame = "blame", "stuck", "0", "it is frozen"
-            store.sendall(b"".join(encode_frame([*map(str.encode, one)]) for one in (hello, blame)))
-            say("answer", read_frame(store))
-count(lambda state: state.step == 30, before_step)
-"""
+    source = program("speak_for_the_first_membership")
     job = run(source, *ONE_LESS)
     assert job.said(1, "answer") == ["[b'lost', b'the job has gone on to membership 2']"]
     assert (job.status, job.stderr.count("lost worker")) == (0, 1)
 
 
+@pytest.mark.wide
 def test_other_launchers_are_refused_with_the_reason():
     with Job("count(lambda state: True)", launcher=LAUNCHERS["openmpi5"], size=2) as job:
         assert job.launcher.wait(60) != 0

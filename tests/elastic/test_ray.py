@@ -72,6 +72,7 @@ def test_each_way_to_call_the_ranks(started):
     assert [sorted(gpus.split(",")) for gpus in visible] == [["0", "1"]] * 4
 
 
+@pytest.mark.wide
 def test_a_rank_that_raises_frees_the_others_and_is_the_one_reported(started):
     def fail(when):
         from faults.rank import RANK, basics, collectives
@@ -126,6 +127,7 @@ def test_an_actor_dies_and_then_a_node_comes(started, cluster):
     assert (sorted(workers), logs[0][:3], logs[1:]) == ([1, 2, 3, 4, 5], [4, 4, 3], logs[:-1])
 
 
+@pytest.mark.slow
 def test_the_older_executor_and_a_bug(started):
     def train():
         from elastic.worker import count

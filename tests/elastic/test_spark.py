@@ -78,6 +78,7 @@ def test_the_first_cause_is_raised(spark):
         horovod.spark.run(work, ("kill",), **options)
 
 
+@pytest.mark.wide
 def test_more_ranks_than_spark_has_slots(spark):
     with pytest.raises(RuntimeError, match="has started 0 of 4 tasks within 2 s"):
         horovod.spark.run(print, num_proc=4, start_timeout=2)

@@ -19,6 +19,17 @@ def die(number=signal.SIGKILL):
     os.kill(os.getpid(), number)
 
 
+def dies_at(step, worker):
+    """For `before_step`."""
+    return lambda state: (worker, step) == (WORKER, state.step) and die()
+
+
+def keep_newcomers_away(first):
+    """Workers from this number on never join, however long the others take to finish."""
+    if first <= WORKER:
+        time.sleep(300)
+
+
 def count(until, before_step=lambda state: None, state=None, every=1):
     """Steps until rank 0's `until(state)`. The state lists the size at each step."""
     basics.init()
