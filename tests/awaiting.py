@@ -6,9 +6,6 @@ from pathlib import Path
 
 from horovod.runner.diagnostics.flight_recorder import RecorderSnapshot
 
-# A line that gives a script these functions.
-IMPORT = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); from awaiting import *\n"
-
 
 def until(condition):
     while not condition():

@@ -13,11 +13,7 @@ import pytest
 from harness import ROOT, lines_of, succeed
 
 DIGITS = ROOT / "examples" / "digits.py"
-# Source code that leaves in `mapped` the files of the libraries that its process has loaded.
-MAPPED = """
-import re
-mapped = {*re.findall(r"/\\S+\\.so[.\\d]*$", open("/proc/self/maps").read(), re.MULTILINE)}
-"""
+INSTALLED = ROOT / "tests" / "programs" / "installed.py"
 
 
 def variables(**changes):

@@ -4,18 +4,8 @@ import json
 
 import pytest
 
+from environments import INSTALLED
 from harness import ROOT, lines_of, succeed
-
-JOB = """
-import horovod.torch as hvd
-import torch
-from mpi4py import MPI
-import horovod.tensorflow
-hvd.init()
-total = hvd.allreduce(torch.tensor(hvd.rank() + 1.0), op=hvd.Sum)
-assert horovod.tensorflow.allreduce(total.item()) == total.item()
-print(total.item(), MPI.COMM_WORLD.Get_size(), hvd.mpi_enabled())
-"""
 
 
 @pytest.mark.timeout(1800)
@@ -35,6 +25,6 @@ def test_the_environment_has_everything_together(tmp_path):
     assert "[X] PyTorch\n" in report
     assert "[X] TensorFlow\n" in report
 
-    job = ["python", "-c", JOB]
+    job = ["python", INSTALLED, "sum_with_everything"]
     assert lines_of(run("horovodrun", "-np", 2, *job), 1) == ["3.0 1 False"]
     assert lines_of(run("horovodrun", "-np", 2, "--mpi", *job), 1) == ["3.0 2 True"]

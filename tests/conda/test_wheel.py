@@ -10,7 +10,7 @@ import pytest
 
 from environments import (
     DIGITS,
-    MAPPED,
+    INSTALLED,
     attempt,
     conda_environment,
     empty_venv,
@@ -29,37 +29,6 @@ PACKAGES = {
     "tensorflow": ["tensorflow=*=cpu*"],
     "mpi4py": ["mpi4py", "openmpi", "scipy"],
 }
-SUMS = {
-    "torch": """
-import horovod.torch as hvd
-import torch
-hvd.init()
-total = hvd.allreduce(torch.tensor(hvd.rank() + 1), op=hvd.Sum).item()
-""",
-    "tensorflow": """
-import horovod.tensorflow as hvd
-import tensorflow as tf
-hvd.init()
-total = tf.function(lambda: hvd.allreduce(tf.constant(hvd.rank() + 1), op=hvd.Sum))().numpy()
-""",
-    # These packages come only once the plugin of the back end has been loaded.
-    "mpi4py": """
-from horovod.common import basics, collectives
-basics.init()
-total = sum(collectives.allgather_object(basics.rank() + 1))
-from mpi4py import MPI
-import scipy.optimize
-""",
-}
-# Prints the sum, and the libraries that came from outside though the environment has its own.
-REPORT = f"""
-import os, sys
-{MAPPED}
-def has_own(path):
-    soname = re.match(r".*?\\.so(\\.\\d+)?", os.path.basename(path))[0]
-    return os.path.exists(f"{{sys.base_prefix}}/lib/{{soname}}")
-print(total, [path for path in mapped if not path.startswith(sys.base_prefix) and has_own(path)])
-"""
 
 
 @pytest.fixture(scope="module")
@@ -77,16 +46,16 @@ def environment(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def job(prefix, source, *flags, **changes):
-    command = [prefix / "bin/horovodrun", "-np", 2, *flags, prefix / "bin/python", "-c", source]
+def job(prefix, *steps, **changes):
+    command = [prefix / "bin/horovodrun", "-np", 2, prefix / "bin/python", INSTALLED, *steps]
     return lines_of(output_of(*command, **changes), 1)
 
 
 @pytest.mark.parametrize("backend", ["shm", "gloo"])
 @pytest.mark.parametrize("package", PACKAGES)
 def test_horovod_first_displaces_nothing(environment, package, backend):
-    source = SUMS[package] + REPORT
-    assert job(environment(package), source, HOROVOD_CPU_OPERATIONS=backend) == ["3 []"]
+    steps = [f"sum_with_{package}", "show_displacing"]
+    assert job(environment(package), *steps, HOROVOD_CPU_OPERATIONS=backend) == ["3", "[]"]
 
 
 @pytest.mark.parametrize("package", ["torch", "mpi4py"])
@@ -95,26 +64,24 @@ def test_nor_does_a_source_build_with_the_systems_compiler_and_gloo(environment,
     prefix = environment(package)
     built = only_wheel("unrepaired/*.whl")
     pip(prefix / "bin/python", "install", "--no-deps", "--target", tmp_path, built)
-    source = (
-        f"{SUMS[package]}{REPORT}print(any('/usr/' in one and 'gloo' in one for one in mapped))"
-    )
-    said = job(prefix, source, HOROVOD_CPU_OPERATIONS="gloo", PYTHONPATH=tmp_path)
-    assert said == ["3 []", "True"]
+    steps = [f"sum_with_{package}", "show_displacing", "show_whether_gloo_is_the_systems"]
+    said = job(prefix, *steps, HOROVOD_CPU_OPERATIONS="gloo", PYTHONPATH=tmp_path)
+    assert said == ["3", "[]", "True"]
 
 
 @pytest.mark.parametrize("whose_mpirun", ["the environment's", "the system's"])
 def test_the_environments_mpi_is_the_one_that_mpi4py_gets(environment, whose_mpirun):
     prefix = environment("mpi4py")
     path = os.defpath if whose_mpirun == "the system's" else f"{prefix}/bin:{os.defpath}"
-    source = f"{SUMS['mpi4py']}{REPORT}print(MPI.COMM_WORLD.size)"
-    assert job(prefix, source, HOROVOD_CPU_OPERATIONS="mpi", PATH=path) == ["3 []", "2"]
+    steps = ["sum_with_mpi4py", "show_displacing", "show_size_in_mpi"]
+    assert job(prefix, *steps, HOROVOD_CPU_OPERATIONS="mpi", PATH=path) == ["3", "[]", "2"]
 
 
 @pytest.mark.parametrize("package", ["torch", "tensorflow"])
 def test_a_framework_that_is_imported_after_the_systems_mpi(environment, package):
     """That MPI brings the libraries that its own RUNPATH chooses, such as hwloc."""
-    source = f"from horovod.common import basics; basics.init(){SUMS[package]}print(total)"
-    assert job(environment(package), source, HOROVOD_CPU_OPERATIONS="mpi") == ["3"]
+    steps = ["init", f"sum_with_{package}"]
+    assert job(environment(package), *steps, HOROVOD_CPU_OPERATIONS="mpi") == ["3"]
 
 
 def test_the_demo_learns_with_horovod_first(environment):
@@ -125,14 +92,8 @@ def test_the_demo_learns_with_horovod_first(environment):
 
 
 def test_a_function_whose_workers_import_horovod_first(environment):
-    source = """
-import horovod
-def version():
-    import torch
-    return torch.__version__
-print(horovod.run(version, np=2) == [version()] * 2)
-"""
-    assert output_of(environment("torch") / "bin/python", "-c", source).split()[-1] == "True"
+    python = environment("torch") / "bin/python"
+    assert output_of(python, INSTALLED, "run_a_function").split()[-1] == "True"
 
 
 @pytest.mark.parametrize("way", ["venv", "user", "target"])
@@ -145,9 +106,9 @@ def test_installed_outside_the_environment(environment, way, tmp_path):
     options = {"venv": [], "user": ["--user"], "target": ["--target", tmp_path]}[way]
     install = ["install", "--ignore-installed", "--no-deps", *options, only_wheel()]
     output_of(sys.executable, "-m", "pip", "--python", python, *install, **changes)
-    source = f"{SUMS['torch']}{REPORT}print(hvd.__file__)"
-    report, origin = output_of(python, "-c", source, **changes).splitlines()
-    assert report == "1 []"
+    steps = ["sum_with_torch", "show_displacing", "show_file_of=horovod.torch"]
+    *report, origin = output_of(python, INSTALLED, *steps, **changes).splitlines()
+    assert report == ["1", "[]"]
     assert Path(origin).is_relative_to(tmp_path)
 
 
@@ -160,30 +121,23 @@ def test_check_build_tries_both_orders(environment, package):
 
 
 def old_environment(prefix, gcc):
-    """conda's packages load the environment's libstdc++, as the returned source code does."""
+    """conda's packages load the environment's libstdc++, as the returned step does."""
     conda_environment(prefix, "python=3.10", f"libstdcxx-ng={gcc}", f"libgcc-ng={gcc}")
     pip(prefix / "bin/python", "install", only_wheel())
-    return f"import ctypes; ctypes.CDLL('{prefix}/lib/libstdc++.so.6')"
-
-
-GATHER = """
-from horovod.common import basics, collectives
-basics.init()
-print(collectives.allgather_object(basics.rank()))
-"""
+    return f"load={prefix}/lib/libstdc++.so.6"
 
 
 def test_the_libstdcxx_of_gcc_11_serves_in_either_order(tmp_path):
     framework = old_environment(tmp_path / "env", 11)
-    for source in (framework + GATHER, GATHER + framework):
-        assert job(tmp_path / "env", source, HOROVOD_CPU_OPERATIONS="gloo") == ["[0, 1]"]
+    for steps in ([framework, "gather"], ["gather", framework]):
+        assert job(tmp_path / "env", *steps, HOROVOD_CPU_OPERATIONS="gloo") == ["[0, 1]"]
 
 
 def test_an_older_libstdcxx_is_passed_over_or_else_named(tmp_path):
     prefix = tmp_path / "env"
     framework = old_environment(prefix, 10)
-    assert job(prefix, GATHER, HOROVOD_CPU_OPERATIONS="gloo") == ["[0, 1]"]
-    refusal = attempt(prefix / "bin/python", "-c", framework + GATHER).stderr
+    assert job(prefix, "gather", HOROVOD_CPU_OPERATIONS="gloo") == ["[0, 1]"]
+    refusal = attempt(prefix / "bin/python", INSTALLED, framework, "gather").stderr
     assert f"run `conda install --prefix {prefix} -c conda-forge libstdcxx`" in refusal
 
 
@@ -216,4 +170,4 @@ def test_the_real_horovod_comes_and_goes(tmp_path):
 
     pip(python, "install", "--force-reinstall", "--no-deps", only_wheel())
     assert said() == ""
-    assert job(tmp_path / "env", GATHER) == ["[0, 1]"]
+    assert job(tmp_path / "env", "gather") == ["[0, 1]"]

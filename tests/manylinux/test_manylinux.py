@@ -16,7 +16,7 @@ from cluster.jobs import finish
 from cluster.testbed import Testbed
 from environments import (
     DIGITS,
-    MAPPED,
+    INSTALLED,
     conda_environment,
     final_accuracy,
     only_wheel,
@@ -30,24 +30,7 @@ pytestmark = pytest.mark.timeout(1800)
 
 EXTRA = "`pip install 'horovod-ng[mpi]'`"
 GLIBC = ("c.so.6", "m.so.6", "pthread.so.0", "dl.so.2", "rt.so.1", "util.so.1", "resolv.so.2")
-# Prints the version of glibc, and whatever the process has taken from this machine's own system.
-PROOF = f"""
-import os
-{MAPPED}
-print(os.confstr("CS_GNU_LIBC_VERSION"), [one for one in mapped if re.match("/usr|/lib", one)])
-"""
-GATHER = """
-from horovod.common import basics, collectives
-basics.init()
-print(collectives.allgather_object(basics.rank()))
-"""
-DEMO = f"""
-import horovod.torch as hvd, os, runpy
-runpy.run_path({str(DIGITS)!r}, run_name="__main__")
-if hvd.rank() == 1:
-    print(os.uname().nodename, hvd.cross_size(), hvd.mpi_enabled())
-    exec({PROOF!r})
-"""
+DEMO = ["use=horovod.torch", f"run={DIGITS}", "show_host_of_rank_1"]
 
 
 def wheel_for(architecture):
@@ -139,34 +122,26 @@ def testbed():
         yield hosts
 
 
-def across_hosts(testbed, prefix, source, *flags):
+def across_hosts(testbed, prefix, steps, *flags):
     """On a PATH that has ssh and nothing else: no compiler, and not the system's mpirun."""
     (prefix / "path").mkdir(exist_ok=True)
     if not (prefix / "path/ssh").exists():
         (prefix / "path/ssh").symlink_to("/usr/bin/ssh")
     launcher = [prefix / "bin/horovodrun", "-np", 2, "-H", "node0:1,node1:1", *flags]
-    command = ["env", f"PATH={prefix}/path", *launcher, prefix / "bin/python", "-c", source]
+    command = ["env", f"PATH={prefix}/path", *launcher, prefix / "bin/python", INSTALLED, *steps]
     return finish(testbed, testbed.command(0, command), env=dict.fromkeys(os.environ) | variables())
 
 
 @pytest.mark.parametrize("framework", ["torch", "tensorflow"])
 def test_one_host_needs_no_mpi(old_host, framework):
-    source = f"""
-import horovod.{framework} as hvd, {framework}
-hvd.init()
-print(int(hvd.allreduce({framework}.ones(1), op=hvd.Sum)[0]))
-try:
-    hvd.allreduce({framework}.ones(hvd.rank() + 1), name="uneven")
-except Exception as error:
-    print("uneven" in str(error))
-{PROOF}"""
-    output = output_of(old_host / "bin/horovodrun", "-np", 2, old_host / "bin/python", "-c", source)
+    job = [old_host / "bin/python", INSTALLED, f"sum_and_mismatch={framework}", "show_glibc"]
+    output = output_of(old_host / "bin/horovodrun", "-np", 2, *job)
     assert lines_of(output, 1) == ["2", "True", "glibc 2.28 []"]
 
 
 def test_the_demo_crosses_hosts_once_the_extra_is_installed(old_host, testbed):
     for flags in ([], ["--gloo"], ["--min-np", 2]):
-        refused = across_hosts(testbed, old_host, GATHER, *flags)
+        refused = across_hosts(testbed, old_host, ["gather"], *flags)
         assert refused.returncode == (1 if "--min-np" in flags else 2)  # There, the workers refuse.
         assert EXTRA in refused.stderr, flags
     report = output_of(old_host / "bin/horovodrun", "--check-build", "--json", PATH="")
@@ -193,8 +168,8 @@ def test_the_native_wheel_crosses_hosts_without_mpi_as_on_rhel_9(testbed, tmp_pa
 @pytest.mark.parametrize("family", ["openmpi4", "mpich"])
 def test_the_wheel_with_the_systems_mpi(family, tmp_path):
     pip(sys.executable, "install", "--no-deps", "--target", tmp_path, wheel_for("x86_64"))
-    source = f"{GATHER}print(basics.mpi_enabled(), basics.__file__.startswith({str(tmp_path)!r}))"
-    command = [*LAUNCHERS[family], "-np", 2, sys.executable, "-u", "-c", source]
+    steps = ["gather", f"show_whether_on_mpi_and_from={tmp_path}"]
+    command = [*LAUNCHERS[family], "-np", 2, sys.executable, "-u", INSTALLED, *steps]
     output = output_of(*command, PYTHONPATH=tmp_path, HOROVOD_CPU_OPERATIONS="mpi")
     assert (output.count("[0, 1]"), output.count("True")) == (2, 4)
 

@@ -11,17 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from environments import MAPPED, attempt, copy_installation, empty_venv, output_of
+from environments import INSTALLED, attempt, copy_installation, empty_venv, output_of
 from harness import succeed
 from horovod.common.elf import read_dynamic
 
 STDCXX, GCC = "libstdc++.so.6", "libgcc_s.so.1"
-LOADED = f"""
-import horovod
-{MAPPED}
-for name in ("libstdc++", "libgcc_s"):
-    print(*[path for path in mapped if name in path])
-"""
 
 
 def systems(name):
@@ -62,7 +56,10 @@ def python(tmp_path):
 
 
 def loaded(python, *path, **changes):
-    return output_of(python, "-c", LOADED, PYTHONPATH=":".join(map(str, path)), **changes).split()
+    steps = ["use=horovod", "show_cxx_runtime"]
+    return output_of(
+        python, INSTALLED, *steps, PYTHONPATH=":".join(map(str, path)), **changes
+    ).split()
 
 
 def test_the_environments_newer_copies_are_loaded(python, target, tmp_path):

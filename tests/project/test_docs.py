@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gpu import pretence
-from harness import HOROVODRUN, LAUNCHERS, ROOT, lines_of, offline_ray, slow, succeed
+from harness import HOROVODRUN, LAUNCHERS, ROOT, lines_of, offline_ray, slow, succeed, wide
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = {
@@ -17,15 +17,9 @@ SAMPLES = {
     for number, sample in enumerate(re.findall(r"```py\w*\n(.*?)```", page.read_text(), re.DOTALL))
 }
 BEFORE_AND_AFTER = [SAMPLES.pop("porting-ddp-0"), SAMPLES.pop("porting-ddp-1")]
-# Ray and Spark take several seconds to start.
-CASES = [slow(name) if name.startswith("ray-and-spark") else name for name in SAMPLES]
-ON_STAND_INS = """\
-import torch
-from gpu import pretence
-pretence.install()
-torch.cuda.set_device = lambda index: None
-torch.nn.Module.cuda = torch.Tensor.cuda = lambda self: self
-"""
+# Ray and Spark take several seconds to start, and any other sample takes a few.
+TIERS = {"README": str, "ray-and-spark": slow}
+CASES = [TIERS.get(name.rpartition("-")[0], wide)(name) for name in SAMPLES]
 ON_THIS_MACHINE = {
     "PYSPARK_PYTHON": sys.executable,
     "SPARK_LOCAL_IP": "127.0.0.1",
@@ -49,7 +43,7 @@ def run_sample(sample, tmp_path):
     environment = os.environ | ON_THIS_MACHINE
     command = [*launcher_of(sample), sys.executable, "sample.py"]
     if "torch.cuda" in sample:
-        sample = ON_STAND_INS + sample
+        command.insert(-1, ROOT / "tests/project/programs/on_stand_ins.py")
         environment |= pretence.ENVIRONMENT | {"PYTHONPATH": str(ROOT / "tests")}
     if "ray.init" in sample:
         environment |= offline_ray(tmp_path)
@@ -64,6 +58,7 @@ def test_sample(name, tmp_path):
         assert lines_of(output, 1) == ["loss 0.0000"]
 
 
+@pytest.mark.wide
 def test_the_script_ported_from_ddp_trains_the_same_weights(tmp_path):
     weights = []
     for sample in BEFORE_AND_AFTER:

@@ -12,19 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, cmake_build, horovodrun, lines_of, run_script, succeed
-
-JOB = """
-from horovod.common import basics, collectives, util
-basics.init()
-print(collectives.allgather_object(basics.rank()), util.extension_available("torch"))
-"""
-TORCH_JOB = """
-import pathlib, torch, horovod.torch as hvd
-hvd.init()
-total = hvd.allreduce(torch.tensor(hvd.rank() + 1.0), op=hvd.Sum)
-print(total.item(), pathlib.Path(hvd.__file__).parents[2])
-"""
+from environments import INSTALLED
+from harness import ROOT, cmake_build, horovodrun, lines_of, succeed
 
 
 @pytest.fixture(scope="module")
@@ -65,9 +54,9 @@ class Installation:
     def run(self, *command):
         return succeed(*self.wrapper, *command, cwd=self.folder, timeout=120)
 
-    def job(self, script=JOB, backend="auto"):
+    def job(self, step="gather_and_look_for_torch", backend="auto"):
         variable = f"HOROVOD_CPU_OPERATIONS={backend}"
-        output = self.run("env", variable, self.launcher, "-np", 2, self.python, "-c", script)
+        output = self.run("env", variable, self.launcher, "-np", 2, self.python, INSTALLED, step)
         return lines_of(output, 1)
 
     def report(self):
@@ -129,6 +118,7 @@ def test_pip_install_of_a_git_url(source, tmp_path):
     assert installed.parts["openmpi"]["reason"] in done.stderr
 
 
+@pytest.mark.wide
 def test_pip_stops_before_compiling_if_a_required_header_is_missing(source, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source],
@@ -182,15 +172,16 @@ def test_the_wheel_on_a_bare_machine(wheel, bare_machine, tmp_path):
     # A framework comes and goes afterwards.
     link = installed.site / "framework.pth"
     link.write_text(str(Path(torch.__file__).parent.parent))
-    assert installed.job(TORCH_JOB, backend="gloo") == [f"3.0 {installed.site}"]
+    assert installed.job("sum_with_torch_first", backend="gloo") == [f"3.0 {installed.site}"]
     link.unlink()
     assert installed.job() == ["[0, 1] False"]
 
 
 def test_the_wheels_gloo_beside_the_systems_libibverbs():
     """As when MPI or NCCL has loaded it. The process must also exit cleanly."""
-    script = f"import ctypes; ctypes.CDLL('libibverbs.so.1', ctypes.RTLD_GLOBAL){JOB}"
-    done = run_script(2, script, env={"HOROVOD_CPU_OPERATIONS": "gloo"})
+    steps = ["load_globally=libibverbs.so.1", "gather_and_look_for_torch"]
+    job = [sys.executable, INSTALLED, *steps]
+    done = horovodrun("-np", 2, *job, env={"HOROVOD_CPU_OPERATIONS": "gloo"})
     assert done.returncode == 0, done.stderr
 
 
