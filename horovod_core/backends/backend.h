@@ -14,6 +14,8 @@
 
 namespace hvd {
 
+enum class AllreduceAlgorithm : uint8_t { flat, hierarchical };
+
 // Each call returns with its outputs written, or throws and never touches them again. On a GPU, it
 // returns with that work queued.
 class Communicator {
@@ -25,10 +27,10 @@ class Communicator {
   virtual void allreduce(Pieces input, Pieces output, const Reduction& reduction,
                          std::span<const int> contributors) = 0;
 
-  // Allreduce by the algorithm that the settings did not choose: flat in place of hierarchical, or
-  // the reverse. The autotuner uses it.
-  virtual void allreduce_the_other_way(Pieces input, Pieces output, const Reduction& reduction,
-                                       std::span<const int> contributors) {
+  // An allreduce by a given algorithm, whatever the settings say. The autotuner uses it. A back
+  // end that has one level has no choice to make.
+  virtual void allreduce_by(AllreduceAlgorithm /*algorithm*/, Pieces input, Pieces output,
+                            const Reduction& reduction, std::span<const int> contributors) {
     allreduce(input, output, reduction, contributors);
   }
 

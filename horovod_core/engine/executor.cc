@@ -99,6 +99,8 @@ Executor::Executor(int rank, const std::vector<Members>& process_sets,
       gpu_(gpu),
       tracer_(tracer),
       fusion_threshold_(settings.fusion_threshold),
+      unconfigured_algorithm_(settings.hierarchical_allreduce ? AllreduceAlgorithm::flat
+                                                              : AllreduceAlgorithm::hierarchical),
       kernels_(settings.cpu_kernels) {
   for (size_t id = 0; id < process_sets.size(); ++id) {
     connect(static_cast<int>(id), process_sets[id]);
@@ -276,7 +278,7 @@ void Executor::allreduce(const Batch& batch, const ProcessSet& set, Communicator
     if (!first.joined.contains(set.members[i])) contributors_.push_back(static_cast<int>(i));
   }
   if ((first.signature.params.flags & HVD_OTHER_HIERARCHY) != 0) {
-    return communicator.allreduce_the_other_way(inputs_, outputs_, reduction, contributors_);
+    return communicator.allreduce_by(unconfigured_algorithm_, inputs_, outputs_, reduction, contributors_);
   }
   communicator.allreduce(inputs_, outputs_, reduction, contributors_);
 }

@@ -57,6 +57,7 @@ class Executor {
   GpuBackend& gpu_;
   Tracer& tracer_;
   size_t fusion_threshold_;
+  AllreduceAlgorithm unconfigured_algorithm_;  // What HVD_OTHER_HIERARCHY asks for.
   CpuKernels kernels_;
   std::map<int, ProcessSet> sets_;  // The process sets that this rank is in.
 

@@ -43,8 +43,6 @@ EXCEPTIONS = {
     ("horovod.tensorflow.optimizer", "horovod.keras._optimizer"),
     # `--check-build --verbose` tries NCCL as a user's script would, in a rank of its own.
     ("horovod.runner.check_build.summing_rank", "horovod.torch"),
-    # Collectives take a process set, and making sets from an MPI communicator takes an allgather.
-    ("horovod.common.process_sets", "horovod.common.collectives"),
 }
 
 

@@ -5,52 +5,20 @@ import pickle
 import struct
 import warnings
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise, zip_longest
-from typing import Any, NoReturn
+from itertools import zip_longest
+from typing import Any
 
 import cloudpickle
 
-from horovod.common import _core
 from horovod.common._core import Handle
-from horovod.common.constants import (
-    ALLGATHER,
-    BARRIER,
-    BROADCAST,
-    JOIN,
-    WAIT_FOLLOWS,
-    Average,
-    Sum,
-)
+from horovod.common.byte_collectives import gather, run
+from horovod.common.constants import BARRIER, BROADCAST, JOIN, Average, Sum
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
 from horovod.common.job import Job, place
 from horovod.common.process_sets import ProcessSet, global_process_set
 
 # Sent in place of a size by a rank that has no object to send.
 _UNPICKLABLE = -1
-
-
-def _refuse(value: object) -> NoReturn:
-    raise TypeError(f"expected bytes, not {type(value).__name__}")
-
-
-_bridge = _core.Bridge(bytes, _refuse, None)
-
-
-def run(
-    collective: int,
-    data: bytes | bytearray | None,
-    name: str | None,
-    process_set: ProcessSet,
-    *,
-    argument: int | None = None,
-    flags: int = 0,
-    finish: Callable[[Handle], Any] | None = None,
-) -> Any:
-    """A collective on bytes, in place. `argument` is its root or its op."""
-    flags |= WAIT_FOLLOWS
-    return _bridge.submit(
-        collective, data, None, name, process_set, argument, 1.0, 1.0, flags, None, finish
-    ).wait()
 
 
 def resolve_op(op: int | None, average: bool | None) -> int:
@@ -149,13 +117,8 @@ def gather_by_rank(
 ) -> dict[int, Any]:
     """Each rank's `obj`. Ranks that have joined, if `flags` allows any, are left out."""
     data, error = _dumps(obj)
-
-    def cut(handle: Handle) -> list[memoryview]:
-        whole = memoryview(handle.take_bytes(0))
-        return [whole[a:b] for a, b in pairwise(accumulate(handle.received_rows(0), initial=0))]
-
     # A pickle is never one byte long, so that length marks a failure.
-    parts = run(ALLGATHER, b"!" if error else data, name, process_set, flags=flags, finish=cut)
+    parts = gather(b"!" if error else data, name, process_set, flags)
     by_rank = {rank: part for rank, part in zip(process_set.ranks, parts, strict=True) if part}
     for rank, part in by_rank.items():
         if len(part) == 1:

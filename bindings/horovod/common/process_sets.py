@@ -1,10 +1,12 @@
 """Subsets of the ranks that run collectives among themselves."""
 
+import array
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from horovod.common import _core, communicators
+from horovod.common.byte_collectives import gather
 from horovod.common.job import Job, place
 
 
@@ -126,18 +128,16 @@ def private_set(ranks: Sequence[int]) -> ProcessSet:
     return _private[key]
 
 
-def _of_all_ranks(value: Any) -> list[Any]:
-    """The distinct non-empty values of all ranks, sorted."""
-    # Imported late, since that module imports this one.
-    from horovod.common.collectives import allgather_object
-
-    return sorted(filter(None, set(allgather_object(value, "horovod.process_set"))))
+def _of_all_ranks(numbers: list[int]) -> list[list[int]]:
+    """The distinct non-empty lists of all ranks, sorted."""
+    parts = gather(array.array("i", numbers).tobytes(), "horovod.process_set", global_process_set)
+    return sorted(list(array.array("i", part)) for part in set(map(bytes, parts)) if part)
 
 
 def _register_parts(own: ProcessSet) -> None:
     """Every rank must know every part of a split communicator, though it is in only one."""
     own.ranks = communicators.ranks_of(own.mpi_comm)
-    for ranks in map(list, _of_all_ranks(tuple(own.ranks))):
+    for ranks in _of_all_ranks(own.ranks):
         part = find(ranks)
         if part.process_set_id is None:
             _register(own if ranks == own.ranks else part)
@@ -166,7 +166,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     own = process_set.process_set_id
     ids = [own] if own else []
     if process_set.mpi_comm is not None and Job.active:
-        ids = _of_all_ranks(own)
+        ids = [theirs for (theirs,) in _of_all_ranks(ids)]
     for process_set_id in ids:
         if not Job.is_alone:
             _core.remove_process_set(process_set_id)

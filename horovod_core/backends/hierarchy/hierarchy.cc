@@ -104,12 +104,17 @@ class HierarchicalCommunicator final : public Communicator {
 
   void allreduce(Pieces input, Pieces output, const Reduction& reduction,
                  std::span<const int> contributors) override {
-    allreduce_by(uses_.allreduce, input, output, reduction, contributors);
+    using enum AllreduceAlgorithm;
+    allreduce_by(uses_.allreduce ? hierarchical : flat, input, output, reduction, contributors);
   }
 
-  void allreduce_the_other_way(Pieces input, Pieces output, const Reduction& reduction,
-                               std::span<const int> contributors) override {
-    allreduce_by(!uses_.allreduce, input, output, reduction, contributors);
+  void allreduce_by(AllreduceAlgorithm algorithm, Pieces input, Pieces output,
+                    const Reduction& reduction, std::span<const int> contributors) override {
+    if (algorithm == AllreduceAlgorithm::hierarchical &&
+        contributors.size() == grid_.members.size() && has_levels(reduction)) {
+      return reduce_in_shards(input, output, reduction);
+    }
+    flat_.allreduce(input, output, reduction, contributors);
   }
 
   // An allreduce sends twice the necessary bytes between hosts. A flat reduce-scatter sends them
@@ -198,14 +203,6 @@ class HierarchicalCommunicator final : public Communicator {
   // Scaled integers are summed in a wider type, so a host's partial sum would not fit the tensor's.
   static bool has_levels(const Reduction& reduction) {
     return !(is_integral(reduction.dtype) && is_scaled(reduction));
-  }
-
-  void allreduce_by(bool levels, Pieces input, Pieces output, const Reduction& reduction,
-                    std::span<const int> contributors) {
-    if (levels && contributors.size() == grid_.members.size() && has_levels(reduction)) {
-      return reduce_in_shards(input, output, reduction);
-    }
-    flat_.allreduce(input, output, reduction, contributors);
   }
 
   // For each chunk: reduce-scatter within each host, allreduce across hosts, allgather within each
