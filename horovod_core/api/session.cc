@@ -94,6 +94,8 @@ SharedSettings shared_settings_of(const Settings& settings,
     const auto value = static_cast<size_t>(parse_setting(name));
     shared.emplace_back(name, has_own_value(name) ? concat(value) : "");
   }
+  const char* const drift = "HOROVOD_DRIFT_CHECK";
+  shared.emplace_back(drift, has_own_value(drift) ? choice_of(drift) : "");
   const char* const hierarchy =
       "HOROVOD_HIERARCHICAL_ALLREDUCE";  // HOROVOD_TORUS_ALLREDUCE counts.
   shared.emplace_back(hierarchy, !has_own_value(hierarchy)         ? ""
