@@ -49,6 +49,7 @@ add_library(horovod_objects OBJECT
   engine/executor.cc
   engine/gpu_use.cc
   engine/monitor.cc
+  engine/pending_memory.cc
   engine/request.cc
   engine/request_table.cc
   engine/staging.cc
@@ -56,6 +57,7 @@ add_library(horovod_objects OBJECT
   engine/tracer.cc
   host/channel.cc
   host/host.cc
+  kernels/footprint.cc
   kernels/reduce.cc
   kernels/reduce_portable.cc
   kernels/stream_copy.cc

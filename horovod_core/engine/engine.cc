@@ -36,6 +36,9 @@ constexpr size_t kLongestReason = 400;
 // Whether this thread has submitted a yielding request, and so is one that trains.
 thread_local bool this_thread_yields = false;
 
+// Relaxed: it only has to give each engine another number.
+std::atomic<uint64_t> engines_made{0};
+
 // The cores that the engine's thread may use, if the settings name one.
 std::optional<cpu_set_t> choose_core(const Settings& settings, const hvd_place& place) {
   const std::vector<int>& cores = settings.thread_cores;
@@ -60,7 +63,8 @@ Host::Tolerance tolerance_of(const Settings& settings) {
 Engine::Engine(const Settings& settings, std::unique_ptr<Controller> controller,
                Bootstrap bootstrap, const std::vector<Members>& process_sets,
                InterruptCheck interrupted)
-    : settings_(settings),
+    : serial_(engines_made.fetch_add(1, std::memory_order_relaxed) + 1),
+      settings_(settings),
       interrupted_(std::move(interrupted)),
       controller_(std::move(controller)),
       rank_(controller_->rank()),
@@ -203,9 +207,10 @@ void Engine::wait(Operation& operation) {
     const auto start = Clock::now();
     auto next_check = start + kPollInterval;
     const bool trains = this_thread_yields || std::this_thread::get_id() == initial_thread_;
+    const Duration grace = std::max(operation.patience, trains ? Duration() : kSideWaitGrace);
     while (!done()) {
       const auto now = Clock::now();
-      if (trains || now - start >= kSideWaitGrace) requests_.declare_blocked(operation, true);
+      if (now - start >= grace) requests_.declare_blocked(operation, true);
       if (now < next_check) {
         wait_briefly(lock, done, {}, next_check - now);
         continue;
@@ -275,6 +280,11 @@ std::string Engine::address_for(int rank) const {
 Members Engine::members_of(int process_set) {
   const Lock lock(mutex_);
   return requests_.members_of(process_set);
+}
+
+uint64_t Engine::epoch() {
+  const Lock lock(mutex_);
+  return serial_ << 32U | requests_.completed_joins();
 }
 
 void Engine::start_timeline(const std::string& path, bool marks_cycles) {
@@ -442,7 +452,7 @@ void Engine::carry_out(int sender) {
     if (operations_[i] == nullptr) continue;
     if (outcome.status == Status::peer_lost) report_peer_failure(outcome);
     if (outcome.status == Status::mismatch && !mismatch_) mismatch_ = outcome;
-    requests_.settle(decisions_[i], operations_[i]);
+    if (requests_.settle(decisions_[i], operations_[i])) send_soon();
   }
   tracer_.set_idle(requests_.pending_count() == 0);
   changed_.notify_all();

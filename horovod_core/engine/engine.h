@@ -48,6 +48,11 @@ class Engine {
 
   Members members_of(int process_set);
 
+  [[nodiscard]] bool spans_hosts() const { return uplink_ != nullptr; }
+
+  // Changes when the ranks may have fallen out of step: with each engine, and with each join.
+  uint64_t epoch();
+
   // Adds or removes a process set, and returns its id.
   int change_process_sets(Collective collective, std::span<const int> argument, uint16_t flags = 0);
 
@@ -89,6 +94,7 @@ class Engine {
   void report_peer_failure(const Outcome& cause);
   [[nodiscard]] bool has_work() const;
 
+  const uint64_t serial_;
   const Settings settings_;
   const InterruptCheck interrupted_;
   const std::unique_ptr<Controller> controller_;

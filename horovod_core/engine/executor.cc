@@ -278,7 +278,8 @@ void Executor::allreduce(const Batch& batch, const ProcessSet& set, Communicator
     if (!first.joined.contains(set.members[i])) contributors_.push_back(static_cast<int>(i));
   }
   if ((first.signature.params.flags & HVD_OTHER_HIERARCHY) != 0) {
-    return communicator.allreduce_by(unconfigured_algorithm_, inputs_, outputs_, reduction, contributors_);
+    return communicator.allreduce_by(unconfigured_algorithm_, inputs_, outputs_, reduction,
+                                     contributors_);
   }
   communicator.allreduce(inputs_, outputs_, reduction, contributors_);
 }

@@ -24,6 +24,7 @@ struct LocalTensor {
   std::byte* input = nullptr;
   std::byte* output = nullptr;  // Null where the engine allocates the result.
   size_t input_bytes = 0;
+  size_t element_bytes = 1;
   Piece offer{};  // The caller's buffer for that result, if it fits.
   int device = kHost;
   Layout input_layout;
@@ -50,6 +51,11 @@ struct Listener {
 
 // One request on this rank, from submission until its handle is released.
 struct Operation {
+  // Set before submission, by the gradient exchange.
+  std::optional<uint64_t> proposal;  // The digest, if it is a proposal.
+  bool is_speculative = false;  // A peer may be slow to send it, so no operation waits behind it.
+  Duration patience{};          // How long a wait for it lasts before the rank counts as blocked.
+
   // Fixed on submission.
   Key key;
   Collective collective = Collective::barrier;
@@ -61,10 +67,16 @@ struct Operation {
   std::vector<Result> results;
   Outcome outcome;
   int value = 0;
+  int senders = 0;  // How many ranks submitted it. The set's others have joined.
 
   OperationTimes times;  // While there is a timeline. After submission, the driving thread's.
 
   // Under the engine's mutex.
+  // It is announced only when its predecessors, which use the same memory, are done.
+  std::vector<Operation*> predecessors;
+  std::vector<Operation*> successors;
+  std::string announcement;  // Until then.
+  bool is_indexed = false;   // By PendingMemory.
   bool is_in_graph = false;
   bool yields = false;
   bool declared_blocked = false;

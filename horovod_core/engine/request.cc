@@ -187,6 +187,8 @@ void read_request(const hvd_request& request, const Members& members, Operation&
                   Announcement& announcement) {
   Signature& signature = announcement.signature;
   const OpParams params = signature.params = read_params(request, members);
+  if (operation.proposal) signature.params.flags |= kProposal;
+  signature.digest = operation.proposal.value_or(0);
   signature.words.clear();
   announcement.rows.clear();
   announcement.layout = 0;
@@ -199,6 +201,7 @@ void read_request(const hvd_request& request, const Members& members, Operation&
     LocalTensor& local = operation.tensors[i];
     local.input = static_cast<std::byte*>(input.data);
     local.input_bytes = spec.bytes();
+    local.element_bytes = size_of(spec.dtype);
     local.input_layout = Layout(spec.shape, input.strides);
     local.device = device_of(input);
 

@@ -69,6 +69,7 @@ void RequestTable::submit(const hvd_request& request, const std::shared_ptr<Oper
     refuse(request, error);
   }
 
+  announcement_.is_entangled = is_entangled(*operation);
   // Carrying values reads the input now, so no earlier operation may still be due to write it.
   const bool is_alone = (request.flags & HVD_WAIT_FOLLOWS) != 0 && pending_count() == 0;
   announcement_.values =
@@ -107,13 +108,40 @@ void RequestTable::enter(const std::shared_ptr<Operation>& operation) {
                   ": this name is in use by an earlier operation; synchronize() that one first, ",
                   "or give this one another name");
   }
-  write_announcement(outbox_, operation->key, announcement_);
+  operation->predecessors = predecessors_of(*operation);
+  for (Operation* earlier : operation->predecessors) earlier->successors.push_back(operation.get());
+  write_announcement(operation->predecessors.empty() ? outbox_ : operation->announcement,
+                     operation->key, announcement_);
+}
+
+std::vector<Operation*> RequestTable::predecessors_of(Operation& operation) {
+  if (!operation.tensors.empty() && !operation.is_speculative) return memory_.add(operation);
+  std::vector<Operation*> unannounced;
+  // After a join, the others no longer wait for this rank's announcements.
+  if (operation.collective == Collective::join) {
+    for_each_pending([&](Operation& other) {
+      if (!other.predecessors.empty()) unannounced.push_back(&other);
+    });
+  }
+  return unannounced;
+}
+
+bool RequestTable::release_successors(Operation& operation) {
+  const size_t before = outbox_.size();
+  memory_.remove(operation);
+  for (Operation* next : std::exchange(operation.successors, {})) {
+    std::erase(next->predecessors, &operation);
+    if (next->predecessors.empty()) outbox_ += std::exchange(next->announcement, {});
+  }
+  return outbox_.size() > before;
 }
 
 void RequestTable::declare_blocked(Operation& operation, bool blocked) {
-  if (operation.is_done() || operation.declared_blocked == blocked) return;
-  operation.declared_blocked = blocked;
-  write_blocked(outbox_, operation.key, blocked);
+  if (operation.is_done()) return;
+  Operation* announced = &operation;
+  while (!announced->predecessors.empty()) announced = announced->predecessors.front();
+  if (std::exchange(announced->declared_blocked, blocked) == blocked) return;
+  write_blocked(outbox_, announced->key, blocked);
 }
 
 void RequestTable::take_outbox(std::string& message) {
@@ -123,8 +151,9 @@ void RequestTable::take_outbox(std::string& message) {
 
 Operation& RequestTable::find(std::string_view key) const { return *operations_.at(key); }
 
-void RequestTable::settle(Decision& decision, Operation* operation) {
-  if (operation == nullptr) return;
+bool RequestTable::settle(Decision& decision, Operation* operation) {
+  if (operation == nullptr) return false;
+  const bool has_released = release_successors(*operation);
   if (operation->collective == Collective::join) has_joined_ = false;
   const bool ok = decision.outcome.status == Status::ok;
   if (ok && operation->collective == Collective::add_process_set) {
@@ -134,11 +163,13 @@ void RequestTable::settle(Decision& decision, Operation* operation) {
     process_sets_.erase(decision.value);
   } else if (ok && operation->collective == Collective::join) {
     // The ranks that joined early have missed some numbers.
+    ++joins_;
     for (auto& [id, set] : process_sets_) set.next_unnamed = set.next_barrier = 0;
     next_set_change_ = 0;
   }
   if (!ok) operation->outcome = std::move(decision.outcome);
   operation->value = decision.value;
+  operation->senders = static_cast<int>(decision.senders.size());
   operation->mark_done();
   // A number is never used twice, so it need not be kept for a script that never waits.
   if (series_of(operation->key) == Series::named) {
@@ -146,9 +177,11 @@ void RequestTable::settle(Decision& decision, Operation* operation) {
   } else {
     operations_.erase(operations_.find(operation->key));
   }
+  return has_released;
 }
 
 void RequestTable::fail_all(const Outcome& cause) {
+  memory_.clear();
   for_each_pending([&](Operation& operation) {
     operation.outcome = cause;
     operation.outcome.message =

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "engine/operation.h"
+#include "engine/pending_memory.h"
 #include "protocol/messages.h"
 #include "protocol/negotiator.h"
 
@@ -17,7 +18,9 @@ class RequestTable {
   // If it `carries_values`, a tiny allreduce's announcement has the data too.
   RequestTable(int rank, const std::vector<Members>& process_sets, bool carries_values = false);
 
-  // Each enters `operation` and queues its announcement, or throws and changes nothing.
+  // Each enters `operation` and queues its announcement, or throws and changes nothing. Operations
+  // on the same memory take effect in the order of these calls: fusion and the other ranks could
+  // reorder them, so the later one is announced only when the earlier is done.
   void submit(const hvd_request& request, const std::shared_ptr<Operation>& operation);
   void submit_set_change(Collective collective, std::span<const int> argument, uint16_t flags,
                          const std::shared_ptr<Operation>& operation);
@@ -34,12 +37,14 @@ class RequestTable {
   [[nodiscard]] Operation& find(std::string_view key) const;
 
   // Takes note of a decision that has been carried out. `operation` is this rank's, if it has one.
-  void settle(Decision& decision, Operation* operation);
+  // Returns whether that has queued another announcement.
+  bool settle(Decision& decision, Operation* operation);
   void fail_all(const Outcome& cause);
 
   // Frees the names of the operations that are done.
   void free_names();
 
+  [[nodiscard]] uint32_t completed_joins() const { return joins_; }
   [[nodiscard]] size_t pending_count() const { return operations_.size() - done_.size(); }
 
   template <typename Visit>
@@ -62,13 +67,17 @@ class RequestTable {
 
   ProcessSet& own_process_set(int id);
   void enter(const std::shared_ptr<Operation>& operation);
+  std::vector<Operation*> predecessors_of(Operation& operation);
+  bool release_successors(Operation& operation);
 
   int rank_;
   bool carries_values_;
   std::map<int, ProcessSet> process_sets_;
   uint64_t next_set_change_ = 0;
   bool has_joined_ = false;
+  uint32_t joins_ = 0;
   Operations operations_;
+  PendingMemory memory_;
   std::vector<const Operation*> done_;  // Those whose names are still in use.
   std::string outbox_;
   Announcement announcement_;  // Kept for its capacity.

@@ -59,6 +59,11 @@ std::optional<Outcome> check_stalls(RequestTable& requests, const Negotiator& ne
     if (operation.collective == Collective::join) return;
     if (operation.is_in_graph && waited >= kSideWaitGrace)
       requests.declare_blocked(operation, true);
+    if (!operation.predecessors.empty()) {  // They stall in its place.
+      Duration& theirs = operation.predecessors.front()->deadline;
+      theirs = std::min(theirs, operation.deadline);
+      return;
+    }
 
     has_reported_deadlock |= operation.reported_deadlock;
     if (settings.stall_warning != kForever && operation.declared_blocked &&

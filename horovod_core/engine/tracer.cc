@@ -36,9 +36,10 @@ void Tracer::carried_out(std::span<const Decision> decisions,
     const Decision& decision = decisions[i];
     const Status status = decision.outcome.status;
     // When many fail at once, they must not crowd out the last that succeeded.
-    const bool is_noted = status == Status::ok ? i + FlightRecorder::kEvents >= decisions.size()
-                                               : status != Status::withdrawn &&
-                                                     !std::exchange(has_noted_failure, true);
+    const bool is_failure = status != Status::withdrawn && status != Status::declined;
+    const bool is_noted = status == Status::ok
+                              ? i + FlightRecorder::kEvents >= decisions.size()
+                              : is_failure && !std::exchange(has_noted_failure, true);
     if (is_noted)
       flight_recorder_.add(operations[i]->collective, decision.key, status != Status::ok);
     if (decided_ == Clock::time_point()) continue;

@@ -14,13 +14,14 @@ constexpr size_t kLargeOnGpu = size_t{4} << 20;
 
 // Tensors may travel together if these are equal.
 auto kind_of(const Decision& decision, const TensorSpec& spec, bool is_large) {
+  const bool is_apart = decision.is_entangled || (is_large && spec.device_type != HVD_CPU);
   const OpParams& params = decision.signature.params;
   // Only a reduction looks at the elements. To the rest they are bytes.
   const DType dtype = reduces(params.collective) ? spec.dtype : DType::uint8;
   return std::tuple(process_set_of(decision.key), params.collective, params.op, params.root,
                     params.flags & HVD_OTHER_HIERARCHY, std::bit_cast<uint64_t>(params.prescale),
                     std::bit_cast<uint64_t>(params.postscale), dtype, spec.device_type,
-                    is_large && spec.device_type != HVD_CPU ? std::string_view(decision.key) : "");
+                    is_apart ? std::string_view(decision.key) : "");
 }
 
 // The same on every rank, even where their tensors differ in size.
@@ -59,15 +60,16 @@ void fuse(std::span<const Decision> decisions, int rank, size_t threshold,
       continue;
     }
     const bool is_large = is_large_on_gpu(decision);
+    const size_t limit = decision.is_entangled ? SIZE_MAX : threshold;
     decision.signature.for_each_tensor([&](size_t tensor, const TensorSpec& spec) {
       const size_t bytes = bytes_of(decision, tensor, spec);
       Batch* batch = nullptr;
-      if (!batches.empty() && threshold > 0 && collective != Collective::alltoall) {
+      if (!batches.empty() && limit > 0 && collective != Collective::alltoall) {
         if (newest.empty()) newest[kind_of_batch(batches[0])] = 0;
         const auto [found, is_new] =
             newest.try_emplace(kind_of(decision, spec, is_large), batches.size());
         if (!is_new) batch = &batches[found->second];
-        if (batch != nullptr && (batch->bytes + bytes > threshold ||
+        if (batch != nullptr && (batch->bytes + bytes > limit ||
                                  decisions[batch->items[0].decision].joined != decision.joined)) {
           batch = nullptr;
           found->second = batches.size();

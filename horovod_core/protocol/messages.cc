@@ -69,9 +69,13 @@ bool RecordReader::next() {
         !is_reduce_op(static_cast<int>(params.op))) {
       throw_malformed("an unknown collective or op");
     }
+    announcement_.signature.digest =
+        (params.flags & kProposal) != 0 ? reader_.value<uint64_t>() : 0;
     reader_.values(announcement_.signature.words);
     reader_.values(announcement_.rows);
-    announcement_.layout = reader_.value<uint64_t>();
+    const auto memory = reader_.value<uint64_t>();
+    announcement_.layout = memory >> 1U;
+    announcement_.is_entangled = (memory & 1U) != 0;
     announcement_.values = reader_.text();
   }
   bytes_ = from.substr(0, from.size() - reader_.rest().size());

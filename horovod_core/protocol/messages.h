@@ -19,7 +19,9 @@ struct Announcement {
   // This rank's own sizes. allgather: each tensor's rows. alltoall: see kAllRows.
   std::vector<int64_t> rows;
   // Equal on ranks whose dense tensors order their elements alike; 0 if all are row-major.
-  uint64_t layout = 0;
+  uint64_t layout = 0;  // Only the low 63 bits count.
+  // A result overlaps another of its tensors, so all must be read before any is written.
+  bool is_entangled = false;
   // The bytes of a tiny allreduce's one tensor, or nothing. If all ranks send theirs, each can work
   // out the result as soon as the operation is decided, with no further exchange.
   std::string_view values;
@@ -45,9 +47,12 @@ inline void write_announcement(std::string& message, std::string_view key,
   writer.value(RecordType::announce);
   writer.text(key);
   writer.value(announcement.signature.params);
+  if ((announcement.signature.params.flags & kProposal) != 0) {
+    writer.value(announcement.signature.digest);
+  }
   writer.values(announcement.signature.words);
   writer.values(announcement.rows);
-  writer.value(announcement.layout);
+  writer.value(announcement.layout << 1U | (announcement.is_entangled ? 1U : 0U));
   writer.text(announcement.values);
 }
 

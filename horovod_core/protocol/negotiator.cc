@@ -121,6 +121,7 @@ void Negotiator::record(Entry& entry) {
     entry.dissenters.emplace_back(std::vector(senders.begin(), senders.end()), incoming.signature);
   }
   entry.same_layout &= incoming.layout == entry.layout;
+  entry.is_entangled |= incoming.is_entangled;
   const size_t columns = agrees ? incoming.rows.size() : 0;
   if (columns > 0) entry.rows.resize(members.size() * columns);
   auto member = members.begin();
@@ -206,6 +207,9 @@ void Negotiator::decide_all_possible() {
 void Negotiator::decide_complete(Pending& pending) {
   const Entry& entry = pending.second;
   if (!entry.dissenters.empty()) {
+    if ((entry.signature.params.flags & kProposal) != 0) {
+      return fail(pending, Status::declined, "the ranks' gradients are in different states");
+    }
     std::vector<SentSignature> sent;
     for (const int rank : entry.senders.to_vector()) sent.push_back({rank, &entry.signature});
     for (const auto& [ranks, signature] : entry.dissenters) {
@@ -288,6 +292,7 @@ Decision& Negotiator::close(Pending& pending) {
     decision.values = std::move(entry.values);
   }
   decision.same_layout = entry.same_layout;
+  decision.is_entangled = entry.is_entangled;
   decision.value = entry.last_sender;
   return decision;
 }

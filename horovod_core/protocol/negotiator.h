@@ -52,6 +52,7 @@ class Negotiator {
     Signature signature;  // The first sender's.
     uint64_t layout = 0;
     bool same_layout = true;
+    bool is_entangled = false;
     int last_sender = 0;
     RankSet senders;
     RankSet blocked;

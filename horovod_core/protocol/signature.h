@@ -40,6 +40,10 @@ std::string label_of(Collective collective, std::string_view key);
 // A flag of add_process_set, beside those of horovod.h: only the set's members take part.
 inline constexpr uint16_t kPrivate = 1U << 15;
 
+// A flag of an allreduce that is a proposal: it runs only if the ranks' signatures are equal, and
+// is otherwise declined, which is no error.
+inline constexpr uint16_t kProposal = 1U << 14;
+
 // An operation's parameters, without its tensors. Fields that a collective does not use keep these
 // values.
 struct OpParams {
@@ -75,6 +79,7 @@ struct TensorSpec {
 struct Signature {
   OpParams params;
   RecycledVector<int64_t> words;  // For each tensor: dtype, device type, ndim, and the shape.
+  uint64_t digest = 0;            // With kProposal: of whatever else the ranks must agree on.
 
   void add_tensor(const TensorSpec& tensor);
 
