@@ -3,6 +3,8 @@ find_package(Threads REQUIRED)
 # The tests link these objects directly; everyone else gets the C API of the shared library.
 add_library(horovod_objects OBJECT
   api/api.cc
+  api/engine_link.cc
+  api/exchange_api.cc
   api/probe.cc
   api/session.cc
   backends/adasum.cc
@@ -55,8 +57,16 @@ add_library(horovod_objects OBJECT
   engine/staging.cc
   engine/stall.cc
   engine/tracer.cc
+  exchange/agreement.cc
+  exchange/bucket.cc
+  exchange/drift.cc
+  exchange/exchange.cc
+  exchange/plan.cc
+  exchange/registry.cc
+  exchange/tuner.cc
   host/channel.cc
   host/host.cc
+  kernels/checksum.cc
   kernels/footprint.cc
   kernels/reduce.cc
   kernels/reduce_portable.cc

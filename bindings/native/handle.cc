@@ -18,6 +18,11 @@ std::vector<Handle::Dropped>& Handle::dropped() {
   return *kDropped;
 }
 
+void Handle::keep_until_done(hvd_handle operation, std::vector<nb::object> objects) {
+  dropped().push_back({Operation(operation, hvd_release), {{}, {}, {}, std::move(objects)}});
+  sweep_dropped();
+}
+
 void Handle::sweep_dropped() {
   // The longer the list, the less often it is swept, so that the total cost is not quadratic.
   static size_t calls = 0;

@@ -40,6 +40,8 @@ class Handle {
   [[nodiscard]] std::vector<int64_t> received_rows(int index) const;
   [[nodiscard]] int last_joined() const;
 
+  // Releases the operation, and then the objects, once it is done.
+  static void keep_until_done(hvd_handle operation, std::vector<nb::object> objects);
   static void sweep_dropped();
 
  private:

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "fingerprint.h"
+#include "exchange.h"
 #include "submit.h"
 
 namespace hvd::python {
@@ -120,6 +120,14 @@ nb::object run_fast_path(const FastPath& self, int collective, nb::handle tensor
                     in_place);
 }
 
+uint64_t checksum(const TensorReader& reader, nb::handle tensor, bool is_whole) {
+  std::vector<nb::object> capsules;
+  const hvd_tensor view = reader.read(tensor, capsules);
+  uint64_t value = 0;
+  check(hvd_checksum(&view, is_whole ? 1 : 0, &value));
+  return value;
+}
+
 void bind_operations(nb::module_& module) {
   // Positional arguments: `one` must not be None, and `any` may be.
   const auto one = nb::arg();
@@ -137,7 +145,7 @@ void bind_operations(nb::module_& module) {
   nb::class_<TensorReader>(module, "Bridge")
       .def(nb::init<nb::object, nb::object, nb::object, std::optional<nb::dict>>(), one, one, any,
            "dtypes"_a = nb::none())
-      .def("fingerprint", fingerprint)
+      .def("checksum", checksum)
       .def("submit", submit, one, any, any, any, any, any, any, any, one, any, any);
   using Callable = nb::object;
   nb::class_<FastPath>(module, "FastPath")
@@ -238,6 +246,7 @@ NB_MODULE(_core, module) {
   hvd::python::bind_job(module);
   hvd::python::bind_observation(module);
   hvd::python::bind_operations(module);
+  hvd::python::bind_exchange(module);
   hvd::python::bind_constants(module);
   hvd::python::bind_information(module);
 }

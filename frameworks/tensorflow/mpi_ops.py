@@ -20,7 +20,6 @@ from horovod.common.constants import (
     REDUCESCATTER,
     Average,
 )
-from horovod.common.job import Job
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.surface import *  # noqa: F403
 from horovod.tensorflow import _ops
@@ -227,7 +226,6 @@ def join() -> Any:
 
     Meanwhile the others' allreduces go on without it, and an average still divides by `size()`.
     """
-    Job.epoch += 1
     return _ops.join()
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -45,10 +46,13 @@ from_capsule: Callable[[Any], Tensor] = torch._C._from_dlpack
 version_of: Callable[[Tensor], int] = Tensor._version.__get__  # type: ignore[attr-defined]
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """One call for many small tensors. No target may be lazily conjugated or negated."""
-    if targets:
-        torch._foreach_copy_(targets, sources)
+# One call for many small tensors. No target may be lazily conjugated or negated.
+copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
+
+# How many tensors and storage objects share a storage, given its `_cdata`.
+storage_use_count: Callable[[int], int] = torch._C._storage_Use_Count
+
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 
 def flatten_all(tensors: list[Tensor]) -> Tensor:
@@ -108,6 +112,44 @@ def accumulator_of(parameter: Tensor) -> Any:
     with torch.inference_mode(False), torch.enable_grad():
         view: Any = parameter.view_as(parameter)
     return view.grad_fn.next_functions[0][0]
+
+
+def is_captured(parameter: Tensor) -> bool:
+    """In a pass: whether it is a `torch.autograd.grad` that will return this parameter's gradient."""
+    if not (parameter.is_leaf and parameter.requires_grad):
+        return False
+    try:
+        torch._C._will_engine_execute_node(accumulator_of(parameter))
+    except RuntimeError:  # It refuses to answer in exactly that case.
+        return True
+    return False
+
+
+def reconnect_hooks(parameter: Tensor) -> None:
+    """After a swap, the Python object lists hooks that its new tensor does not call."""
+    if hooks := parameter._post_accumulate_grad_hooks:
+        parameter._post_accumulate_grad_hooks = hooks
+
+
+def watch_swaps(
+    around: Callable[[Tensor, Tensor], contextlib.AbstractContextManager[None]],
+    after: Callable[[Tensor, Tensor], None],
+) -> None:
+    """PyTorch has no hook for `swap_tensors`. `after` runs even if a script imported it earlier."""
+    if not hasattr(torch.utils, "swap_tensors"):
+        return
+    swap_tensors, swap_impl = torch.utils.swap_tensors, torch._C._swap_tensor_impl
+
+    @functools.wraps(swap_tensors)
+    def swap(t1: Tensor, t2: Tensor) -> None:
+        with around(t1, t2):
+            swap_tensors(t1, t2)
+
+    def swap_inner(t1: Tensor, t2: Tensor) -> None:
+        swap_impl(t1, t2)
+        after(t1, t2)
+
+    torch.utils.swap_tensors, torch._C._swap_tensor_impl = swap, swap_inner
 
 
 # ---- Optimizers ----

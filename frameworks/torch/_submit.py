@@ -48,7 +48,7 @@ collectives.pickle_reducers[Tensor] = reduce_for_pickle
 
 _bridge = _core.Bridge(Tensor, _to_capsule, current_stream, NUMBERS)
 submit = _bridge.submit
-fingerprint = _bridge.fingerprint
+hash_memory = _bridge.checksum
 
 
 def as_group(tensors: Iterable[Tensor]) -> Tensors:

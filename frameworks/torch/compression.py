@@ -1,10 +1,26 @@
 """Compressors, which shrink a tensor before it is sent."""
 
+from collections.abc import Generator
 from typing import Any, ClassVar
 
 import torch
 from horovod.common.arguments import Compressor as Compressor
 from torch import Tensor
+
+# Casting one 16-bit type to the other would save nothing, and lose range or precision.
+WIDE = (torch.float32, torch.float64)
+
+
+class StatefulCompressor:
+    """An optimizer's compressor that has state for each parameter, or several rounds."""
+
+    def reduce(self, gradient: Tensor, state: dict[str, Any]) -> Generator[Tensor, Tensor, Tensor]:
+        """Yields each tensor to be reduced, is sent its result, and returns the final gradient.
+
+        `gradient` and `state` are copies, which it may change. `state` is committed if the result
+        is used. If the bucket is dropped, the generator is closed and `state` is thrown away.
+        """
+        raise NotImplementedError
 
 
 class NoneCompressor(Compressor):
@@ -24,9 +40,7 @@ class _CastCompressor(Compressor):
 
     @classmethod
     def compress(cls, tensor: Tensor) -> tuple[Tensor, Any]:
-        # Casting one 16-bit type to the other would save nothing, and lose range or precision.
-        is_wide = tensor.dtype in (torch.float32, torch.float64)
-        return tensor.to(cls.dtype) if is_wide else tensor, tensor.dtype
+        return tensor.to(cls.dtype) if tensor.dtype in WIDE else tensor, tensor.dtype
 
     @staticmethod
     def decompress(tensor: Tensor, ctx: Any) -> Tensor:

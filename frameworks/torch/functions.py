@@ -12,6 +12,7 @@ from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.replicas import Replica, compare_replicas
 from horovod.torch._dtypes import copyable
 from horovod.torch._optim.checksums import checksum
+from horovod.torch._optim.parameters import describe_tensor
 from horovod.torch._optim.sharding import local_class_of, sharding_of
 from horovod.torch._submit import Tensors, check_tensor, start
 from torch import Tensor
@@ -24,12 +25,6 @@ __all__ = [
     "broadcast_parameters",
     "check_replicas",
 ]
-
-
-def describe_tensor(name: object, tensor: Tensor) -> str:
-    """A description for messages, such as `'fc1.weight' float32[128, 64]`."""
-    shape = "[not yet initialized]" if is_lazy(tensor) else list(tensor.shape)
-    return f"{name!r} {str(tensor.dtype).removeprefix('torch.')}{shape}"
 
 
 def _broadcast_all(tensors: Tensors, root_rank: int, name: str, process_set: ProcessSet) -> None:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
 
 import torch
-from horovod.common import tuning
 from horovod.common.arguments import check_passes, read_groups
 from horovod.common.constants import Adasum, Average
+from horovod.common.exchange import warn_if_tuning
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch import _internals
 from horovod.torch._optim.adasum import AdasumExchange
+from horovod.torch._optim.closures import find_closure
 from horovod.torch._optim.exchange import Exchange
 from horovod.torch._optim.options import Options, read_names
 from horovod.torch._optim.reducer import Reducer
@@ -74,11 +75,10 @@ class _DistributedOptimizer(_Base):
             if not _has_peers(exchange.options) and not is_spread:
                 return local_step(*args, **kwargs)
             if not wrapping.skipping:
-                exchange.synchronize(self)
-            if args and callable(args[0]):
-                args = (exchange.wrap_closure(self, args[0]), *args[1:])
-            elif callable(kwargs.get("closure")):
-                kwargs["closure"] = exchange.wrap_closure(self, kwargs["closure"])
+                exchange.synchronize()
+            if (args or kwargs) and (found := find_closure(self._local_class, args, kwargs)):
+                closure = exchange.wrap_closure(found.function, found.is_certain)
+                args, kwargs = found.replaced(args, kwargs, closure)
             if (sharding := wrapping.sharding) is None:
                 update = functools.partial(local_step, *args, **kwargs)
             else:
@@ -90,7 +90,7 @@ class _DistributedOptimizer(_Base):
     def synchronize(self) -> None:
         """Reduces whatever gradients are still local. Every rank must call it."""
         if _has_peers(self._horovod.exchange.options):
-            self._horovod.exchange.synchronize(self)
+            self._horovod.exchange.synchronize()
         self._horovod.synchronized = True
 
     @contextlib.contextmanager
@@ -120,6 +120,12 @@ class _DistributedOptimizer(_Base):
         """The ranks that train together."""
         return self._horovod.exchange.options.process_set
 
+    @property
+    def compression_state(self) -> dict[str, dict[str, Any]]:
+        """This rank's state of a `StatefulCompressor`, by parameter. `state_dict()` leaves it out."""
+        exchange = self._horovod.exchange
+        return exchange.compressing.states if isinstance(exchange, Reducer) else {}
+
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
         result = self._local_class.zero_grad(self, *args, **kwargs)
         self._horovod.exchange.gradients_cleared()
@@ -128,7 +134,7 @@ class _DistributedOptimizer(_Base):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._local_class.add_param_group(self, param_group)
-        self._horovod.exchange.find_parameters(self)
+        self._horovod.exchange.find_parameters()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         state = {k: v for k, v in self.__getstate__().items() if k not in ("_horovod", "step")}
@@ -193,8 +199,8 @@ def _wrap(optimizer: Any, options: Options) -> Any:
             "optimizer.load_state_dict(optimizer.state_dict()) on every rank"
         )
     if options.op == Adasum:
-        tuning.warn_if_on("Adasum")
-    exchange = AdasumExchange(options) if options.op == Adasum else Reducer(optimizer, options)
+        warn_if_tuning("Adasum")
+    exchange = (AdasumExchange if options.op == Adasum else Reducer)(optimizer, options)
     is_wrapped = isinstance(optimizer, _DistributedOptimizer)
     ours = _ShardedOptimizer if options.split else _DistributedOptimizer
     optimizer.__class__ = _distributed_class(ours, local_class_of(optimizer))

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "api/calls.h"
 #include "api/probe.h"
 #include "api/session.h"
 #include "backends/gpu/libraries.h"
@@ -10,45 +11,8 @@
 #include "bootstrap/launch.h"
 #include "engine/request.h"
 
-// A handle is the operation itself, kept alive by `self`, so it needs no allocation of its own.
-struct hvd_operation : hvd::Operation {  // NOLINT(readability-identifier-naming): a C name.
-  std::shared_ptr<hvd::Operation> self;
-};
-
 namespace hvd {
 namespace {
-
-thread_local std::string last_error;
-
-template <typename Body>
-hvd_status guarded(const Body& body) {
-  try {
-    body();
-    return HVD_OK;
-  } catch (const Error& error) {
-    last_error = error.what();
-    return static_cast<hvd_status>(error.status());
-  } catch (const std::exception& error) {
-    last_error = error.what();
-    return HVD_SYSTEM_ERROR;
-  }
-}
-
-template <typename T>
-T& required(T* pointer, const char* name) {
-  if (pointer == nullptr) throw_invalid(name, " is NULL");
-  return *pointer;
-}
-
-template <typename T>
-const T& sized(const T* pointer, const char* name) {
-  const T& value = required(pointer, name);
-  if (value.struct_size != sizeof(T)) {
-    throw_invalid(name, ".struct_size is ", value.struct_size, ", not ", sizeof(T),
-                  "; start from its defaults, and use headers no newer than the library");
-  }
-  return value;
-}
 
 Operation& succeeded(hvd_handle handle) {
   Operation& operation = required(handle, "handle");
@@ -109,6 +73,22 @@ hvd_tensor description_of(hvd_handle handle, int32_t index) {
 }
 
 }  // namespace
+
+hvd_handle submit(const hvd_request& request, std::shared_ptr<hvd_operation> operation) {
+  hvd_operation* const handle = operation.get();
+  std::shared_ptr<Operation> shared = std::move(operation);
+  session::engine()->submit(request, shared);
+  handle->self = std::move(shared);
+  stop_before_gpu_libraries<GpuStage::submitted>(*handle);
+  return handle;
+}
+
+Operation& wait_on(hvd_handle handle, std::span<const hvd_stream> streams) {
+  Operation& operation = wait(handle, streams.empty());
+  for (size_t i = 0; operation.gpu && i < streams.size(); ++i) operation.gpu->hold_back(streams[i]);
+  return operation;
+}
+
 }  // namespace hvd
 
 using namespace hvd;
@@ -247,13 +227,7 @@ hvd_status hvd_synchronize_gpu(int32_t device_index) {
 hvd_status hvd_submit(const hvd_request* request, hvd_handle* handle) {
   return guarded([&] {
     hvd_handle& result = required(handle, "handle");
-    auto operation = std::allocate_shared<hvd_operation>(Recycler<hvd_operation>());
-    hvd_operation* const address = operation.get();
-    std::shared_ptr<Operation> shared = std::move(operation);
-    session::engine()->submit(sized(request, "request"), shared);
-    address->self = std::move(shared);
-    result = address;
-    stop_before_gpu_libraries<GpuStage::submitted>(*address);
+    result = submit(sized(request, "request"), make_operation());
   });
 }
 
@@ -264,8 +238,7 @@ hvd_status hvd_wait(hvd_handle handle) {
 hvd_status hvd_wait_on_streams(hvd_handle handle, const hvd_stream* streams, int32_t count) {
   return guarded([&] {
     if (count > 0) required(streams, "streams");
-    const Operation& operation = wait(handle, count <= 0);
-    for (int32_t i = 0; operation.gpu && i < count; ++i) operation.gpu->hold_back(streams[i]);
+    wait_on(handle, {streams, static_cast<size_t>(std::max(count, 0))});
   });
 }
 

@@ -48,7 +48,7 @@ class Engine {
 
   Members members_of(int process_set);
 
-  [[nodiscard]] bool spans_hosts() const { return uplink_ != nullptr; }
+  [[nodiscard]] const Topology& topology() const { return host_.topology(); }
 
   // Changes when the ranks may have fallen out of step: with each engine, and with each join.
   uint64_t epoch();

@@ -55,6 +55,7 @@ struct Operation {
   std::optional<uint64_t> proposal;  // The digest, if it is a proposal.
   bool is_speculative = false;  // A peer may be slow to send it, so no operation waits behind it.
   Duration patience{};          // How long a wait for it lasts before the rank counts as blocked.
+  std::string own_input;
 
   // Fixed on submission.
   Key key;

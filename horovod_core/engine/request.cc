@@ -7,29 +7,6 @@
 namespace hvd {
 namespace {
 
-TensorSpec read_tensor(const hvd_tensor& tensor) {
-  if (!is_dtype(tensor.dtype)) {
-    throw_invalid("dtype is ", tensor.dtype, ", which is not a hvd_dtype");
-  }
-  if (tensor.device_type != HVD_CPU && tensor.device_type != HVD_CUDA) {
-    throw_invalid("the tensor is neither in host memory nor on an NVIDIA GPU (its DLPack device ",
-                  "type is ", tensor.device_type, "); move it to the CPU");
-  }
-  if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) {
-    throw_invalid("the tensor has ", tensor.ndim, " dimensions and no shape to go with them");
-  }
-  const TensorSpec spec{static_cast<DType>(tensor.dtype), tensor.device_type,
-                        std::span(tensor.shape, static_cast<size_t>(tensor.ndim))};
-  auto bytes = static_cast<int64_t>(size_of(spec.dtype));
-  for (const int64_t size : spec.shape) {
-    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) {
-      throw_invalid("the shape ", describe_list(spec.shape), " is negative or too large");
-    }
-  }
-  if (bytes > 0 && tensor.data == nullptr) throw_invalid("the tensor has elements but no memory");
-  return spec;
-}
-
 int device_of(const hvd_tensor& tensor) {
   return tensor.device_type == HVD_CPU ? kHost : tensor.device_index;
 }
@@ -154,6 +131,29 @@ void check_count(const hvd_request& request, Collective collective) {
 }
 
 }  // namespace
+
+TensorSpec read_tensor(const hvd_tensor& tensor) {
+  if (!is_dtype(tensor.dtype)) {
+    throw_invalid("dtype is ", tensor.dtype, ", which is not a hvd_dtype");
+  }
+  if (tensor.device_type != HVD_CPU && tensor.device_type != HVD_CUDA) {
+    throw_invalid("the tensor is neither in host memory nor on an NVIDIA GPU (its DLPack device ",
+                  "type is ", tensor.device_type, "); move it to the CPU");
+  }
+  if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) {
+    throw_invalid("the tensor has ", tensor.ndim, " dimensions and no shape to go with them");
+  }
+  const TensorSpec spec{static_cast<DType>(tensor.dtype), tensor.device_type,
+                        std::span(tensor.shape, static_cast<size_t>(tensor.ndim))};
+  auto bytes = static_cast<int64_t>(size_of(spec.dtype));
+  for (const int64_t size : spec.shape) {
+    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) {
+      throw_invalid("the shape ", describe_list(spec.shape), " is negative or too large");
+    }
+  }
+  if (bytes > 0 && tensor.data == nullptr) throw_invalid("the tensor has elements but no memory");
+  return spec;
+}
 
 std::string describe(const hvd_request& request) {
   const auto collective = static_cast<Collective>(request.collective);

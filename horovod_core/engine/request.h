@@ -8,6 +8,9 @@
 
 namespace hvd {
 
+// Throws if the tensor makes no sense.
+TensorSpec read_tensor(const hvd_tensor& tensor);
+
 // Records the collective, and an event on each of the caller's streams. A stuck GPU may block this,
 // so the caller must hold no lock.
 void receive_request(const hvd_request& request, Operation& operation);

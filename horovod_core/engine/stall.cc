@@ -57,6 +57,7 @@ std::optional<Outcome> check_stalls(RequestTable& requests, const Negotiator& ne
     const Duration waited = now - noticed;
     // A rank that has joined is meant to wait for as long as the others have work.
     if (operation.collective == Collective::join) return;
+    if (operation.is_speculative && !operation.declared_blocked) return;
     if (operation.is_in_graph && waited >= kSideWaitGrace)
       requests.declare_blocked(operation, true);
     if (!operation.predecessors.empty()) {  // They stall in its place.

@@ -38,10 +38,10 @@ bool interleave(const Footprint& a, const Footprint& b, uint64_t least_step) {
 
 }  // namespace
 
-Footprint::Footprint(const void* data, size_t bytes, size_t element_bytes, const Layout& layout)
+Footprint::Footprint(const void* data, size_t bytes, size_t element_size, const Layout& layout)
     : begin(reinterpret_cast<uintptr_t>(data)),
       end(begin + bytes),
-      element_bytes(element_bytes),
+      element_bytes(element_size),
       axes(layout.axes()) {
   if (layout.is_row_major() || bytes == 0) return;
   const auto [lowest, highest] = layout.reach();

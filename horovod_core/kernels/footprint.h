@@ -11,7 +11,7 @@ namespace hvd {
 
 // The memory that a tensor occupies. It refers to the layout's axes, so the layout must outlive it.
 struct Footprint {
-  Footprint(const void* data, size_t bytes, size_t element_bytes, const Layout& layout);
+  Footprint(const void* data, size_t bytes, size_t element_size, const Layout& layout);
 
   uintptr_t begin;  // Its lowest byte,
   uintptr_t end;    // and the one after its highest.

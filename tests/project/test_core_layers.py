@@ -10,7 +10,7 @@ from harness import ROOT
 
 # From the bottom up. A folder may include only those before it.
 LAYERS = [
-    *("base", "kernels", "protocol", "net", "host", "backends"),
+    *("base", "kernels", "protocol", "exchange", "net", "host", "backends"),
     *("bootstrap", "trace", "relay", "engine", "api"),
 ]
 # Negotiation is plain logic, which the simulation drives with no threads, clocks or sockets.

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -50,7 +51,7 @@ def init(
     Job.place = Place(*_core.place())
     sets.register_initial(listed)
     Job.active = True
-    Job.epoch += 1
+    Job.thread = threading.get_ident()
     communicators.warn_if_alone(size())
     try:
         for one in initial:

@@ -61,7 +61,6 @@ def join(device: int = -1) -> int:
     size. Returns the rank that joined last, which has the newest weights. `device` is unused.
     """
     last: int = run(JOIN, None, None, global_process_set, finish=Handle.last_joined)
-    Job.epoch += 1
     return last
 
 

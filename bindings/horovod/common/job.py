@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 from typing import NamedTuple
 
 
@@ -19,8 +20,7 @@ class Job:
     place: Place | None = None
     # Whether this process can run collectives: it has called init() and is not a forked child.
     active = False
-    # Incremented when the ranks may be out of step, as after join(). Step counters then restart.
-    epoch = 0
+    thread = threading.main_thread().ident  # The one that has called init().
     # In an elastic job: this worker is not connected to the others, and `place` is what it expects.
     is_alone = False
     # Incremented by each elastic reset, which voids any half-finished step.

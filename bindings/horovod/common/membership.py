@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import sys
+import threading
 
 from horovod.common import _core
 from horovod.common import elastic_protocol as protocol
@@ -96,7 +97,7 @@ def _start_core(process_sets: list[ProcessSet], everyones: list[list[int]]) -> N
         process_set.ranks = ranks
     sets.register_initial(process_sets)
     Job.active = True
-    Job.epoch += 1
+    Job.thread = threading.get_ident()
 
 
 def join(

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
-from horovod.common import _core, basics, membership, torchrun, tuning
+from horovod.common import _core, basics, membership, torchrun
 from horovod.common.collectives import broadcast_object
+from horovod.common.exchange import warn_if_tuning
 from horovod.common.job import place
 from horovod.common.process_sets import private_set
 from horovod.torch._c10d.group import ProcessGroupHorovod
@@ -24,7 +25,7 @@ def _init() -> None:
             "torch.distributed's groups cannot change their ranks, so they do not work in an "
             "elastic job; use DistributedOptimizer, or give horovodrun a fixed -np"
         )
-    tuning.warn_if_on("torch.distributed, whose callers make their own buckets,")
+    warn_if_tuning("torch.distributed, whose callers make their own buckets,")
     basics.init()
 
 

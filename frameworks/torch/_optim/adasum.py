@@ -1,20 +1,24 @@
 """The Adasum optimizer: each rank steps by itself, and the changes to the weights are combined."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from horovod.common.constants import Adasum
 from horovod.torch._internals import never_compiled
-from horovod.torch._optim.exchange import Closure, Exchange
+from horovod.torch._optim.exchange import Exchange
 from horovod.torch._optim.options import parameters_of
 from horovod.torch.mpi_ops import grouped_allreduce
 from torch import Tensor
 
 
 class AdasumExchange(Exchange):
+    def synchronize(self) -> None:
+        """Gradients stay local."""
+
     @never_compiled
-    def step(self, optimizer: torch.optim.Optimizer, local_step: Closure) -> Any:
-        self.ensure_number()
+    def step(self, optimizer: torch.optim.Optimizer, local_step: Callable[[], Any]) -> Any:
+        super().synchronize()
         ordered = self.options.ordered(parameters_of(optimizer))
         trainable = [parameter for _, parameter in ordered if parameter.requires_grad]
         before = [parameter.detach().clone() for parameter in trainable]
@@ -31,4 +35,5 @@ class AdasumExchange(Exchange):
         )
         for weight, change in zip(weights, combined, strict=True):
             weight.add_(change)
+        self.stepped()
         return result

@@ -1,11 +1,12 @@
-"""Checksums of gradients, which show when the ranks' copies of a result differ."""
+"""Checksums of gradients and weights, which show when the ranks' copies differ."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from horovod.torch import _gpu
 from horovod.torch._internals import flatten_all
-from horovod.torch._submit import fingerprint
+from horovod.torch._optim.parameters import local_part, shape_of
+from horovod.torch._submit import hash_memory
 from torch import Tensor
 
 # A hash; or on a GPU the sampled values themselves, since hashing them would wait for the GPU.
@@ -20,8 +21,7 @@ def checksum(grad: Tensor, whole: bool) -> int:
     if grad.is_sparse:
         merged = grad.detach().coalesce()
         return checksum(merged.indices(), whole) ^ checksum(merged.values(), whole)
-    found = fingerprint(grad, whole)
-    return checksum(grad.contiguous(), whole) if found is None else found
+    return hash_memory(grad, whole)
 
 
 def _dense_parts(grad: Tensor) -> list[Tensor]:
@@ -32,6 +32,7 @@ def _dense_parts(grad: Tensor) -> list[Tensor]:
 
 
 def sample_of(grad: Tensor) -> Sample:
+    grad = local_part(grad)
     if not _gpu.holds(grad):
         return checksum(grad, False)
     values = _dense_parts(grad)[-1].flatten()
@@ -74,5 +75,49 @@ def checksums_on_gpu(grads: dict[int, Tensor]) -> dict[int, int]:
     for indices, digest in digests:
         value = hash(tuple(digest.tolist()))
         for index in indices:
-            found[index] = hash((found[index], value))
+            found[index] = hash((found[index], value)) % 2**64
     return found
+
+
+def _digest_on_gpu(values: Tensor) -> Tensor:
+    """One number, on the GPU. The sums wrap, since widening them would copy the tensor."""
+    flat = values.reshape(-1)
+    words = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
+    rows, rest = words.tensor_split([len(words) // _COLUMNS * _COLUMNS])
+    sums = rows.view(len(rows) // _COLUMNS, _COLUMNS).sum(0, dtype=words.dtype)
+    parts = torch.cat([sums, rest]).long()
+    return (parts * torch.arange(1, 2 * len(parts), 2, device=parts.device) ** 3).sum()
+
+
+def start_checksums(weights: list[Tensor]) -> Callable[[], list[int]]:
+    """Returns what gives each weight's checksum. A GPU is not waited for until that is called."""
+    found = [0] * len(weights)
+    on_gpus: dict[torch.device, dict[int, Tensor]] = {}
+    for index, weight in enumerate(weights):
+        if shape_of(weight) is None:
+            continue
+        values = local_part(weight)
+        # A quantized or offloaded weight may have no values that can be read.
+        if (
+            type(values) is not Tensor
+            or values.layout is not torch.strided
+            or values.is_meta
+            or values.is_quantized
+        ):
+            continue
+        if _gpu.holds(values):
+            on_gpus.setdefault(values.device, {})[index] = _digest_on_gpu(values.resolve_conj())
+        else:
+            found[index] = checksum(values.contiguous(), True)
+    copies = [
+        (list(one), _gpu.start_copy_to_host(torch.stack(list(one.values()))))
+        for one in on_gpus.values()
+    ]
+
+    def finish() -> list[int]:
+        for indices, wait in copies:
+            for index, value in zip(indices, wait().tolist(), strict=True):
+                found[index] = value % 2**64
+        return found
+
+    return finish

@@ -1,24 +1,28 @@
-"""What one parameter's `.grad` holds: this rank's own values, or the result of a reduction."""
+"""Hooks a parameter, so that the native code knows what its `.grad` holds."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
-from typing import Any, Final, Protocol
+from typing import Any
 
-import torch
-from horovod.torch._internals import accumulator_of, even_if_lazy, version_of
-from horovod.torch._optim.checksums import Sample, has_sample, sample_of
+from horovod.common import _core
+from horovod.torch import _internals
+from horovod.torch._dtypes import NUMBERS
+from horovod.torch._optim.checksums import has_sample, sample_of
 from torch import Tensor
+from torch.utils import dlpack
 
-# What a `.grad` holds. Plain ints, because an Enum is slow to read, and each step reads hundreds.
-ABSENT: Final = 0  # There is none.
-FINAL: Final = 1  # A result, as the last exchange left it.
-EDITED: Final = 2  # Made from a result, as by clipping. Final too, if every rank did the same.
-LOCAL: Final = 3  # It has yet to be reduced.
-
-
-class Owner(Protocol):
-    def gradient_arrived(self, gradient: "Gradient") -> None: ...
+AUTOGRAD = _core.Autograd(
+    _core.Bridge(Tensor, dlpack.to_dlpack, _internals.current_stream, NUMBERS),
+    plain_class=Tensor,
+    current_pass=_internals.current_pass,
+    use_count=_internals.storage_use_count,
+    copy_all=_internals.copy_all,
+    mark_written=_internals.mark_written,
+    sample_of=sample_of,
+    has_sample=has_sample,
+)
 
 
 @contextlib.contextmanager
@@ -46,123 +50,78 @@ class Gradient:
         return _by_parameter.get(id(parameter)) or cls(parameter)
 
     def __init__(self, parameter: Tensor) -> None:
+        _watch_swaps()
         _by_parameter[id(parameter)] = self
         self.parameter = parameter
-        self.owners: list[weakref.ref[Owner]] = []  # The last live owner is told of arrivals.
-        self.arrived = False  # Autograd has added to it since the last exchange.
-        self._result: weakref.ref[Tensor] | None = None  # The tensor that held the last result,
-        self._version = 0  # its version then,
-        self._stepped = False  # and whether the optimizer has used it since.
-        self._sample: Sample = 0  # A sample of its values after that step, if `_weight` is not 1.
-        self._by_hand = False  # The script, not autograd, made this rank's part of it.
-        # If every rank scales a result by this factor, reducing it again leaves it unchanged.
-        self._weight = 1.0
-        self._accumulator: tuple[object, Any] | None = None
-        with even_if_lazy():
-            if parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex()):
-                self._watch_arrivals()
+        self.state = _core.Gradient(AUTOGRAD, parameter)
+        self._hooks: dict[str, Any] = {}
+        self._accumulator: Any = None  # Its hooks last only as long as it is kept.
+        weakref.finalize(self, _retire, self.state, self._hooks).atexit = False
+        self._watch_arrivals()
+
+    def _can_have_gradient(self) -> bool:
+        parameter = self.parameter
+        return parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex())
 
     def _watch_arrivals(self) -> None:
-        reference = weakref.ref(self)
+        with _internals.even_if_lazy():
+            if self._can_have_gradient():
+                with _unfrozen(self.parameter):
+                    hook = self.parameter.register_post_accumulate_grad_hook(self.state.on_arrival)
+                self._replace_hook("arrival", hook)
 
-        def arrived(parameter: Tensor) -> None:
-            self = reference()
-            if self is not None:
-                self.arrived = True
-                owner = (self.owners and self.owners[-1]()) or self.owner()
-                if owner is not None:
-                    owner.gradient_arrived(self)
+    def watch_additions(self) -> None:
+        if self._can_have_gradient():
+            with _unfrozen(self.parameter):
+                self._accumulator = _internals.accumulator_of(self.parameter)
+            self._replace_hook(
+                "addition", self._accumulator.register_prehook(self.state.on_addition)
+            )
 
-        with _unfrozen(self.parameter):
-            hook = self.parameter.register_post_accumulate_grad_hook(arrived)
-        weakref.finalize(self, hook.remove).atexit = False
+    def _replace_hook(self, kind: str, hook: Any) -> None:
+        if kind in self._hooks:
+            self._hooks[kind].remove()
+        self._hooks[kind] = hook
 
-    def _watch_additions(self) -> None:
-        """Scales a result by `_weight` just before autograd adds local values to it."""
-        kind = (self.parameter.dtype, self.parameter.device)  # A change replaces the accumulator.
-        if not self.parameter.is_leaf or (self._accumulator and self._accumulator[0] == kind):
-            return
-        reference = weakref.ref(self)
+    def after_swap(self) -> None:
+        self._watch_arrivals()
+        _internals.reconnect_hooks(self.parameter)
+        if "addition" in self._hooks:
+            self.watch_additions()
 
-        def adding(_: object) -> None:
-            self = reference()
-            if self is not None and self._weight != 1 and self._holds_result():
-                assert self.parameter.grad is not None
-                with torch.no_grad():
-                    self.parameter.grad.mul_(self._weight)
-                self.arrived = True
 
-        with _unfrozen(self.parameter):
-            accumulator = accumulator_of(self.parameter)
-        weakref.finalize(self, accumulator.register_prehook(adding).remove).atexit = False
-        self._accumulator = kind, accumulator
+def _retire(state: _core.Gradient, hooks: dict[str, Any]) -> None:
+    for hook in hooks.values():
+        hook.remove()
+    state.retire()
 
-    def owner(self) -> Owner | None:
-        while self.owners:
-            owner = self.owners[-1]()
-            if owner is not None:
-                return owner
-            self.owners.pop()
-        return None
 
-    def disown(self, owner: Owner) -> None:
-        self.owners = [other for other in self.owners if other() not in (owner, None)]
+@contextlib.contextmanager
+def _around_swap(*tensors: Tensor) -> Iterator[None]:
+    """Lets go of what would make PyTorch refuse the swap."""
+    for tensor in tensors:
+        if gradient := _by_parameter.get(id(tensor)):
+            gradient._accumulator = None
+    results = [
+        (gradient.state, tensor, gradient.state.release_result(tensor))
+        for tensor in filter(weakref.getweakrefcount, tensors)
+        for gradient in list(_by_parameter.values())
+        if gradient.state.keeps_result(tensor)
+    ]
+    try:
+        yield
+    finally:
+        for state, tensor, is_changed in results:
+            state.retake_result(tensor, is_changed)
 
-    def claim(self, owner: Owner) -> None:
-        self.disown(owner)
-        self.owners.append(weakref.ref(owner))
 
-    def _holds_result(self) -> bool:
-        # A tensor that replaced the result before the step is assumed to be computed from it.
-        if self.arrived or self._result is None or self.parameter.grad is None:
-            return False
-        return not self._stepped or self._result() is self.parameter.grad
+def _after_swap(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        if gradient := _by_parameter.get(id(tensor)):
+            gradient.after_swap()
 
-    def state(self, grad: Tensor) -> int:
-        """What `grad`, the parameter's present gradient, holds."""
-        if self.arrived or self._result is None:
-            return LOCAL
-        if self._result() is not grad or version_of(grad) != self._version:
-            return LOCAL if self._stepped else EDITED
-        # A write through `.data` leaves no trace, so where one is likely the values are checked.
-        if self._stepped and self._weight != 1 and not has_sample(grad, self._sample):
-            return LOCAL
-        return EDITED if self._stepped or self._by_hand else FINAL
 
-    def was_zeroed(self) -> bool:
-        """Whether the last result has since been filled with zeros."""
-        grad = self.parameter.grad
-        return grad is not None and version_of(grad) != self._version and not grad.any()
-
-    def keeps_result(self) -> bool:
-        """Whether the last result, perhaps added to, is still there."""
-        grad = self.parameter.grad
-        return grad is not None and self._result is not None and self._result() is grad
-
-    def contribution(self, grad: Tensor) -> Tensor:
-        """What this rank puts into a reduction for `grad`, which is left as it is."""
-        if self._weight != 1 and self.state(grad) != LOCAL:
-            return grad.detach() * self._weight
-        return grad
-
-    def mark_final(self, weight: float) -> None:
-        grad = self.parameter.grad
-        assert grad is not None
-        self._by_hand = not self.arrived and (self._by_hand or self._result is None)
-        self.arrived = self._stepped = False
-        self._result = weakref.ref(grad)
-        self._version = version_of(grad)
-        self._weight = weight
-        if weight != 1:
-            self._watch_additions()
-
-    def mark_stepped(self) -> None:
-        grad = self.parameter.grad
-        if grad is not None:
-            self._version = version_of(grad)  # Some optimizers modify the gradient.
-            self._sample = sample_of(grad) if self._weight != 1 else 0
-        self._stepped = True
-
-    def mark_cleared(self) -> None:
-        self.arrived = False
-        self._result = None
+@functools.cache
+def _watch_swaps() -> None:
+    """Casting a module, or loading its state, may swap its tensors, and their hooks with them."""
+    _internals.watch_swaps(_around_swap, _after_swap)

@@ -16,6 +16,7 @@ from horovod.common.arguments import (
 from horovod.common.constants import Adasum
 from horovod.common.process_sets import ProcessSet
 from horovod.torch._optim.shards import Split
+from horovod.torch.compression import StatefulCompressor
 from torch import Tensor
 
 NOT_ELASTIC = (
@@ -24,7 +25,7 @@ NOT_ELASTIC = (
 )
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -65,7 +66,8 @@ class Options:
     split: Split | None = None  # How finely the optimizer is sharded; None if it is not.
 
     def __post_init__(self) -> None:
-        check_compression(self.compression)
+        if self.op == Adasum or not isinstance(self.compression, StatefulCompressor):
+            check_compression(self.compression)
         self.passes_per_step = check_passes(self.passes_per_step)
         check_reduction(self.op, self.predivide_factor)
         check_process_set(self.process_set)

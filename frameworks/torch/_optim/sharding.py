@@ -15,6 +15,7 @@ from horovod.common.collectives import gather_by_rank
 from horovod.common.constants import WITHOUT_JOINED
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.torch import _internals
+from horovod.torch._optim.closures import Arguments, find_closure
 from horovod.torch._optim.exchange import Exchange
 from horovod.torch._optim.options import parameters_of
 from horovod.torch._optim.shards import (
@@ -61,9 +62,14 @@ class Sharding:
         narrowed = contextlib.ExitStack()
 
         def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-            arguments = _with_closure_evaluated(args, kwargs)
+            arguments = _with_closure_evaluated(optimizer, args, kwargs)
             due.extend(self._agree(optimizer, exchange))
             narrowed.enter_context(self._narrowed(optimizer, due, _position(exchange)))
+            narrowed.callback(setattr, exchange, "refusal", "")
+            exchange.refusal = (
+                "this optimizer runs a backward pass in its step, when each rank has only its own "
+                "share of the parameters; leave sharded at False"
+            )
             return arguments
 
         def end() -> None:
@@ -221,16 +227,22 @@ def _digest(*values: object) -> str:
     return hashlib.blake2b(repr(values).encode(), digest_size=8).hexdigest()
 
 
-def _with_closure_evaluated(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def _with_closure_evaluated(
+    optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments:
     """A closure must run while the optimizer still has all its parameters, as for `zero_grad()`."""
-    is_positional = bool(args) and callable(args[0])
-    closure = args[0] if is_positional else kwargs.get("closure")
-    if not callable(closure):
+    found = find_closure(local_class_of(optimizer), args, kwargs)
+    if found is None or not found.is_certain:
         return args, kwargs
     with torch.enable_grad():
-        losses = [closure()]
+        losses = [found.function()]
 
-    def evaluated() -> Any:
+    def evaluated(*arguments: Any, **keywords: Any) -> Any:
+        if arguments or keywords:
+            raise RuntimeError(
+                "this optimizer passes arguments to its closure, which a sharded one must call "
+                "before its step; leave sharded at False"
+            )
         if not losses:
             raise RuntimeError(
                 "this optimizer calls its closure twice in a step, and in between each rank would "
@@ -238,11 +250,7 @@ def _with_closure_evaluated(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
             )
         return losses.pop()
 
-    return (
-        ((evaluated, *args[1:]), kwargs)
-        if is_positional
-        else (args, kwargs | {"closure": evaluated})
-    )
+    return found.replaced(args, kwargs, evaluated)
 
 
 def sharding_of(optimizer: object) -> Sharding | None:

@@ -1,0 +1,88 @@
+"""Runs an optimizer's compressor on its buckets, any of which may be dropped and sent again."""
+
+import copy
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+import torch
+from horovod.common.constants import ALLREDUCE, WAIT_FOLLOWS
+from horovod.torch._optim.options import Options
+from horovod.torch._submit import start
+from horovod.torch.compression import WIDE, BF16Compressor, FP16Compressor, StatefulCompressor
+from torch import Tensor
+
+
+class _Job(NamedTuple):
+    name: str
+    rounds: Generator[Tensor, Tensor, Tensor]
+    draft: dict[str, Any]  # The parameter's next state.
+
+
+class Compressing:
+    def __init__(self, options: Options) -> None:
+        self.states: dict[str, dict[str, Any]] = {}  # By parameter, as last committed.
+        self._options = options
+        self._jobs: dict[int, list[_Job]] = {}  # By bucket.
+
+    def _rounds(self, gradient: Tensor, draft: dict[str, Any]) -> Generator[Tensor, Tensor, Tensor]:
+        compression = self._options.compression
+        if isinstance(compression, StatefulCompressor):
+            return (yield from compression.reduce(gradient.detach().clone(), draft))
+        compressed, context = compression.compress(gradient.detach())
+        result: Tensor = compression.decompress((yield compressed), context)
+        return result
+
+    @torch.no_grad()
+    def begin(self, bucket: int, names: list[str], gradients: list[Tensor]) -> list[Tensor]:
+        """Returns the tensors of the first round."""
+        compression = self._options.compression
+        if compression is FP16Compressor or compression is BF16Compressor:
+            return [one.to(compression.dtype) if one.dtype in WIDE else one for one in gradients]
+        jobs = self._jobs[bucket] = []
+        tensors = []
+        for name, gradient in zip(names, gradients, strict=True):
+            draft = copy.deepcopy(self.states[name]) if name in self.states else {}
+            jobs.append(_Job(name, self._rounds(gradient, draft), draft))
+            tensor = next(jobs[-1].rounds, None)
+            if not isinstance(tensor, Tensor):
+                raise TypeError(
+                    f"the compressor gave a {type(tensor).__name__} for {name!r}; it must give a "
+                    "tensor to reduce"
+                )
+            tensors.append(tensor.resolve_conj().resolve_neg())
+        return tensors
+
+    @torch.no_grad()
+    def finish(self, bucket: int, results: dict[int, Tensor], name: str) -> dict[int, Tensor]:
+        """Runs the further rounds for the first's `results`, and commits those parameters' states."""
+        jobs, options = self._jobs.get(bucket), self._options
+        if jobs is None:
+            return results  # They are cast back as they are assigned.
+        final: dict[int, Tensor] = {}
+        while results:
+            pending = {}
+            for index, result in results.items():
+                try:
+                    pending[index] = jobs[index].rounds.send(result)
+                except StopIteration as end:
+                    # A copy, since the script will write to its gradient.
+                    final[index] = end.value.clone() if jobs[index].draft else end.value
+            if not pending:
+                break
+            factor = options.predivide_factor
+            handle = start(
+                ALLREDUCE, tuple(pending.values()), name, options.process_set, options.op,
+                1 / factor, factor, flags=WAIT_FOLLOWS,
+            )  # fmt: skip
+            results = dict(zip(pending, handle.wait(), strict=True))
+        self.states.update(
+            (jobs[i].name, jobs[i].draft)
+            for i in final
+            if jobs[i].draft or jobs[i].name in self.states
+        )
+        return final
+
+    def abort(self, bucket: int) -> None:
+        """Drops whatever has not been committed."""
+        for job in self._jobs.pop(bucket, ()):
+            job.rounds.close()
