@@ -120,7 +120,9 @@ void Gradient::on_addition(nb::handle /*incoming*/) {
   const nb::object present = grad();
   // A tensor that replaced the result before the step is assumed to be computed from it.
   if (present.is_none() || (stepped_ && !keeps_result(present))) return;
-  present.attr(HVD_NAME(detach))().attr(HVD_NAME(mul_))(weight_);
+  // A sparse tensor shares no writes with its detached form.
+  const bool has_graph = nb::getattr(present, HVD_NAME(requires_grad)).is(Py_True);
+  (has_graph ? present.attr(HVD_NAME(detach))() : present).attr(HVD_NAME(mul_))(weight_);
   arrived_ = true;
 }
 

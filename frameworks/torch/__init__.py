@@ -4,6 +4,7 @@ import _horovod_torch_hook
 
 from horovod.common.surface import *  # noqa: F403
 from horovod.torch import elastic as elastic
+from horovod.torch.compression import StatefulCompressor as StatefulCompressor
 from horovod.torch.functions import allgather_object as allgather_object
 from horovod.torch.functions import broadcast_object as broadcast_object
 from horovod.torch.functions import broadcast_optimizer_state as broadcast_optimizer_state

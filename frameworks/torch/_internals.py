@@ -115,7 +115,7 @@ def accumulator_of(parameter: Tensor) -> Any:
 
 
 def is_captured(parameter: Tensor) -> bool:
-    """In a pass: whether it is a `torch.autograd.grad` that will return this parameter's gradient."""
+    """Whether the running pass is a `torch.autograd.grad` with respect to this parameter."""
     if not (parameter.is_leaf and parameter.requires_grad):
         return False
     try:

@@ -122,7 +122,7 @@ class _DistributedOptimizer(_Base):
 
     @property
     def compression_state(self) -> dict[str, dict[str, Any]]:
-        """This rank's state of a `StatefulCompressor`, by parameter. `state_dict()` leaves it out."""
+        """This rank's state of a `StatefulCompressor`, by parameter; not in `state_dict()`."""
         exchange = self._horovod.exchange
         return exchange.compressing.states if isinstance(exchange, Reducer) else {}
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from horovod.common import _core, basics, collectives, membership
+from horovod.common import byte_collectives, _core, basics, collectives, membership
 from horovod.common import process_sets as sets
 from horovod.common.constants import ALLREDUCE, BARRIER, YIELDING, Max
 from horovod.common.exceptions import (
@@ -61,7 +61,7 @@ class State:
         """Raises HostsUpdatedInterrupt on every rank if the workers are to change."""
         wanted = bytearray([self._wants_reset or membership.has_notice()])
         if Job.active:
-            collectives.run(ALLREDUCE, wanted, "elastic.commit", global_process_set, argument=Max)
+            byte_collectives.run(ALLREDUCE, wanted, "elastic.commit", global_process_set, argument=Max)
         if wanted[0]:
             self._wants_reset = False
             raise HostsUpdatedInterrupt(skip_sync=False)
@@ -149,7 +149,7 @@ def _await_the_others() -> None:
     if not membership.is_elastic():
         return
     with contextlib.suppress(OperationWithdrawn):
-        collectives.run(BARRIER, None, "elastic.finish", global_process_set, flags=YIELDING)
+        byte_collectives.run(BARRIER, None, "elastic.finish", global_process_set, flags=YIELDING)
     membership.note_running(False)
 
 

@@ -75,7 +75,7 @@ def _is_loss(value: object, is_first: bool) -> bool:
 
 
 class JointClosure:
-    """Reduces the gradients and the losses after each call, as a line search needs them to match."""
+    """Reduces the gradients and the losses after each call: a line search needs them to match."""
 
     def __init__(self, closure: Callable[..., Any], reducer: Reducing, is_certain: bool) -> None:
         self.__wrapped__, self._reducer, self._is_certain = closure, reducer, is_certain

@@ -54,7 +54,7 @@ class Compressing:
 
     @torch.no_grad()
     def finish(self, bucket: int, results: dict[int, Tensor], name: str) -> dict[int, Tensor]:
-        """Runs the further rounds for the first's `results`, and commits those parameters' states."""
+        """Runs the later rounds for the first round's `results`, and commits their states."""
         jobs, options = self._jobs.get(bucket), self._options
         if jobs is None:
             return results  # They are cast back as they are assigned.

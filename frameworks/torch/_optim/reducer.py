@@ -161,7 +161,7 @@ class Reducer(Exchange):
         return found | (checksums_on_gpu(on_gpu) if on_gpu else {})
 
     def _to_send(self, key: int, factor: float) -> Tensor:
-        """A plain tensor for a gradient that is not one. For a missing one, only the form counts."""
+        """A plain tensor for an unusual gradient. For a missing one, only the form counts."""
         parameter = self._parameter(key)
         if parameter.grad is None:
             blank = local_part(blank_gradient(parameter))
