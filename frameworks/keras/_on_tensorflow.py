@@ -6,7 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from horovod import tensorflow as adapter
+from horovod.common.formulas import joint_moments, weighted_moments
 from horovod.tensorflow import _xla
+from horovod.tensorflow._gradients import OPERATORS
 from horovod.tensorflow._internals import is_saving, unconverted, variable_behind
 from horovod.tensorflow._optim.updater import Updater
 from horovod.tensorflow._reductions import on_device
@@ -53,13 +55,9 @@ def moments(inputs: Any, axes: Any, mask: Any) -> tuple[Any, Any]:
     weights = tf.ones_like(values)
     if mask is not None:
         weights *= tf.cast(mask, values.dtype)[..., None]
-    count = tf.reduce_sum(weights, axes, keepdims=True)
-    mean = tf.math.divide_no_nan(tf.reduce_sum(values * weights, axes, keepdims=True), count)
-    spread = tf.reduce_sum(tf.square(values - mean) * weights, axes, keepdims=True)
-    # In float64, so that subtracting the squared mean below keeps float32's precision.
-    count, mean, spread = (tf.cast(one, tf.float64) for one in (count, mean, spread))
-    own = tf.stack([count, count * mean, spread + count * mean * mean])
-    count, total, squares = tf.unstack(adapter.allreduce(own, op=adapter.Sum))
-    mean = tf.math.divide_no_nan(total, count)
-    variance = tf.maximum(tf.math.divide_no_nan(squares, count) - mean * mean, 0.0)
+    own = weighted_moments(OPERATORS, values, weights, lambda x: tf.reduce_sum(x, axes, True))
+    count, mean, variance = (tf.cast(one, tf.float64) for one in own)
+    _, mean, variance = joint_moments(
+        OPERATORS, count, mean, variance, lambda x: adapter.allreduce(x, op=adapter.Sum)
+    )
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)

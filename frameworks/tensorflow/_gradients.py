@@ -1,10 +1,11 @@
 """The collectives' gradients, by Horovod's conventions."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
-from horovod.common import process_sets
+from horovod.common import formulas, process_sets
 from horovod.common.constants import (
     ALLGATHER,
     ALLREDUCE,
@@ -21,22 +22,7 @@ from horovod.common.job import place
 from horovod.tensorflow._call import OpCall, gradient_key
 
 Run = Callable[..., list[Any]]
-
-
-def _slopes(reduce: Callable[[int, list[Any]], list[Any]], op: int, values: list[Any]) -> list[Any]:
-    """The derivative of a Min, Max or Product over all ranks with respect to this rank's values."""
-    if op == Product:  # The product of the others' values, with no division by zero.
-        zeros = [tf.cast(tf.equal(value, 0), tf.int32) for value in values]
-        safe = [tf.where(tf.equal(value, 0), tf.ones_like(value), value) for value in values]
-        parts = zip(reduce(Product, safe), safe, reduce(Sum, zeros), zeros, strict=True)
-        return [
-            tf.math.conj(total / own) * tf.cast(tf.equal(all_zeros, own_zero), own.dtype)
-            for total, own, all_zeros, own_zero in parts
-        ]
-    # Ranks that tie share the gradient equally, as in tf.reduce_max.
-    pairs = zip(values, reduce(op, values), strict=True)
-    wins = [tf.cast(tf.equal(value, best), value.dtype) for value, best in pairs]
-    return list(map(tf.math.divide_no_nan, wins, reduce(Sum, wins)))
+OPERATORS = formulas.Operators(tf.equal, tf.where, tf.stack, tf.cast)
 
 
 def of(
@@ -85,5 +71,5 @@ def _of_reduction(again: Run, call: OpCall, inputs: list[Any], gradients: list[A
     if not selects:
         return gradients
     values = [tensor * call.prescale for tensor in inputs]
-    slopes = _slopes(lambda op, tensors: again(ALLREDUCE, op, tensors), call.argument, values)
-    return list(map(tf.multiply, gradients, slopes))
+    slopes = formulas.slopes(OPERATORS, call.argument, values, partial(again, ALLREDUCE))
+    return list(map(tf.multiply, gradients, map(tf.math.conj, slopes)))
