@@ -8,7 +8,9 @@ from torch import Tensor
 
 from horovod import torch as adapter
 from horovod.common.arguments import GradientOptions
+from horovod.common.formulas import joint_moments, weighted_moments
 from horovod.common.job import Job
+from horovod.torch._functional import OPERATORS
 
 __all__ = ["adapter"]
 
@@ -49,16 +51,11 @@ def moments(inputs: Tensor, axes: Sequence[int], mask: Tensor | None) -> tuple[T
     weights = torch.ones_like(inputs) if mask is None else torch.ones_like(inputs) * mask[..., None]
 
     def total(values: Tensor) -> Tensor:
-        return (values * weights).sum(tuple(axes), keepdim=True)
+        return values if values.is_meta else adapter.allreduce(values, op=adapter.Sum)
 
-    count = total(weights)
-    mean = total(inputs) / count.clamp(min=1)
-    # In float64, so that subtracting the squared mean below keeps float32's precision.
-    count, mean, spread = count.double(), mean.double(), total((inputs - mean) ** 2).double()
-    own = torch.stack([count, count * mean, spread + count * mean * mean])
-    count, sums, squares = own if inputs.is_meta else adapter.allreduce(own, op=adapter.Sum)
-    mean = sums / count.clamp(min=1)
-    variance = (squares / count.clamp(min=1) - mean * mean).clamp(min=0)
+    own = weighted_moments(OPERATORS, inputs, weights, lambda x: x.sum(tuple(axes), keepdim=True))
+    count, mean, variance = (one.double() for one in own)
+    _, mean, variance = joint_moments(OPERATORS, count, mean, variance, total)
     return mean.to(inputs.dtype), variance.to(inputs.dtype)
 
 

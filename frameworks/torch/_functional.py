@@ -1,14 +1,14 @@
-"""The blocking collectives as functions that autograd and torch.compile understand.
+"""The blocking collectives as functions that autograd, torch.func and torch.compile understand.
 
 Gradients keep Horovod's conventions: allgather and broadcast average the incoming gradient, and
-reducescatter's is the size times the true adjoint.
+reducescatter's is the size times the true adjoint. Forward-mode derivatives are the true ones.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from horovod.common import process_sets
+from horovod.common import formulas, process_sets
 from horovod.common._core import Handle
 from horovod.common.collectives import barrier
 from horovod.common.constants import (
@@ -22,6 +22,7 @@ from horovod.common.constants import (
     REDUCESCATTER,
     WAIT_FOLLOWS,
     YIELDING,
+    Adasum,
     Average,
     Max,
     Min,
@@ -33,6 +34,9 @@ from horovod.common.process_sets import ProcessSet
 from horovod.torch import _internals
 from horovod.torch._submit import Tensors, start
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+OPERATORS = formulas.Operators(torch.eq, torch.where, torch.stack, lambda x, dtype: x.to(dtype))
 
 
 class FunctionalCall(NamedTuple):
@@ -57,6 +61,10 @@ def run(
     `known_rows` gives the results' first dimensions, so that the compiler need not treat them as
     dynamic.
     """
+    if _internals.is_transforming():
+        # The custom op has no rules for the transforms, and would give tangents of zero.
+        transform = _transform_uncompiled if _internals.is_compiling() else _transform
+        return transform(call, tensors, splits)
     if call.through_op or _internals.is_compiling():
         # The last argument is only a cache key. The op's shapes and gradient depend on the rank,
         # and the compiler's cache, which ranks share, would otherwise give one rank another's code.
@@ -93,6 +101,10 @@ def _execute(
 # ---- Gradients ----
 
 
+def _reduces_with(call: FunctionalCall, *ops: int) -> bool:
+    return call.collective in (ALLREDUCE, REDUCESCATTER) and call.argument in ops
+
+
 def _remember(
     ctx: Any, call: FunctionalCall, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> None:
@@ -100,7 +112,7 @@ def _remember(
     ctx.shapes = [tensor.shape for tensor in inputs]
     if call.collective in RAGGED:
         ctx.save_for_backward(outputs[-1])
-    elif call.collective != BROADCAST and call.argument in (Min, Max, Product):
+    elif _reduces_with(call, Min, Max, Product):
         ctx.save_for_backward(*inputs)
 
 
@@ -110,24 +122,12 @@ def _plain(
     return call._replace(collective=collective, argument=op, prescale=1.0, postscale=scale)
 
 
-def _sensitivities(call: FunctionalCall, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The derivative of a Min, Max or Product over all ranks with respect to this rank's values."""
+def _slopes(call: FunctionalCall, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def reduce(op: int, tensors: list[Tensor]) -> list[Tensor]:
+        is_compared = op in (Min, Max)  # Such a result needs no derivative of its own.
+        return run(_plain(call, ALLREDUCE, op), [t.detach() if is_compared else t for t in tensors])
 
-    def reduced(op: int, tensors: list[Tensor]) -> list[Tensor]:
-        return run(_plain(call, ALLREDUCE, op), tensors)
-
-    values = [tensor * call.prescale for tensor in inputs]
-    if call.argument == Product:
-        # The product of the other ranks' values, with no division by zero.
-        is_zero = [(value == 0).to(torch.int32) for value in values]
-        nonzero = [torch.where(value == 0, 1, value) for value in values]
-        parts = zip(reduced(Product, nonzero), nonzero, reduced(Sum, is_zero), is_zero, strict=True)
-        return [(total / own).conj() * (zeros == own_zero) for total, own, zeros, own_zero in parts]
-    # Ranks that tie share the gradient equally, as in torch.amax.
-    best = reduced(call.argument, [value.detach() for value in values])
-    wins = [(value == top).to(torch.int32) for value, top in zip(values, best, strict=True)]
-    parts_won = zip(values, wins, reduced(Sum, wins), strict=True)
-    return [win.to(value.dtype) / winners.clamp(min=1) for value, win, winners in parts_won]
+    return formulas.slopes(OPERATORS, call.argument, [t * call.prescale for t in inputs], reduce)
 
 
 def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
@@ -168,8 +168,8 @@ def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
         return run(call, gradients)
     if not selects:
         return gradients
-    factors = _sensitivities(call, ctx.saved_tensors)
-    return [gradient * factor for gradient, factor in zip(gradients, factors, strict=True)]
+    slopes = _slopes(call, ctx.saved_tensors)
+    return [gradient * slope.conj() for gradient, slope in zip(gradients, slopes, strict=True)]
 
 
 class _Differentiable(torch.autograd.Function):
@@ -188,6 +188,87 @@ class _Differentiable(torch.autograd.Function):
                 f"{reason}; every rank must run the backward pass through a collective or a "
                 "SyncBatchNorm, so multiply a loss by zero rather than skip it"
             ) from None
+
+
+# ---- torch.func and forward-mode AD ----
+
+
+def _output_tangents(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor | None]:
+    call: FunctionalCall = ctx.call
+    if _reduces_with(call, Adasum):
+        raise NotImplementedError("Adasum has no forward-mode derivative; use Sum or Average")
+    if _internals.is_recording(incoming[0]):
+        raise NotImplementedError("torch.func.linearize cannot record a collective; use jvp")
+    call = call._replace(name=f"{call.name or 'unnamed'}.jvp", flags=YIELDING)  # As for gradients.
+    splits, *inputs = ctx.saved_tensors
+    chosen = [i for i, one in enumerate(inputs) if one.is_floating_point() or one.is_complex()]
+    tangents = [incoming[i] for i in chosen]
+    if _reduces_with(call, Min, Max, Product):
+        slopes = _slopes(call, [unpack_dual(inputs[i]).primal for i in chosen])
+        tangents = [tangent * slope for tangent, slope in zip(tangents, slopes, strict=True)]
+        call = call._replace(argument=Sum)
+    results = dict(zip(chosen, run(call, tangents, splits), strict=False))
+    return [results.get(i) for i in range(len(inputs) + (call.collective in RAGGED))]
+
+
+def _batch_last(call: FunctionalCall, tensor: Tensor, dim: int) -> Tensor:
+    """The first dimension stays the one that collectives split and concatenate."""
+    if tensor.dim() > 1 or call.collective in KEEPS_SHAPE:
+        return tensor.movedim(dim, -1)
+    if call.collective != ALLGATHER:
+        raise ValueError("a scalar has no rows to split among the ranks")
+    return tensor[None]
+
+
+class _Transformable(_Differentiable):
+    """Kept apart from its base, because `setup_context` makes every call slower."""
+
+    @staticmethod
+    def forward(call: FunctionalCall, splits: Tensor | None, *tensors: Tensor) -> Tensors:  # type: ignore[override]
+        return tuple(_execute(call, tensors, splits))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        _remember(ctx, inputs[0], inputs[2:], output)
+        ctx.save_for_forward(*inputs[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor | None, ...]:
+        try:
+            with _internals.outer_tangents_tracked():
+                return tuple(_output_tangents(ctx, tangents[2:]))
+        except OperationWithdrawn as reason:
+            raise HorovodMismatchError(
+                f"{reason}; if one rank's tensor has a tangent, every rank's must have one"
+            ) from None
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Tensors, Any]:
+        (call, splits, *tensors), (_, splits_dim, *dims) = args, in_dims
+        if splits_dim is not None:
+            raise ValueError("vmap cannot map over splits: the results would differ in shape")
+        if _reduces_with(call, Adasum):
+            raise NotImplementedError("Adasum would mix the samples of a vmap; use Sum or Average")
+        pairs = zip(tensors, dims, strict=True)
+        moved = [one if dim is None else _batch_last(call, one, dim) for one, dim in pairs]
+        try:
+            outputs = run(call, moved, splits)
+        except HorovodMismatchError as error:
+            raise HorovodMismatchError(
+                f"{error} (vmap, jacrev and jacfwd add a last dimension of {info.batch_size} on "
+                "this rank, and it must be the same on all)"
+            ) from None
+        out_dims = [None if dim is None else outputs[i].dim() - 1 for i, dim in enumerate(dims)]
+        return tuple(outputs), (*out_dims, *[None] * (call.collective in RAGGED))
+
+
+def _transform(
+    call: FunctionalCall, tensors: Sequence[Tensor], splits: Tensor | None
+) -> list[Tensor]:
+    return list(_Transformable.apply(call, splits, *tensors))
+
+
+_transform_uncompiled = _internals.never_compiled(_transform)
 
 
 # ---- The custom op ----

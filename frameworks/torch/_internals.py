@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
@@ -251,3 +252,58 @@ def keep_in_order(custom_op: Any, overload: Any) -> None:
     else:
         effects: Any = __import__("torch._higher_order_ops.effects", fromlist=["effects"])
         effects._register_effectful_op(overload, effects._EffectType.ORDERED)
+
+
+_is_func_active = torch._C._are_functorch_transforms_active
+_forward_ad = torch.autograd.forward_ad
+# Unlike `is_compiling`, this also answers on versions without custom ops.
+_is_dynamo_tracing: Callable[[], bool] = (
+    getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
+)
+
+
+def is_transforming() -> bool:
+    """Whether the caller runs under a transform of `torch.func`, or in forward-mode AD."""
+    return _is_func_active() or _forward_ad._current_level >= 0
+
+
+def is_intercepted() -> bool:
+    """`is_compiling() or is_transforming()`, with a call less, for where microseconds count."""
+    return is_compiling() or _is_func_active() or _forward_ad._current_level >= 0
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a collective on this tensor can bypass the compiler, autograd and torch.func."""
+    if is_compiling() or _is_func_active() or _forward_ad._current_level >= 0:
+        return False
+    return type(tensor) is Tensor and not tensor.requires_grad
+
+
+def outer_tangents_tracked() -> contextlib.AbstractContextManager[Any]:
+    """For a Function's `jvp`, which PyTorch runs with forward-mode AD off at every level."""
+    return _forward_ad._set_fwd_grad_enabled(True)
+
+
+def is_recording(value: object) -> bool:
+    """Whether a tracer that sees only PyTorch's own ops is recording what is done to `value`."""
+    if _is_dynamo_tracing():
+        return False
+    if isinstance(value, torch.fx.Proxy) or torch.jit.is_tracing():
+        return True
+    tracers = sys.modules.get("torch.fx.experimental.proxy_tensor")  # Slow to import.
+    if tracers is None:
+        return False
+    current = getattr(tracers, "get_proxy_mode", None) or tracers.get_innermost_proxy_mode
+    return current() is not None
+
+
+def _break_graph(context: Any) -> None:
+    context.graph_break(context.get_local("reason").as_python_constant())
+
+
+def explain_graph_break(reason: str) -> None:
+    """Without custom ops a collective breaks the graph. torch.export then raises with `reason`."""
+    if not HAS_CUSTOM_OPS and _is_dynamo_tracing():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_break_graph)

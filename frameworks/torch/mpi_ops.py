@@ -27,7 +27,7 @@ from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.surface import *  # noqa: F403
 from horovod.torch._functional import FunctionalCall, run
-from horovod.torch._internals import is_compiling
+from horovod.torch._internals import is_compiling, is_intercepted, is_plain, is_transforming
 from horovod.torch._sparse import start_sparse_allreduce
 from horovod.torch._submit import Tensors, as_group, check_tensor, only, run_one, start, start_one
 from horovod.torch.compression import Compression, NoneCompressor
@@ -56,11 +56,6 @@ def _run_compressed(call: FunctionalCall, tensors: Tensors, compression: Any) ->
     return [compression.decompress(results[i], ctx) for i, (_, ctx) in enumerate(pairs)]
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """Whether a collective on this tensor can bypass both the compiler and autograd."""
-    return not is_compiling() and type(tensor) is Tensor and not tensor.requires_grad
-
-
 def _run_plain(
     collective: int,
     tensor: Tensor,
@@ -72,17 +67,20 @@ def _run_plain(
     return result
 
 
-def _compiled_in_place(call: FunctionalCall, tensors: Tensors) -> Tensors:
-    """The compiler's ops may not write to their inputs, so the results are copied back."""
-    with torch.no_grad():
-        for index, result in enumerate(run(call, tensors)):
+def _run_and_copy(call: FunctionalCall, tensors: Tensors) -> Tensors:
+    """The compiler and torch.func let no collective write to its input, so this copies back."""
+    is_tracked = is_transforming() and torch.is_grad_enabled()
+    with torch.set_grad_enabled(is_tracked):
+        # The backward pass may need the values that are about to be overwritten.
+        inputs = [tensor.clone() for tensor in tensors] if is_tracked else tensors
+        for index, result in enumerate(run(call, inputs)):
             tensors[index].copy_(result)
     return tensors
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Returns when every rank of the set has called it. Other operations may still be pending."""
-    if is_compiling():
+    if is_compiling() and not is_transforming():
         run(FunctionalCall(BARRIER, None, process_set), (torch.empty(0),))  # An op needs a tensor.
     else:
         collectives.barrier(process_set)
@@ -106,8 +104,9 @@ def allreduce(
     Each rank's values are multiplied by `prescale_factor`, and the result by `postscale_factor`.
     An integer average truncates.
     """
-    op = resolve_op(op, average)
-    if compression is NoneCompressor and _is_plain(tensor):
+    if average is not None or op is None:
+        op = resolve_op(op, average)
+    if compression is NoneCompressor and is_plain(tensor):
         result: Tensor = run_one(
             ALLREDUCE, tensor, name, process_set, op, prescale_factor, postscale_factor, False
         )
@@ -128,9 +127,9 @@ def allreduce_(
     """`allreduce` in place."""
     if average is not None or op is None:
         op = resolve_op(op, average)
-    if is_compiling():
+    if is_intercepted():
         call = FunctionalCall(ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
-        return _compiled_in_place(call, (tensor,))[0]
+        return _run_and_copy(call, (tensor,))[0]
     run_one(ALLREDUCE, tensor, name, process_set, op, prescale_factor, postscale_factor, True)
     return tensor
 
@@ -199,8 +198,8 @@ def grouped_allreduce_(
         ALLREDUCE, name, process_set, resolve_op(op, average), prescale_factor, postscale_factor
     )
     group = as_group(tensors)
-    if is_compiling():
-        return _compiled_in_place(call, group)
+    if is_intercepted():
+        return _run_and_copy(call, group)
     start(
         ALLREDUCE,
         group,
@@ -262,7 +261,7 @@ def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
     """Concatenates all ranks' tensors along the first dimension, in which they may differ."""
-    if _is_plain(tensor):
+    if is_plain(tensor):
         return _run_plain(ALLGATHER, tensor, name, process_set)
     return run(FunctionalCall(ALLGATHER, name, process_set), (tensor,))[0]
 
@@ -298,7 +297,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Returns the root's tensor. `root_rank` is a rank of the world, in any process set."""
-    if _is_plain(tensor):
+    if is_plain(tensor):
         return _run_plain(BROADCAST, tensor, name, process_set, root_rank)
     return run(FunctionalCall(BROADCAST, name, process_set, root_rank), (tensor,))[0]
 
@@ -310,10 +309,8 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """`broadcast` in place."""
-    if is_compiling():
-        return _compiled_in_place(
-            FunctionalCall(BROADCAST, name, process_set, root_rank), (tensor,)
-        )[0]
+    if is_intercepted():
+        return _run_and_copy(FunctionalCall(BROADCAST, name, process_set, root_rank), (tensor,))[0]
     run_one(BROADCAST, tensor, name, process_set, root_rank, 1.0, 1.0, True)
     return tensor
 
@@ -374,7 +371,7 @@ def alltoall(
 
     With `splits`, returns the tensor and the rows received from each rank; otherwise the tensor.
     """
-    if splits is None and _is_plain(tensor):
+    if splits is None and is_plain(tensor):
         return _run_plain(ALLTOALL, tensor, name, process_set)
     output, rows = run(FunctionalCall(ALLTOALL, name, process_set), (tensor,), _read_splits(splits))
     return output if splits is None else (output, rows[0].to(torch.int32))
@@ -409,7 +406,7 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """Returns this rank's rows of the reduction. The low ranks get any extra rows."""
-    if compression is NoneCompressor and _is_plain(tensor):
+    if compression is NoneCompressor and is_plain(tensor):
         result: Tensor = run_one(
             REDUCESCATTER, tensor, name, process_set, op, prescale_factor, postscale_factor, False
         )
