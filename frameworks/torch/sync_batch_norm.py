@@ -1,13 +1,24 @@
 """Batch normalization over every rank's batch."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from horovod.common.constants import Sum
+from horovod.common.formulas import joint_moments
 from horovod.common.process_sets import ProcessSet, global_process_set
-from horovod.torch._internals import is_compiling
+from horovod.torch._functional import OPERATORS
+from horovod.torch._internals import explain_graph_break, is_intercepted, is_recording
 from horovod.torch.mpi_ops import allreduce
 from torch import Tensor
+
+
+def _why_not_exported() -> str:
+    """A function, because TorchScript cannot read a global string."""
+    return (
+        "a scripted, traced or exported SyncBatchNorm cannot reach the other ranks, so it needs "
+        "eval() and track_running_stats=True; to train, use the layer as it is or torch.compile it"
+    )
 
 
 class SyncBatchNorm(torch.nn.SyncBatchNorm):
@@ -44,21 +55,33 @@ class SyncBatchNorm(torch.nn.SyncBatchNorm):
         return converted
 
     def forward(self, input: Tensor) -> Tensor:
+        needs_ranks = self.training or self.running_mean is None
+        # TorchScript compiles nothing under this condition, provided that it stands alone.
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if not is_recording(input):
+                self._check_shape(input)
+                if needs_ranks:
+                    return self._normalize_jointly(input)
+        if needs_ranks:
+            raise RuntimeError(_why_not_exported())
+        return torch.nn.functional.batch_norm(
+            input, self.running_mean, self.running_var, self.weight, self.bias, False, 0.0, self.eps
+        )
+
+    def _check_shape(self, input: Tensor) -> None:
         if input.dim() < 2 or input.shape[1] != self.num_features:
             raise ValueError(
                 f"SyncBatchNorm got an input of shape {list(input.shape)}; it must be "
                 f"[batch, {self.num_features}, ...]"
             )
-        if not self.training and self.running_mean is not None:
-            return torch.nn.functional.batch_norm(
-                input, self.running_mean, self.running_var, self.weight, self.bias,
-                False, 0.0, self.eps,
-            )  # fmt: skip
 
+    def _normalize_jointly(self, input: Tensor) -> Tensor:
+        explain_graph_break(_why_not_exported())
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, variance = self._joint_statistics(values)
-        # Reading `count` would wait for a GPU, so check this rank's own size first.
-        if not is_compiling() and input.numel() <= self.num_features and count == 1:
+        # Reading `count` would wait for a GPU, so check this rank's own size first. The compiler
+        # and vmap cannot branch on it.
+        if not is_intercepted() and input.numel() <= self.num_features and count == 1:
             raise ValueError("SyncBatchNorm needs more than 1 value per channel over all ranks")
         self._update_running_statistics(count, mean.detach(), variance.detach())
 
@@ -73,22 +96,16 @@ class SyncBatchNorm(torch.nn.SyncBatchNorm):
     def _joint_statistics(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The count, mean and variance over all ranks. Autograd derives the backward pass."""
         dims = [0, *range(2, values.dim())]
-        own_count = values.numel() // self.num_features
-        if own_count == 0:
-            own_variance = own_mean = values.sum(dims)
+        count = values.numel() // self.num_features
+        if count == 0:
+            variance = mean = values.sum(dims)
         else:
-            own_variance, own_mean = torch.var_mean(values, dims, correction=0)
-        own_variance, own_mean = own_variance.double(), own_mean.double()
-
-        sums = torch.cat([own_mean * own_count, own_mean.new_full((1,), own_count)])
-        sums = allreduce(sums, op=Sum, process_set=self.process_set)
-        count = sums[-1].detach()
-        mean = sums[:-1] / count.clamp(min=1)
-        # A second allreduce sums the squares about the joint mean: plain squares would lose a small
-        # variance to rounding.
-        squares = (own_variance + (own_mean - mean) ** 2) * own_count
-        squares = allreduce(squares, op=Sum, process_set=self.process_set)
-        return count, mean, squares / count.clamp(min=1)
+            variance, mean = torch.var_mean(values, dims, correction=0)
+        mean, variance = mean.double(), variance.double()
+        total = partial(allreduce, op=Sum, process_set=self.process_set)
+        counts = mean.new_full(mean.shape, count)
+        counts, mean, variance = joint_moments(OPERATORS, counts, mean, variance, total)
+        return counts[0].detach(), mean, variance
 
     def _update_running_statistics(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
         if self.running_mean is None or self.running_var is None or not self.track_running_stats:
