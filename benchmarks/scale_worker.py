@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from horovod.common import basics
 from horovod.common._core import Handle
-from horovod.common.collectives import allgather_object, barrier, join, run
+from horovod.common.byte_collectives import run
+from horovod.common.collectives import allgather_object, barrier, join
 from horovod.common.constants import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, Sum
 from horovod.common.process_sets import global_process_set as world
 

@@ -11,6 +11,8 @@ from horovod.common.arguments import GradientOptions
 from horovod.common.formulas import joint_moments, weighted_moments
 from horovod.common.job import Job
 from horovod.torch._functional import OPERATORS
+from horovod.torch._optim.options import Options
+from horovod.torch._optim.reducer import Reducer
 
 __all__ = ["adapter"]
 
@@ -59,11 +61,46 @@ def moments(inputs: Tensor, axes: Sequence[int], mask: Tensor | None) -> tuple[T
     return mean.to(inputs.dtype), variance.to(inputs.dtype)
 
 
-class Updater:
-    """Reduces a step's gradients as one group, since Keras hands them over all at once."""
+class _Variables(Reducer):
+    """The exchange of the variables that are applied together.
 
+    Buckets leave during the backward pass. Their results count if Keras then hands over the same
+    gradients, unchanged.
+    """
+
+    def __init__(self, variables: list[Any], options: GradientOptions) -> None:
+        self.param_groups = [{"params": [variable.value for variable in variables]}]
+        self._paths = [variable.path for variable in variables]
+        groups = options.groups
+        if isinstance(groups, list):
+            groups = [[getattr(one, "value", one) for one in group] for group in groups]
+        own = Options(
+            [], options.compression, options.passes_per_step, options.op, options.predivide_factor,
+            groups, True, options.process_set,
+        )  # fmt: skip
+        super().__init__(self, own, is_deferred=True)
+
+    def reduce(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
+        """Leaves each `.grad` as it is."""
+        parameters = self.param_groups[0]["params"]
+        before = [parameter.grad for parameter in parameters]
+        try:
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient if gradient is None else gradient.to(parameter)
+            self.synchronize()
+            return [parameter.grad for parameter in parameters]
+        finally:
+            for parameter, grad in zip(parameters, before, strict=True):
+                parameter.grad = grad
+
+    def _finish_checksums(self) -> tuple[list[str], list[int]]:
+        return self._paths, super()._finish_checksums()[1]
+
+
+class Updater:
     def __init__(self, options: GradientOptions) -> None:
         self.options = options
+        self._exchanges: dict[tuple[int, ...], _Variables] = {}
         self._passes: dict[int, int] = {}
         self._sums: dict[int, Tensor] = {}
         self._resets = Job.resets
@@ -80,8 +117,11 @@ class Updater:
                 divisor = self.options.passes_per_step if self.options.average_passes else 1
                 sums = [self._sums.pop(id(variable), None) for variable in variables]
                 values = [None if total is None else total / divisor for total in sums]
-            reduced = self._reduce(values, variables) if self.options.takes_part() else values
-        return apply(reduced)
+            exchange = self._reduce(values, variables) if self.options.takes_part() else None
+        result = apply(values)
+        if exchange is not None:
+            exchange.stepped()
+        return result
 
     def _add(self, values: list[Any], variables: Sequence[Any]) -> int:
         """Accumulates one pass, and returns how many passes these variables have had."""
@@ -94,27 +134,20 @@ class Updater:
                 self._sums[id(variable)] = value + self._sums.get(id(variable), 0)
         return passes
 
-    def _reduce(self, values: list[Any], variables: Sequence[Any]) -> list[Any]:
-        options = self.options
+    def _reduce(self, values: list[Any], variables: Sequence[Any]) -> _Variables | None:
+        """Replaces the `values` with their final ones."""
+        options, size = self.options, self.options.process_set.size() or 1
         local = set(map(id, options.local_variables))
-        has = torch.tensor([value is not None for value in values], device="cpu")
-        anyone_has = adapter.allreduce(
-            has, op=adapter.Max, process_set=options.process_set
-        ).tolist()
-        sent = {}
-        for index, (value, variable) in enumerate(zip(values, variables, strict=True)):
-            if id(variable) not in local and anyone_has[index]:
-                sent[index] = torch.zeros_like(variable.value) if value is None else value
-            elif value is not None and options.scale_local_gradients:
-                values[index] = value / len(options.process_set.ranks)
-        results = adapter.grouped_allreduce(
-            list(sent.values()),
-            compression=options.compression,
-            op=options.op,
-            prescale_factor=1 / options.predivide_factor,
-            postscale_factor=options.predivide_factor,
-            process_set=options.process_set,
-        )
-        for index, result in zip(sent, results, strict=True):
+        shared = [index for index, variable in enumerate(variables) if id(variable) not in local]
+        for index, variable in enumerate(variables) if options.scale_local_gradients else ():
+            if id(variable) in local and values[index] is not None:
+                values[index] = values[index] / size
+        if size == 1:
+            return None
+        key = tuple(id(variables[index].value) for index in shared)
+        if key not in self._exchanges:
+            self._exchanges[key] = _Variables([variables[index] for index in shared], options)
+        results = self._exchanges[key].reduce([values[index] for index in shared])
+        for index, result in zip(shared, results, strict=True):
             values[index] = result
-        return values
+        return self._exchanges[key]

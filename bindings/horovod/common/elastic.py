@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from horovod.common import byte_collectives, _core, basics, collectives, membership
+from horovod.common import _core, basics, byte_collectives, collectives, membership
 from horovod.common import process_sets as sets
 from horovod.common.constants import ALLREDUCE, BARRIER, YIELDING, Max
 from horovod.common.exceptions import (
@@ -61,7 +61,9 @@ class State:
         """Raises HostsUpdatedInterrupt on every rank if the workers are to change."""
         wanted = bytearray([self._wants_reset or membership.has_notice()])
         if Job.active:
-            byte_collectives.run(ALLREDUCE, wanted, "elastic.commit", global_process_set, argument=Max)
+            byte_collectives.run(
+                ALLREDUCE, wanted, "elastic.commit", global_process_set, argument=Max
+            )
         if wanted[0]:
             self._wants_reset = False
             raise HostsUpdatedInterrupt(skip_sync=False)
