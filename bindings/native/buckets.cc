@@ -55,6 +55,7 @@ void Exchange::report(int32_t is_thorough, hvd_slots* slots) {
   nb::dict unread;  // Gradients whose checksums the owner must take, by position.
   bool keeps_results = false;
   bool may_overlap = false;
+  bool is_by_hand = false;
   for_each_gradient([&](const Gradient& gradient) {
     const nb::object grad = gradient.grad();
     const uint64_t version = version_of(grad, guesses_.contains(gradient.id()));
@@ -69,13 +70,15 @@ void Exchange::report(int32_t is_thorough, hvd_slots* slots) {
     const bool is_edited = slot.state == HVD_GRADIENT_EDITED;
     if (slot.state == HVD_GRADIENT_LOCAL) {
       may_overlap = may_overlap || !(is_deferred_ || gradient.is_fresh(grad));
+      is_by_hand = is_by_hand || !gradient.has_arrived();
     } else if (const auto checksum = autograd_->checksum(grad, is_edited)) {
       slot.checksum = *checksum;
     } else if (!gradient.gpu || is_edited || is_thorough != 0) {
       unread[nb::int_(slots_.size() - 1)] = nb::make_tuple(grad, is_edited);
     }
   });
-  if (may_overlap) Gradient::find_overlaps();
+  // A script may have given one tensor to the parameters of several optimizers.
+  if (may_overlap) Gradient::find_overlaps(is_by_hand ? ids_of_this_thread() : ids_);
   if (!unread.empty()) {
     for (const auto [position, value] :
          nb::cast<nb::dict>(owner().attr("_checksums")(unread, is_thorough != 0))) {
@@ -221,8 +224,10 @@ void Exchange::reduce_sparse(uint64_t id, int32_t sparse_dims) {
 
 void Exchange::settle(const uint64_t* ids, int32_t count, double weight) {
   Handle::sweep_dropped();
+  const bool follows_pass =
+      std::ranges::any_of(ids_, [](uint64_t id) { return Gradient::with_id(id).has_arrived(); });
   for (const uint64_t id : std::span(ids, static_cast<size_t>(is_deferred_ ? 0 : count))) {
-    if (Gradient::with_id(id).mark_final(weight)) owner().attr("_watch_additions")(id);
+    if (Gradient::with_id(id).mark_final(weight, follows_pass)) owner().attr("_watch_additions")(id);
   }
 }
 

@@ -93,7 +93,8 @@ Exchange::Exchange(nb::handle owner, const std::string& identity, uint64_t threa
     : owner_(nb::weakref(owner)),
       autograd_(autograd),
       is_deferred_(is_deferred),
-      compresses_(compresses) {
+      compresses_(compresses),
+      thread_(thread) {
   const hvd_adapter adapter = make_adapter(autograd != nullptr);
   const hvd_exchange_options options = hvd_exchange_defaults();
   check(hvd_exchange_create(&adapter, this, &options, identity.c_str(), thread, &exchange_));
@@ -176,7 +177,8 @@ void Exchange::arrived(Gradient& gradient) {
   });
 }
 
-void Exchange::begin_pass(uint64_t thread, bool was_zeroed) const {
+void Exchange::begin_pass(uint64_t thread, bool was_zeroed) {
+  thread_ = thread;
   call_core(Gil::keep,
             [&] { return hvd_exchange_begin_pass(exchange_, thread, was_zeroed ? 1 : 0); });
 }
@@ -200,18 +202,41 @@ void Exchange::synchronize(uint64_t thread) {
     gradient.owners.push_back(this);
   });
   pass_ = -1;
+  thread_ = thread;
   call_core(Gil::release, [&] { return hvd_exchange_synchronize(exchange_, thread); });
 }
 
 void Exchange::cleared(uint64_t thread) {
   for_each_gradient([](Gradient& gradient) { gradient.mark_cleared(); });
   pass_ = -1;
+  thread_ = thread;
   check(hvd_exchange_cleared(exchange_, thread));
 }
 
 void Exchange::stepped(double seconds) {
   if (!is_deferred_) for_each_gradient([](Gradient& gradient) { gradient.mark_stepped(); });
   call_core(Gil::release, [&] { return hvd_exchange_stepped(exchange_, seconds); });
+}
+
+// Another thread's backward pass assigns gradients without the GIL, so they must not be read.
+std::vector<uint64_t> Exchange::ids_of_this_thread() const {
+  std::vector<uint64_t> ids;
+  for (const Exchange* other : live_exchanges()) {
+    if (other->thread_ == thread_) ids.insert(ids.end(), other->ids_.begin(), other->ids_.end());
+  }
+  std::ranges::sort(ids);
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+  return ids;
+}
+
+std::vector<nb::object> Exchange::lent_memory() {
+  std::vector<nb::object> objects;
+  for (const Exchange* exchange : live_exchanges()) {
+    for (const auto& [bucket, loan] : exchange->loans_) {
+      objects.insert(objects.end(), loan.memory.begin(), loan.memory.end());
+    }
+  }
+  return objects;
 }
 
 void Exchange::weights(hvd_weights* weights) {
@@ -269,6 +294,7 @@ void bind_exchange(nb::module_& module) {
       .def("synchronize", &Exchange::synchronize)
       .def("cleared", &Exchange::cleared)
       .def("stepped", &Exchange::stepped);
+  module.def("lent_memory", Exchange::lent_memory);
   module.def("cut_buckets", [](const std::vector<Parameter>& given, int32_t count, uint64_t bytes) {
     std::vector<int32_t> buckets(given.size());
     check(hvd_cut_buckets(parameters_of(given).data(), static_cast<int32_t>(given.size()), count,

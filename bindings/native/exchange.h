@@ -32,11 +32,13 @@ class Exchange {
   [[nodiscard]] std::vector<nb::object> changed_results(const Gradient& except) const;
 
   void arrived(Gradient& gradient);
-  void begin_pass(uint64_t thread, bool was_zeroed) const;
+  void begin_pass(uint64_t thread, bool was_zeroed);
   static void end_pass(const std::vector<Exchange*>& reached);
   void synchronize(uint64_t thread);
   void cleared(uint64_t thread);
   void stepped(double seconds);
+
+  static std::vector<nb::object> lent_memory();
 
  private:
   // What a bucket's operation uses.
@@ -75,6 +77,7 @@ class Exchange {
   void weights(hvd_weights* weights);
   void warn(const char* message);
 
+  [[nodiscard]] std::vector<uint64_t> ids_of_this_thread() const;
   [[nodiscard]] uint64_t version_of(nb::handle grad, bool is_guess) const;
   [[nodiscard]] Loan::Input input_of(Gradient& gradient) const;
   [[nodiscard]] bool is_writable(const Loan::Input& input, nb::handle storage) const;
@@ -85,6 +88,7 @@ class Exchange {
   bool compresses_;
   hvd_exchange* exchange_ = nullptr;
   std::vector<uint64_t> ids_;
+  uint64_t thread_;  // That last used it.
 
   int64_t pass_ = -1;
   bool takes_part_ = false;  // In that pass.

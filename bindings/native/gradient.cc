@@ -70,11 +70,13 @@ void Gradient::disown_all(const Exchange& owner, std::span<const uint64_t> ids) 
   }
 }
 
-void Gradient::find_overlaps() {
+void Gradient::find_overlaps(std::span<const uint64_t> ids) {
   // Reading a tensor may run Python code, which may retire a gradient.
   std::vector<std::pair<uint64_t, nb::object>> parameters;
-  for (const auto& [id, gradient] : live_gradients()) {
-    parameters.emplace_back(id, nb::borrow(gradient->parameter_));
+  for (const uint64_t id : ids) {
+    if (!live_gradients().contains(id)) continue;
+    with_id(id).overlaps = false;
+    parameters.emplace_back(id, nb::borrow(with_id(id).parameter_));
   }
   if (parameters.empty()) return;
   const Autograd& autograd = live_gradients().begin()->second->autograd_;
@@ -102,7 +104,6 @@ void Gradient::find_overlaps() {
       extents[i].overlaps = extents[furthest].overlaps = true;
     if (extents[i].end > extents[furthest].end) furthest = i;
   }
-  for (const auto& [id, gradient] : live_gradients()) gradient->overlaps = false;
   for (const Extent& extent : extents) {
     if (extent.overlaps && live_gradients().contains(extent.id)) with_id(extent.id).overlaps = true;
   }
@@ -149,9 +150,9 @@ double Gradient::factor(nb::handle grad) const {
   return weight_ != 1 && state(grad) != HVD_GRADIENT_LOCAL ? weight_ : 1;
 }
 
-bool Gradient::mark_final(double weight) {
+bool Gradient::mark_final(double weight, bool follows_pass) {
   const nb::object present = grad();
-  by_hand_ = !arrived_ && (by_hand_ || !result_.is_valid());
+  by_hand_ = !follows_pass && (by_hand_ || !result_.is_valid());
   arrived_ = stepped_ = overlaps = false;
   retake_result(present, false);
   weight_ = weight;

@@ -53,10 +53,11 @@ class Gradient {
 
   static Gradient& with_id(uint64_t id);
   static void disown_all(const Exchange& owner, std::span<const uint64_t> ids);
-  // Sets `overlaps` on every gradient of the process.
-  static void find_overlaps();
+  // Sets `overlaps` on each of these.
+  static void find_overlaps(std::span<const uint64_t> ids);
 
   [[nodiscard]] uint64_t id() const { return id_; }
+  [[nodiscard]] bool has_arrived() const { return arrived_; }
   [[nodiscard]] nb::handle parameter() const { return parameter_; }
   [[nodiscard]] nb::object grad() const { return nb::getattr(parameter_, HVD_NAME(grad)); }
 
@@ -75,7 +76,8 @@ class Gradient {
   [[nodiscard]] bool is_changed(nb::handle grad) const { return version_of(grad) != version_; }
 
   // Returns whether on_addition() must be hooked to a new accumulator.
-  bool mark_final(double weight);
+  // After a pass, one that has not arrived is unused, and must look the same as on other ranks.
+  bool mark_final(double weight, bool follows_pass);
   void mark_stepped();
   void mark_cleared();
 

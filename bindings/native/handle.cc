@@ -38,6 +38,22 @@ void Handle::sweep_dropped() {
   all.erase(done, all.end());
 }
 
+std::vector<nb::object> Handle::pending_memory() {
+  std::vector<nb::object> objects;
+  const auto add = [&](const Operation& operation, const Owners& owners) {
+    if (!operation || hvd_poll(operation.get()) != 0) return;
+    for (const nb::object* held : {&owners.inputs, &owners.outputs, &owners.extra}) {
+      if (held->is_valid()) objects.push_back(*held);
+    }
+    objects.insert(objects.end(), owners.capsules.begin(), owners.capsules.end());
+  };
+  for_each([&](const Handle& handle) {
+    if (handle.owners_.inputs.is_valid()) add(handle.operation_, handle.owners_);
+  });
+  for (const Dropped& entry : dropped()) add(entry.operation, entry.owners);
+  return objects;
+}
+
 Handle::Handle(const hvd_request& request, const TensorReader& reader, Owners owners,
                nb::object finish)
     : result_(owners.outputs), owners_(std::move(owners)), finish_(std::move(finish)) {

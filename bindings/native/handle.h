@@ -15,11 +15,38 @@ struct Owners {
   std::vector<nb::object> capsules;
 };
 
+// Keeps every `T` in a list, with no allocation.
+template <typename T>
+class Listed {
+ public:
+  Listed& operator=(const Listed&) = delete;
+
+  template <typename Visit>
+  static void for_each(const Visit& visit) {
+    for (Listed* one = first; one != nullptr; one = one->next_) visit(static_cast<T&>(*one));
+  }
+
+ private:
+  friend T;
+  Listed() : next_(std::exchange(first, this)) {
+    if (next_ != nullptr) next_->previous_ = this;
+  }
+  Listed(const Listed& /*other*/) noexcept : Listed() {}
+  ~Listed() {
+    (previous_ == nullptr ? first : previous_->next_) = next_;
+    if (next_ != nullptr) next_->previous_ = previous_;
+  }
+
+  static inline Listed* first = nullptr;
+  Listed* previous_ = nullptr;
+  Listed* next_;
+};
+
 // An operation, and the Python objects whose memory it uses. Used under the GIL.
 //
 // Releasing a tensor needs the GIL, which the engine's thread never takes. So a handle that is
 // dropped while its operation is pending moves its objects to a list, which later calls sweep.
-class Handle {
+class Handle : public Listed<Handle> {
  public:
   // wait() returns the outputs or, if `finish` is not None, the cached result of finish(handle).
   Handle(const hvd_request& request, const TensorReader& reader, Owners owners, nb::object finish);
@@ -43,6 +70,9 @@ class Handle {
   // Releases the operation, and then the objects, once it is done.
   static void keep_until_done(hvd_handle operation, std::vector<nb::object> objects);
   static void sweep_dropped();
+
+  // The objects that keep the memory of every operation that is not done. It polls each.
+  static std::vector<nb::object> pending_memory();
 
  private:
   using Operation = std::unique_ptr<hvd_operation, decltype(&hvd_release)>;

@@ -142,6 +142,7 @@ void bind_operations(nb::module_& module) {
       .def("take_bytes", &Handle::take_bytes)
       .def("received_rows", &Handle::received_rows)
       .def("last_joined", &Handle::last_joined);
+  module.def("pending_memory", Handle::pending_memory);
   nb::class_<TensorReader>(module, "Bridge")
       .def(nb::init<nb::object, nb::object, nb::object, std::optional<nb::dict>>(), one, one, any,
            "dtypes"_a = nb::none())

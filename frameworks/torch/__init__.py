@@ -3,6 +3,7 @@
 import _horovod_torch_hook
 
 from horovod.common.surface import *  # noqa: F403
+from horovod.torch import _resizing
 from horovod.torch import elastic as elastic
 from horovod.torch.compression import StatefulCompressor as StatefulCompressor
 from horovod.torch.functions import allgather_object as allgather_object
@@ -14,4 +15,5 @@ from horovod.torch.mpi_ops import *  # noqa: F403
 from horovod.torch.optimizer import DistributedOptimizer as DistributedOptimizer
 from horovod.torch.sync_batch_norm import SyncBatchNorm as SyncBatchNorm
 
+_resizing.guard_resizing()
 _horovod_torch_hook.install()  # PyTorch 2.5 and later have already called it.

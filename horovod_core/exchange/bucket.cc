@@ -104,7 +104,6 @@ void Bucket::lay_out(bool may_overwrite) {
   for (const hvd_input& input : inputs_) most_numbers += 2 * shape_of(input.tensor).size() + 1;
   numbers_.clear();
   numbers_.reserve(most_numbers);  // So that pointers into it stay valid.
-  blocks_.clear();
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const auto& [tensor, version, kind] = inputs_[i];
     results_[i] = {tensor, 0, -1, 0};
@@ -126,7 +125,6 @@ void Bucket::lay_out(bool may_overwrite) {
     adapter_.call<&hvd_adapter::allocate>(number_, static_cast<int32_t>(block.like), block.elements,
                                           block.is_zeroed ? 1 : 0, &data);
     block.data = static_cast<std::byte*>(data);
-    held_bytes_ += static_cast<size_t>(block.elements * element_size(results_[block.like].tensor));
   }
 }
 
@@ -232,7 +230,7 @@ void Bucket::discard(Link& link) {
 
 void Bucket::release() {
   if (!std::exchange(is_lent_, false)) return;
-  held_bytes_ = 0;
+  blocks_.clear();
   adapter_.calls.release(adapter_.context, number_, std::exchange(handle_, nullptr));
 }
 

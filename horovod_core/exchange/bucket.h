@@ -39,7 +39,8 @@ class Bucket {
   [[nodiscard]] size_t bytes() const { return bytes_; }
   [[nodiscard]] bool is_sent() const { return handle_ != nullptr; }
   [[nodiscard]] bool is_needed() const;
-  [[nodiscard]] size_t held_bytes() const { return held_bytes_; }  // Of its blocks.
+  // About how much memory it takes besides the gradients.
+  [[nodiscard]] size_t held_bytes() const { return blocks_.empty() ? 0 : bytes_; }
 
   // Whether the gradient in a position may have changed since it was sent.
   [[nodiscard]] bool is_stale(size_t position, uint64_t version) const {
@@ -87,7 +88,6 @@ class Bucket {
   bool is_lent_ = false;
   bool is_void_ = false;
   hvd_handle handle_ = nullptr;
-  size_t held_bytes_ = 0;
   std::vector<hvd_input> inputs_;
   std::vector<hvd_result> results_;
   std::vector<Block> blocks_;

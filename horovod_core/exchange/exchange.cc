@@ -164,7 +164,8 @@ void Exchange::run_round(Link& link, const std::string& name, uint32_t flags) {
 // ---- The reduction ----
 
 uint32_t Exchange::flags_of(Trial trial) const {
-  return trial.hierarchical == settings_.configured.hierarchical ? 0U : HVD_OTHER_HIERARCHY;
+  return trial.hierarchical == settings_.configured.hierarchical ? 0
+                                                                 : uint32_t{HVD_OTHER_HIERARCHY};
 }
 
 void Exchange::replan(Link& link, const Round& round, const Agreement& agreement) {

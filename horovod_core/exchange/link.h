@@ -35,7 +35,7 @@ struct ExchangeSettings {
 struct RequestTerms {
   // The request runs only if every rank makes the same one with the same digest. If not, it ends
   // with Status::declined.
-  std::optional<uint64_t> proposal;
+  std::optional<uint64_t> proposal{};
   bool is_speculative = false;  // Other ranks may send it much later.
 };
 

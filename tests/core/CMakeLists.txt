@@ -14,6 +14,8 @@ add_executable(core_tests
   cores_test.cc
   channel_test.cc
   engine_test.cc
+  exchange_test.cc
+  footprint_test.cc
   fusion_test.cc
   merger_test.cc
   negotiator_test.cc
@@ -24,8 +26,9 @@ add_executable(core_tests
   simulation_test.cc
   strided_test.cc
   tcp_test.cc
-  trace_test.cc)
-set_target_properties(core_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
+  trace_test.cc
+  tuner_test.cc)
+set_target_properties(core_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
 target_link_libraries(core_tests PRIVATE horovod_objects GTest::gmock GTest::gtest_main)
 target_compile_options(core_tests PRIVATE -O1)  # It builds in half the time.
 gtest_discover_tests(core_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300)

@@ -72,6 +72,50 @@ TEST_P(TwoRanks, AYieldingWaitEndsWhenThePeerWaitsForSomethingElse) {
   });
 }
 
+// Only rank 0's two operations share memory, and rank 1 calls them in the other order.
+TEST_P(TwoRanks, OperationsOnTheSameMemoryRunInTheOrderOfTheirCalls) {
+  run_ranks(GetParam(), [](Engine& engine, int rank) {
+    for (int round = 0; round < 20; ++round) {
+      std::vector<int32_t> first = {1};
+      std::vector<int32_t> other = {10};
+      std::vector<int32_t>& second = rank == 0 ? first : other;
+      const auto early = rank == 0 ? start_sum(engine, "1", first) : start_sum(engine, "2", second);
+      const auto late = rank == 0 ? start_sum(engine, "2", second) : start_sum(engine, "1", first);
+      engine.wait(*late);
+      engine.wait(*early);
+      ASSERT_EQ(second[0], 12);
+    }
+  });
+}
+
+TEST_P(TwoRanks, AJoinWaitsForOperationsThatWaitTheirTurn) {
+  run_ranks(GetParam(), [](Engine& engine, int /*rank*/) {
+    std::vector<int32_t> values = {1};
+    for (int i = 0; i < 5; ++i) start_sum(engine, concat(i), values);
+    engine.wait(*start(engine, HVD_JOIN, values, [](hvd_request&) {}));
+    EXPECT_EQ(values[0], 32);
+  });
+}
+
+TEST_P(TwoRanks, AGroupWithTiedTensorsIsNotCut) {
+  Settings settings = tiny_chunks();
+  settings.fusion_threshold = 4;
+  const auto body = [](Engine& engine, int rank) {
+    std::vector<int32_t> values = {1};
+    std::vector<int32_t> other = {1};
+    std::array<hvd_tensor, 2> tensors{};
+    engine.wait(*start(engine, HVD_ALLREDUCE, values, [&](hvd_request& request) {
+      tensors.fill(*request.inputs);
+      if (rank == 1) tensors[1].data = other.data();
+      request.inputs = tensors.data();
+      request.tensor_count = 2;
+    }));
+    EXPECT_EQ(values[0], 2);
+    EXPECT_EQ(other[0], 1 + rank);
+  };
+  run_ranks(GetParam(), body, settings);
+}
+
 TEST_P(TwoRanks, ShuttingDownFailsWhatIsPendingOnBothSides) {
   run_ranks(GetParam(), [](Engine& engine, int rank) {
     std::vector<int32_t> values = {1};

@@ -6,6 +6,7 @@
 #include <torch/optim/sgd.h>
 
 #include <horovod/torch.hpp>
+#include <thread>
 
 namespace {
 
@@ -156,6 +157,46 @@ TEST_F(Adapter, TrainingEqualsOneProcessOnTheJointBatch) {
     EXPECT_TRUE(parameter.allclose(reference->parameters()[i], 1e-8, 1e-10)) << i;
     EXPECT_TRUE(parameter.equal(horovod::broadcast(parameter, 0))) << i;
   }
+}
+
+TEST_F(Adapter, ABucketLeavesEarlyAndCountsOnlyIfItsGradientsStay) {
+  std::vector<at::Tensor> weights(3);
+  for (at::Tensor& weight : weights) weight = at::zeros(3000).requires_grad_();
+  torch::optim::SGD sgd(weights, 1);
+  horovod::DistributedOptimizer optimizer(sgd, HVD_SUM);
+  const auto bytes_sent = [] {
+    hvd_counters counters{};
+    horovod::check(hvd_get_counters(&counters));
+    return counters.bytes;
+  };
+  for (int step = 0; step < 5; ++step) {
+    optimizer.zero_grad();
+    const uint64_t before = bytes_sent();
+    const int passes = step == 3 ? 2 : 1;
+    for (int pass = 0; pass < passes; ++pass)
+      (weights[0] + weights[1] + weights[2]).sum().backward();
+    if (step == 1) {
+      while (bytes_sent() == before) std::this_thread::yield();  // Or the test's time runs out.
+    }
+    for (const at::Tensor& weight : weights) {
+      EXPECT_EQ(weight.grad()[0].item<int>(), passes);
+      if (step == 2 && rank == 0) weight.grad().data_ptr<float>()[1234] = 5;
+    }
+    optimizer.step();
+    for (const at::Tensor& weight : weights) {
+      EXPECT_EQ(weight.grad()[1234].item<int>(), size * passes + (step == 2 ? 4 : 0));
+    }
+  }
+}
+
+TEST_F(Adapter, DriftedWeightsAreNamed) {
+  std::vector weights = {at::zeros(2).requires_grad_(), at::full(2, 1.0 * rank).requires_grad_()};
+  torch::optim::SGD sgd(weights, 1);
+  horovod::DistributedOptimizer optimizer(sgd);
+  const auto train = [&] {
+    for (int step = 0; step < 100; ++step) optimizer.step();
+  };
+  EXPECT_THAT(error_of(train), HasSubstr("'parameter 1' on rank"));
 }
 
 }  // namespace

@@ -18,9 +18,10 @@ def build(tmp_path_factory):
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_the_adapter(build, size):
-    done = horovodrun("-np", size, build / "adapter_test")
+    settings = {"HOROVOD_BUCKET_BYTES": "100", "HOROVOD_DRIFT_CHECK": "raise"}
+    done = horovodrun("-np", size, build / "adapter_test", env=settings)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("[  PASSED  ] 5 tests") == size
+    assert done.stdout.count("[  PASSED  ] 7 tests") == size
 
 
 def test_the_example_trains(build):

@@ -1,9 +1,8 @@
-"""The search finds the best of made-up times; and it keeps real ranks in step, and right."""
+"""The autotuner keeps real ranks in step, and right. tests/core has its search."""
 
 import csv
 import itertools
 import os
-import random
 import tempfile
 from unittest import mock
 
@@ -12,8 +11,7 @@ import torch
 from joint import Net, assert_like_one_process, mse
 
 import horovod.torch as hvd
-from horovod.common import _core, tuning
-from horovod.common.tuning import Trial, search
+from horovod.common import _core, exchange
 
 MIB = 1 << 20
 QUICK = {
@@ -22,46 +20,6 @@ QUICK = {
     "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE": 1,
     "HOROVOD_BUCKET_BYTES": 1,
 }
-
-
-def searched(start, cost, effect=lambda trial: trial):
-    trials, steps = [], search(start, effect)
-    try:
-        while True:
-            trials.append(steps.send(cost(trials[-1]) if trials else None))
-    except StopIteration as end:
-        return end.value, trials
-
-
-@pytest.mark.parametrize("size", [1, 4, 16, 64, 256])
-@pytest.mark.parametrize("hierarchical", [False, True])
-def test_the_search_finds_the_best_through_noise(size, hierarchical):
-    noise = random.Random(size)
-
-    def cost(trial):
-        distance = abs(trial.bucket_bytes.bit_length() - (size * MIB).bit_length())
-        return (1 + distance / 10 + (trial.hierarchical != hierarchical)) * noise.uniform(1, 1.1)
-
-    best, trials = searched(Trial(100, True), cost)
-    assert best == (size * MIB, hierarchical)
-    assert len(trials) <= 19
-
-
-def test_the_start_stays_if_nothing_is_clearly_better_or_different():
-    start = Trial(16 * MIB, True)
-    assert searched(start, lambda trial: 1 if trial == start else 0.99)[0] == start
-    assert searched(start, lambda trial: 1, lambda trial: None) == (start, [start])
-
-
-def test_one_slow_moment_does_not_rule_out_the_default_size():
-    slow_moments = [3]
-
-    def cost(trial):
-        if trial.bucket_bytes != 16 * MIB:
-            return 2 if trial.bucket_bytes == 100 else 1.1
-        return slow_moments.pop() if slow_moments else 1
-
-    assert searched(Trial(100, True), cost)[0] == (16 * MIB, True)
 
 
 @pytest.mark.ranks(2, 3, **QUICK)
@@ -83,7 +41,10 @@ def test_a_bad_start_is_left_and_the_results_stay_right():
         return model
 
     operations = []
-    with tempfile.NamedTemporaryFile("r") as log, mock.patch.object(tuning, "perf_counter", clock):
+    with (
+        tempfile.NamedTemporaryFile("r") as log,
+        mock.patch.object(exchange, "perf_counter", clock),
+    ):
         os.environ["HOROVOD_AUTOTUNE_LOG"] = log.name
         assert_like_one_process(script)
         rows = list(csv.DictReader(log))

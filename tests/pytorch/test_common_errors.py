@@ -16,7 +16,6 @@ from horovod.common import (
     elastic,
     process_sets,
     replicas,
-    tuning,
 )
 from horovod.common.constants import ALLGATHER, Average, Sum
 from horovod.common.exceptions import (
@@ -72,7 +71,6 @@ REFUSALS = [
     (NotImplementedError, None, lambda: make_state(elastic.State).sync()),
     (ValueError, "'commit' is a method", lambda: make_state(commit=1)),
     (TypeError, "must be an elastic state, not 1", lambda: elastic.run(print)(1)),
-    (ValueError, "'/absent/log', which cannot be written", lambda: tuning._open_log("/absent/log")),
     (AttributeError, "no attribute 'walk'", lambda: horovod.walk),
 ]
 

@@ -59,6 +59,23 @@ def test_the_accumulator_runs_only_when_grad_is_added_to():
     assert calls == [None]
 
 
+def test_a_storage_counts_its_tensors():
+    tensor = torch.ones(2)
+    storage = tensor.untyped_storage()
+    assert _internals.storage_use_count(storage._cdata) == 2
+    view = tensor.detach()
+    assert (_internals.storage_use_count(storage._cdata), len(view)) == (3, 2)
+
+
+def test_only_autograd_grad_captures_a_parameter():
+    weight, other, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    product = weight * other
+    product.register_hook(lambda _: seen.append(list(map(_internals.is_captured, (weight, other)))))
+    torch.autograd.grad(product, weight, retain_graph=True)
+    product.backward()
+    assert seen == [[True, False], [False, False]]
+
+
 def test_a_checksum_sees_any_one_change_and_any_swap():
     values = torch.arange(1.0, 1000.0)
     sums = {checksum(values, True), checksum(values.flip(0), True), checksum(values[::2], True)}

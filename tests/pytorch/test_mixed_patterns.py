@@ -105,6 +105,88 @@ class Loop:
             hvd.broadcast_parameters(self.models.state_dict(), self.run.size - 1)
 
 
+class Polyak(torch.optim.SGD):
+    """Scales its step by the loss, which its closure returns with something else."""
+
+    def step(self, closure=None, model=None):
+        if closure is not None:
+            loss, _ = closure(scale=0.5)
+            self.param_groups[0]["lr"] = 0.01 / (1 + loss.item())
+        super().step()
+
+
+class Counted(hvd.StatefulCompressor):
+    def reduce(self, gradient, state):
+        state["uses"] = state.get("uses", 0) + 1
+        return (yield gradient / 2) + (yield gradient / 2)
+
+
+class StrangerLoop(Loop):
+    """Adds closures, second derivatives, shared memory, swaps and compressors with state."""
+
+    def __init__(self, run, seed):
+        super().__init__(run, seed)
+        torch.manual_seed(seed)
+        self.models.append(nn.ParameterList(torch.randn(12).double() for _ in range(2)))
+        self.replace_optimizer()
+
+    def replace_optimizer(self):
+        self.optimizer = self.run.wrap(
+            Polyak(self.models.parameters(), 0.01),
+            backward_passes_per_step=self.passes,
+            compression=self.choices.choice([hvd.Compression.none, Counted()]),
+        )
+
+    def loss(self, data, scale=1.0):
+        a, b = self.models[2]
+        shifted = lambda x: self.net(x) + a.view(4, 3) + b.view(4, 3)  # noqa: E731
+        return scale * self.run.loss(lambda rank: mse(shifted, rank, data))
+
+    def strange_step(self):
+        choose, optimizer = self.choices, self.optimizer
+        kind, data = choose.choice(["closure", "curvature", "swap"]), choose.randrange(1000)
+
+        def closure(scale):
+            optimizer.zero_grad()
+            (loss := self.loss(data, scale)).backward()
+            return loss, "outputs"
+
+        if kind == "closure":
+            optimizer.step(closure)
+        elif kind == "curvature":
+            optimizer.zero_grad()
+            self.loss(data).backward(create_graph=True)
+            with self.run.synchronized(optimizer):
+                weight = self.net.last.weight
+                (product,) = torch.autograd.grad(weight.grad.square().sum(), weight)
+                weight.grad = weight.grad.detach() + 0.01 * product
+                optimizer.step(model=self.net)
+        elif hasattr(torch.utils, "swap_tensors"):
+            for parameter in self.net.wide.parameters():
+                torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().clone()))
+        optimizer.zero_grad()
+
+
+@pytest.mark.ranks(2, 3, HOROVOD_BUCKET_BYTES=4096, HOROVOD_DRIFT_CHECK="raise")
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_mixed_with_stranger_patterns(seed):
+    def script(run):
+        loop = StrangerLoop(run, seed)
+        with run.counting_releases():
+            for _ in range(16):
+                chance = loop.choices.random()
+                if chance < 0.1:
+                    loop.replace_optimizer()
+                elif chance < 0.2:
+                    loop.uneven_ending()
+                elif chance < 0.7:
+                    loop.strange_step()
+                loop.step()
+        return loop.models
+
+    assert_like_one_process(script, [hvd.Average, hvd.Sum][seed % 2])
+
+
 @pytest.mark.ranks(2, 3, HOROVOD_BUCKET_BYTES=4096)
 @pytest.mark.parametrize("seed", range(2 * SEEDS))
 def test_mixed_patterns(seed):

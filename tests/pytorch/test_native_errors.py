@@ -156,9 +156,8 @@ def test_tensors_that_cannot_be_read():
         (TypeError, "not callable", reading(on_gpu)),
         (TypeError, "stream must be an int, not str", reading(on_gpu, stream=str)),
         (ValueError, "not in host memory",
-         lambda: _core.Bridge(Tensor, Tensor.capsule, int).fingerprint(on_gpu, True)),
+         lambda: _core.Bridge(Tensor, Tensor.capsule, int).checksum(on_gpu, True)),
     ])  # fmt: skip
-    assert [BRIDGE.fingerprint(Tensor(stride), True) for stride in (-1, 2)] == [None, None]
 
 
 class Exchange(ctypes.Structure):

@@ -220,7 +220,7 @@ def test_groups_are_the_buckets(groups):
     run.train(model, optimizer, 2)
     before = _core.counters().operations
     run.train(model, optimizer, 1)
-    agreements = 3
+    agreements = 1  # In step(). That of the backward pass travels with the last bucket.
     assert _core.counters().operations - before - agreements == {"lists": 2}.get(groups, groups)
 
 

@@ -4,7 +4,7 @@
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 
-#include <horovod/torch/collectives.hpp>
+#include <horovod/torch/exchange.hpp>
 
 namespace horovod {
 
@@ -28,11 +28,13 @@ class DistributedOptimizer {
     if (op != HVD_AVERAGE && op != HVD_SUM) {
       throw Exception(HVD_INVALID_ARGUMENT, "an optimizer's op must be HVD_AVERAGE or HVD_SUM");
     }
+    exchange_ = std::make_shared<detail::Exchange>(optimizer, op, process_set);
   }
 
   // After a synchronize() with no step(), call this rather than the optimizer's own zero_grad().
   void zero_grad(bool set_to_none = true) {
     optimizer_.zero_grad(set_to_none);
+    exchange_->cleared();
     synchronized_ = false;
   }
 
@@ -40,31 +42,7 @@ class DistributedOptimizer {
   // it once, after the step's last backward pass. A parameter that no rank used gets no gradient,
   // and a sparse gradient becomes dense.
   void synchronize() {
-    const at::NoGradGuard no_grad;
-    std::vector<at::Tensor> parameters;
-    std::vector<uint8_t> has_grad;
-    for (const auto& group : optimizer_.param_groups()) {
-      for (const at::Tensor& parameter : group.params()) {
-        parameters.push_back(parameter);
-        has_grad.push_back(parameter.grad().defined() ? 1 : 0);
-      }
-    }
-    const at::Tensor used = allreduce(at::tensor(has_grad), HVD_MAX, options_);
-
-    std::vector<at::Tensor> grads;
-    for (size_t i = 0; i < parameters.size(); ++i) {
-      if (used.data_ptr<uint8_t>()[i] == 0) continue;
-      at::Tensor& grad = parameters[i].mutable_grad();
-      if (!grad.defined()) {
-        grad = at::zeros_like(parameters[i]);
-      } else if (grad.is_sparse()) {
-        grad = grad.to_dense();
-      } else if (grad.storage().use_count() > 1) {
-        grad = grad.clone();  // Autograd may give two parameters one block of memory.
-      }
-      grads.push_back(grad);
-    }
-    allreduce_async_(grads, op_, options_).wait();
+    exchange_->synchronize();
     synchronized_ = true;
   }
 
@@ -81,6 +59,7 @@ class DistributedOptimizer {
       synchronize();
     }
     at::Tensor loss = optimizer_.step(joint);
+    exchange_->stepped();
     synchronized_ = false;
     return loss;
   }
@@ -89,6 +68,7 @@ class DistributedOptimizer {
   torch::optim::Optimizer& optimizer_;
   hvd_reduce_op op_;
   Options options_;
+  std::shared_ptr<detail::Exchange> exchange_;
   bool synchronized_ = false;
 };
 
