@@ -41,6 +41,7 @@ nav:
   - Internals:
       - Architecture: architecture.md
       - Glossary: glossary.md
+      - The gradient exchange: internals-exchange.md
       - Threads: internals-threads.md
       - Wire format: internals-wire.md
       - Launcher: internals-launcher.md

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import os
@@ -134,6 +135,8 @@ class TorchGloo(Contender):
         dist.init_process_group(
             self.backend, init_method=store, rank=self.rank, world_size=self.size
         )
+        # Gloo's threads may otherwise abort the process while Python exits.
+        atexit.register(dist.destroy_process_group)
 
     def barrier(self) -> None:
         self._dist.barrier()

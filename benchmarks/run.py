@@ -35,9 +35,12 @@ TARGETS = {
     "64 MiB": (MPI, 0.33),
     "resnet50": (MPI, 0.75),
     "1000x1KiB": (MPI, 1.25),
-    "train-mlp": (ALONE, 1.15),
-    "train-transformer": (ALONE, 1.15),
+    "train-mlp": (ALONE, 1.12),
+    "train-transformer": (ALONE, 1.12),
 }
+# By default glibc gives freed gradients back to the kernel or not, as the heap happens to lie. That
+# changes a training step by a third from one process to the next, so every contender keeps them.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 SECONDS_PER_TURN = 0.1
 SECONDS_TO_ANSWER = 300
 
@@ -59,6 +62,7 @@ class Team:
         environment = os.environ | {
             "BENCHMARK_FOLDER": str(folder),
             "OMP_NUM_THREADS": "1",
+            **STEADY_HEAP,
             "PATH": f"{Path(command[0]).parent}:{os.environ['PATH']}",
         }
         self._log = folder / "log"
@@ -198,6 +202,13 @@ def median_ratio(ours: list[float], theirs: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
+def ratio_error(ours: list[float], theirs: list[float]) -> float:
+    """Half the width of a 95% confidence interval for `median_ratio`, from the order statistics."""
+    ratios = sorted(a / b for a, b in zip(ours, theirs, strict=True))
+    outside = max(0, int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5))
+    return (ratios[-1 - outside] - ratios[outside]) / 2
+
+
 def print_rows(heading: list[str], rows: list[list[str]]) -> None:
     for row in (heading, ["---"] * len(heading), *rows):
         print(f"| {' | '.join(row)} |")
@@ -216,7 +227,7 @@ def print_table(names: list[str], results: dict[str, dict[str, list[float]]]) ->
         rows.append([
             workload,
             *(describe(times[name]) if name in times else "" for name in names),
-            f"{ratio:.2f} of {peer}",
+            f"{ratio:.2f} ±{ratio_error(times[OURS], times[peer]):.2f} of {peer}",
             f"{target:g}{'' if ratio <= target else ', missed'}",
         ])  # fmt: skip
     print_rows(["workload", *names, "ratio", "target"], rows)

@@ -27,8 +27,13 @@ $(MANYLINUX): build/manylinux/%.built: $(SOURCES) tools/manylinux_wheel.py tools
 
 # ---- The full test matrix ----
 
-test-all: lint docs test test-slow test-arm test-sanitizers test-fuzz test-oldest test-older-tensorflow ## Every check and test that needs no GPU; it takes hours
-test-all: test-soak soak test-chaos test-backends test-slurm test-conda test-manylinux test-intel-mpi
+# CI's come first.
+PARTS ?= lint docs test test-wide test-arm test-sanitizers test-fuzz \
+  test-oldest test-older-tensorflow test-backends test-slow test-soak soak test-chaos \
+  test-slurm test-intel-mpi test-conda test-manylinux
+
+test-all: ## Every check and test that needs no GPU; it takes hours, and logs to build/test-all
+	MAKE="$(MAKE)" tools/test-all $(PARTS)
 
 test-chaos: $(DEV) ## Elastic jobs through 100 random events
 	TEST_CHAOS_EVENTS=100 $(VENV)/bin/python -m pytest -m '' -k test_chaos tests/elastic tests/cluster
@@ -58,20 +63,20 @@ build/%/horovod.ready: build/%/ready build/wheel.built
 # conda's Python finds the environment's MPI before any other, so no test can hide that.
 test-oldest: stand-ins build/oldest/horovod.ready ## The wheel on Python 3.10 and PyTorch 2.1
 	build/oldest/bin/python -m pytest tests/pytorch --backend=shm --ignore tests/pytorch/test_ignite.py
-	build/oldest/bin/python -m pytest tests/pytorch/test_internals.py tests/launcher -k 'not missing_mpi'
+	build/oldest/bin/python -m pytest tests/pytorch/test_internals.py tests/launcher -m 'not slow' -k 'not missing_mpi'
 
 test-older-tensorflow: build/oldest/horovod.ready build/first-xla/horovod.ready ## The wheel on TensorFlow 2.15 and 2.19
 	build/oldest/bin/python -m pytest tests/tf -m '' -k 'not tf-keras and not keras-torch'
 	build/first-xla/bin/python -m pytest tests/tf -m '' -k '(xla or headers) and not tf-keras'
 
 test-soak: $(DEV) test-core ## More seeds, and 100,000 steps for flat memory
-	TEST_SEEDS=50000 build/core/tests/core/core_tests --gtest_filter='Simulation.*'
+	TEST_SEEDS=50000 build/core/tests/core/core_tests --gtest_filter='*Simulation.*'
 	TEST_SEEDS=24 TEST_SOAK_STEPS=100000 $(VENV)/bin/python -m pytest \
-	  tests/pytorch -k 'random_program or mixed_patterns or memory_is_flat'
+	  tests/pytorch -m 'not slow' -k 'random_program or mixed_patterns or memory_is_flat'
 
 # `make test` has the conformance suite on all of them, but for its largest tensor.
 REAL_BACKENDS := $(addprefix --backend=,gloo openmpi4 openmpi5 mpich shm+gloo shm+mpi)
-TRAINING := $(patsubst %,tests/pytorch/test_%.py,training mixed_patterns sync_batch_norm autograd)
+TRAINING := $(patsubst %,tests/pytorch/test_%.py,training mixed_patterns closures threads sync_batch_norm autograd)
 
 test-backends: $(DEV) stand-ins ## The training tests on every back end
 	$(VENV)/bin/python -m pytest $(TRAINING) $(REAL_BACKENDS) --backend=nccl

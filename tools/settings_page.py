@@ -12,10 +12,10 @@ A bad value is an error that says what is allowed, and a misspelt name causes a 
 accepts a variable's value but it has no meaning here, such as a number out of range or an unknown
 log level, horovod-ng warns and uses the default.
 
-The sizes, the back ends, the hierarchy and autotuning must be the same on every rank. A rank that
-lacks such a variable takes the others' value, and two different values are an error. The back ends
-are an exception, since images often keep those variables from building Horovod: different values
-cause a warning, and mean auto.
+The sizes, the back ends, the hierarchy, autotuning and the drift check must be the same on every
+rank. A rank that lacks such a variable takes the others' value, and two different values are an
+error. The back ends are an exception, since images often keep those variables from building
+Horovod: different values cause a warning, and mean auto.
 
 Other pages have the variables that are [read by the build](install.md), `HOROVOD_NCCL_HOME` for
 [GPUs](gpu.md), and those by which [ranks meet](clusters.md#how-ranks-meet) with no launcher:

@@ -227,7 +227,8 @@ void Exchange::settle(const uint64_t* ids, int32_t count, double weight) {
   const bool follows_pass =
       std::ranges::any_of(ids_, [](uint64_t id) { return Gradient::with_id(id).has_arrived(); });
   for (const uint64_t id : std::span(ids, static_cast<size_t>(is_deferred_ ? 0 : count))) {
-    if (Gradient::with_id(id).mark_final(weight, follows_pass)) owner().attr("_watch_additions")(id);
+    if (Gradient::with_id(id).mark_final(weight, follows_pass))
+      owner().attr("_watch_additions")(id);
   }
 }
 

@@ -139,7 +139,8 @@ def watch_swaps(
     """PyTorch has no hook for `swap_tensors`. `after` runs even if a script imported it earlier."""
     if not hasattr(torch.utils, "swap_tensors"):
         return
-    swap_tensors, swap_impl = torch.utils.swap_tensors, torch._C._swap_tensor_impl
+    swap_tensors: Callable[[Tensor, Tensor], None] = torch.utils.swap_tensors
+    swap_impl = torch._C._swap_tensor_impl
 
     @functools.wraps(swap_tensors)
     def swap(t1: Tensor, t2: Tensor) -> None:

@@ -88,8 +88,7 @@ class Optimizer {
       const uint64_t checksum = one.is_final ? std::bit_cast<uint64_t>(one.grad[0]) : 0;
       slots_.push_back({slots_.size(), one.version, checksum, state, -1});
     }
-    *slots = {slots_.data(), static_cast<int32_t>(slots_.size()),
-              keeps_results_ ? 1 : 0};
+    *slots = {slots_.data(), static_cast<int32_t>(slots_.size()), keeps_results_ ? 1 : 0};
   }
 
   void describe(uint64_t id, hvd_parameter* parameter) {

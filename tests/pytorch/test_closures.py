@@ -29,7 +29,7 @@ class Descent(torch.optim.Optimizer):
     def descend(self, rate, grads=None):
         for parameter, grad in zip(self.all, grads or [p.grad for p in self.all], strict=True):
             if grad is not None:
-                parameter -= float(rate) * grad
+                parameter.sub_(float(rate) * grad)
 
 
 class WithArguments(Descent):
@@ -141,7 +141,7 @@ class Hutchinson(Descent):
             products = torch.autograd.grad([p.grad for p in used], used, signs, retain_graph=True)
         with torch.no_grad():
             for parameter, sign, product in zip(used, signs, products, strict=True):
-                parameter -= 0.05 * parameter.grad / (1 + (sign * product).abs())
+                parameter.sub_(0.05 * parameter.grad / (1 + (sign * product).abs()))
 
 
 @both_ops

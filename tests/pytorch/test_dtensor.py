@@ -60,7 +60,7 @@ def test_shards_train_like_one_process():
 def test_different_shards_are_not_combined():
     try:
         model = parallel_model()
-        with pytest.raises(ValueError, match="DTensor that ranks .* hold different shards of"):
+        with pytest.raises(ValueError, match=r"DTensor that ranks .* hold different shards of"):
             train(model, Run(True, hvd.Average).sgd(model), [0])
     finally:
         dist.destroy_process_group()

@@ -11,9 +11,9 @@ from horovod.common.constants import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, 
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet
 from horovod.torch._dtypes import check_reducible, copyable, typed
+from horovod.torch._optim.parameters import describe_tensor
 from horovod.torch._sparse import start_sparse_allreduce
 from horovod.torch._submit import check_tensor, submit
-from horovod.torch.functions import describe_tensor
 from torch import Tensor
 from torch.distributed import ReduceOp
 

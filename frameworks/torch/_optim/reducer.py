@@ -170,9 +170,15 @@ class Reducer(Exchange):
         return values if factor == 1 else values * factor
 
     def _allocate(self, like: Tensor, elements: int, is_zeroed: bool) -> Tensor:
-        with torch.inference_mode(False):
-            make = torch.zeros if is_zeroed else torch.empty
-            return make(elements, dtype=like.dtype, device=like.device)
+        make = torch.zeros if is_zeroed else torch.empty
+        try:
+            with torch.inference_mode(False):
+                return make(elements, dtype=like.dtype, device=like.device)
+        except torch.cuda.OutOfMemoryError as error:
+            raise type(error)(
+                f"{self.name} has no room for a bucket's result; set HOROVOD_OVERLAP=limited, or "
+                f"lower HOROVOD_BUCKET_BYTES: {error}"
+            ) from None
 
     def _compress(self, bucket: int, keys: list[int], tensors: list[Tensor]) -> list[Tensor]:
         return self.compressing.begin(bucket, [self._known[key][0] for key in keys], tensors)
@@ -188,12 +194,12 @@ class Reducer(Exchange):
         differentiable = {}
         for key, result, replaces in results:
             parameter = self._parameter(key)
-            grad = target = parameter.grad
-            if target is None or not is_dtensor(target):
-                if target is None or replaces or target.is_sparse or target.requires_grad:
-                    target = blank_gradient(parameter)
-            elif replaces or target.requires_grad:
-                target = torch.empty_like(target)  # It keeps the gradient's own placements.
+            grad = parameter.grad
+            target: Any = grad
+            if grad is None or replaces or grad.is_sparse or grad.requires_grad:
+                # A DTensor keeps its placements, which may not be its parameter's.
+                keeps_form = grad is not None and is_dtensor(grad)
+                target = torch.empty_like(target) if keeps_form else blank_gradient(parameter)
             with torch.no_grad():
                 (target.to_local() if is_dtensor(target) else target).copy_(result)
             parameter.grad = target
