@@ -58,9 +58,14 @@ def key_for(
         scope = graph.get_name_scope()
         key = _unique(graph, process_set, f"{scope}/{name}" if scope else name)
         return key.removeprefix(f"{scope}/") if scope and ignore_name_scope else key
-    function = outside_control_flow(graph)
-    label = re.sub(r"_\d+", "", getattr(function, "name", "graph"))
-    return _unique(function, process_set, f"{label}/{kind}")
+    return _unique(outside_control_flow(graph), process_set, f"{function_label()}/{kind}")
+
+
+def function_label() -> str:
+    """The name of the function that is being traced, without the numbers that each rank adds."""
+    graph = current_graph()
+    name = "eager" if graph is None else getattr(outside_control_flow(graph), "name", "graph")
+    return re.sub(r"_\d+", "", name)
 
 
 def part_of(key: str, part: str) -> str:

@@ -6,8 +6,17 @@ from typing import Any
 import tensorflow as tf
 from horovod.common import _core
 from horovod.common.arguments import Groups
-from horovod.common.exchange import NO_GROUP, Parameter, cut_buckets, warn_if_tuning
+from horovod.common.constants import OTHER_HIERARCHY
+from horovod.common.exchange import NO_GROUP, Parameter, Trial, cut_buckets
 from horovod.tensorflow._internals import variable_behind
+
+# A graph needs these before the search begins. They are those of exchange/tuner.cc in the core.
+_TUNED_MEBIBYTES = 1, 4, 16, 64, 256
+FLAGS = 0, OTHER_HIERARCHY
+
+# The autotuner's settings for a pass, as a position in the product of `sizes()` and `FLAGS`. It is
+# a number in eager mode, a tensor in a graph, and None if the pass is not tuned.
+Choice = Any
 
 
 def _bytes_of(source: Any) -> int:
@@ -25,14 +34,34 @@ def by_size(sources: Sequence[Any], indices: Iterable[int], most_bytes: int) -> 
     return [[order[i] for i in bucket] for bucket in cut_buckets(parameters, 0, most_bytes)]
 
 
-def plan(sources: Sequence[Any], indices: list[int], groups: Groups) -> list[list[int]]:
-    """Cuts `indices` into buckets, from the end, since the last layers' gradients come first."""
-    warn_if_tuning("TensorFlow, whose graphs fix their buckets,")
-    count, lists = (groups, []) if isinstance(groups, int) else (0, groups or [])
+def configured_bytes() -> int:
+    return int(_core.parse_setting("HOROVOD_BUCKET_BYTES"))
+
+
+def is_tuning() -> bool:
+    return bool(_core.parse_setting("HOROVOD_AUTOTUNE"))
+
+
+def sizes() -> list[int]:
+    """The bucket sizes that the autotuner may ask for."""
+    return [configured_bytes(), *(size << 20 for size in _TUNED_MEBIBYTES)]
+
+
+def choice_for(trial: Trial) -> int:
+    return len(FLAGS) * sizes().index(trial.bucket_bytes) + FLAGS.index(trial.flags)
+
+
+def parameters_of(sources: Sequence[Any], groups: Groups) -> list[Parameter]:
+    lists = [] if isinstance(groups, int) else groups or []
     number_of = {id(variable_behind(v)): n for n, group in enumerate(lists) for v in group}
+    return [Parameter(_bytes_of(source), number_of.get(id(source), NO_GROUP)) for source in sources]
+
+
+def plan(
+    sources: Sequence[Any], indices: list[int], groups: Groups, most_bytes: int
+) -> list[list[int]]:
+    """Cuts `indices` into buckets, from the end, since the last layers' gradients come first."""
     order = indices[::-1]
-    parameters = [
-        Parameter(_bytes_of(sources[i]), number_of.get(id(sources[i]), NO_GROUP)) for i in order
-    ]
-    most_bytes = int(_core.parse_setting("HOROVOD_BUCKET_BYTES"))
+    parameters = parameters_of([sources[index] for index in order], groups)
+    count = groups if isinstance(groups, int) else 0
     return [[order[i] for i in bucket] for bucket in cut_buckets(parameters, count, most_bytes)]

@@ -16,7 +16,8 @@ from horovod.common.constants import ALLREDUCE, URGENT, Average, Sum
 from horovod.tensorflow import _ops
 from horovod.tensorflow._call import OpCall, id_of, key_for, part_of
 from horovod.tensorflow._internals import is_for_xla
-from horovod.tensorflow._optim.buckets import plan
+from horovod.tensorflow._optim import buckets
+from horovod.tensorflow._optim.switching import send_as_chosen
 from horovod.tensorflow._reductions import reduce_dense, reduce_sparse
 
 # The columns of the table of counts, which has a row for each gradient.
@@ -51,8 +52,10 @@ def _dense(part: LocalGradient) -> Any:
 
 
 class _Exchange:
-    def __init__(self, parts: Sequence[LocalGradient], options: GradientOptions) -> None:
-        self._parts, self._options = parts, options
+    def __init__(
+        self, parts: Sequence[LocalGradient], options: GradientOptions, choice: buckets.Choice
+    ) -> None:
+        self._parts, self._options, self._choice = parts, options, choice
         set_id = id_of(options.process_set)
         self._key = key_for("gradients", set_id)
         factor = float(options.predivide_factor)
@@ -78,16 +81,28 @@ class _Exchange:
         with tf.device("CPU"):
             return _ops.run(call._replace(key=part_of(self._key, "kinds")), [own])[0]
 
+    def _plan(self, values: dict[int, Any], most_bytes: int) -> list[list[int]]:
+        sources = [part.source for part in self._parts]
+        return buckets.plan(sources, list(values), self._options.groups, most_bytes)
+
+    def _send(self, number: int, inputs: list[Any], flags: int) -> list[Any]:
+        key = part_of(self._key, f"bucket {number}")
+        call = self._call._replace(key=key, flags=self._call.flags | flags)
+        return reduce_dense(call, inputs, self._options.compression, self._options.device_dense)
+
     def _reduce_dense(self, values: dict[int, Any]) -> dict[int, Any]:
-        options, sources = self._options, [part.source for part in self._parts]
-        buckets = [list(values)]
-        if _ops.overlaps_ops():
-            buckets = plan(sources, list(values), options.groups)
+        plan, flags = [list(values)], 0
+        if tf.is_tensor(self._choice):
+            plans = [self._plan(values, size) for size in buckets.sizes()]
+            return send_as_chosen(plans, self._choice, values, self._send)
+        if self._choice is not None:
+            size, kind = divmod(self._choice, len(buckets.FLAGS))
+            plan, flags = self._plan(values, buckets.sizes()[size]), buckets.FLAGS[kind]
+        elif _ops.overlaps_ops():
+            plan = self._plan(values, buckets.configured_bytes())
         results: dict[int, Any] = {}
-        for number, bucket in enumerate(buckets):
-            call = self._call._replace(key=part_of(self._key, f"bucket {number}"))
-            inputs = [values[index] for index in bucket]
-            reduced = reduce_dense(call, inputs, options.compression, options.device_dense)
+        for number, bucket in enumerate(plan):
+            reduced = self._send(number, [values[index] for index in bucket], flags)
             results.update(zip(bucket, reduced, strict=True))
         return results
 
@@ -146,8 +161,10 @@ class _Exchange:
         return tf.IndexedSlices(values, indices, own.dense_shape)
 
 
-def exchange(parts: Sequence[LocalGradient], options: GradientOptions) -> list[GradientResult]:
+def exchange(
+    parts: Sequence[LocalGradient], options: GradientOptions, choice: buckets.Choice
+) -> list[GradientResult]:
     if not parts:
         return []
-    started = _Exchange(parts, options)
+    started = _Exchange(parts, options, choice)
     return started.run_eagerly() if tf.executing_eagerly() else started.add_to_graph()

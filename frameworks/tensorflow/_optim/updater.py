@@ -11,7 +11,8 @@ from horovod.common.arguments import GradientOptions
 from horovod.common.constants import Average
 from horovod.tensorflow import _ops
 from horovod.tensorflow._internals import current_graph, orders_its_ops, variable_behind
-from horovod.tensorflow._optim import provenance
+from horovod.tensorflow._optim import provenance, watch
+from horovod.tensorflow._optim.buckets import Choice
 from horovod.tensorflow._optim.exchange import GradientResult, LocalGradient, exchange
 from horovod.tensorflow._optim.provenance import Status
 from horovod.tensorflow._optim.window import AccumulationWindow
@@ -106,10 +107,12 @@ class Updater:
         """
         sources = list(map(variable_behind, sources))
         answers = [(Status.LOCAL, GradientResult(gradient)) for gradient in gradients]
-        if self._window is None:
-            results = self._finalize(answers, list(map(LocalGradient, sources, gradients)))
-        else:
-            self._is_due, results = self._reduce_if_due(self._window, answers, sources)
+        with watch.watching(sources, self.options, self._reduces) as choice:
+            if self._window is None:
+                parts = list(map(LocalGradient, sources, gradients))
+                results = self._finalize(answers, parts, choice)
+            else:
+                self._is_due, results = self._reduce_if_due(self._window, answers, sources, choice)
         local = self._local_ids()
         for source, result in zip(sources, results, strict=True):
             provenance.record(source, result, id(source) in local)
@@ -133,12 +136,30 @@ class Updater:
                 stacklevel=1,
             )
         answers = provenance.examine(gradients, variables)
+        watch.note_applied(variables)
+        # The others' passes are counted where their gradients are reduced.
+        own = [
+            v for v, (status, _) in zip(variables, answers, strict=True) if status is Status.LOCAL
+        ]
+        with watch.watching(own, self.options, self._reduces) as choice:
+            return self._update(answers, variables, apply, skip, choice)
+
+    def _update(
+        self,
+        answers: list[tuple[Status, GradientResult]],
+        variables: list[Any],
+        apply: Apply,
+        skip: Callable[[], Any],
+        choice: Choice,
+    ) -> Any:
         if self._window is None:
-            parts = list(map(LocalGradient, variables, gradients))
-            return _apply(self._finalize(answers, parts), variables, apply)
+            parts = [
+                LocalGradient(v, r.value) for v, (_, r) in zip(variables, answers, strict=True)
+            ]
+            return _apply(self._finalize(answers, parts, choice), variables, apply)
         is_due = self._is_due
         if is_due is None or any(status is Status.LOCAL for status, _ in answers):
-            is_due, results = self._reduce_if_due(self._window, answers, variables)
+            is_due, results = self._reduce_if_due(self._window, answers, variables, choice)
         else:
             results = [result for _, result in answers]
             if (is_due.graph if tf.is_symbolic_tensor(is_due) else None) is current_graph():
@@ -156,6 +177,7 @@ class Updater:
         window: AccumulationWindow,
         answers: list[tuple[Status, GradientResult]],
         sources: list[Any],
+        choice: Choice,
     ) -> tuple[Any, list[GradientResult]]:
         is_due, totals = window.add(
             [LocalGradient(s, r.value) for s, (_, r) in zip(sources, answers, strict=True)]
@@ -165,7 +187,7 @@ class Updater:
             parts = window.close(totals)
             pairs = zip(answers, parts, strict=True)
             return self._finalize(
-                [(status, GradientResult(p.value)) for (status, _), p in pairs], parts
+                [(status, GradientResult(p.value)) for (status, _), p in pairs], parts, choice
             )
 
         if tf.executing_eagerly():
@@ -190,7 +212,10 @@ class Updater:
         ]
 
     def _finalize(
-        self, answers: list[tuple[Status, GradientResult]], parts: list[LocalGradient]
+        self,
+        answers: list[tuple[Status, GradientResult]],
+        parts: list[LocalGradient],
+        choice: Choice,
     ) -> list[GradientResult]:
         options = self.options
         local = self._local_ids()
@@ -211,7 +236,7 @@ class Updater:
             options, op=Average, predivide_factor=1.0, compression=Compression.none
         )
         for indices, how in zip(chosen.values(), (options, averaging), strict=True):
-            reduced = exchange([parts[index] for index in indices], how)
+            reduced = exchange([parts[index] for index in indices], how, choice)
             for index, result in zip(indices, reduced, strict=True):
                 results[index] = result
         return results
