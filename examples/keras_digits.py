@@ -7,6 +7,7 @@ from sklearn.model_selection import train_test_split
 import horovod.keras as hvd
 
 hvd.init()
+keras.utils.set_random_seed(hvd.rank())
 images, labels = load_digits(return_X_y=True)
 x, test_x, y, test_y = train_test_split(images / 16, labels, test_size=357, random_state=0)
 # Every rank must take the same number of steps.
