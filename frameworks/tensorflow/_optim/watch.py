@@ -44,7 +44,9 @@ _arrays = _core.Bridge(np.ndarray, np.ndarray.__dlpack__, None)
 
 def _host_checksum(value: Any) -> int:
     if not tf.is_tensor(value):
-        return _arrays.checksum(np.require(value, requirements="CW").ravel().view(np.uint8), True)
+        return _arrays.checksum(
+            np.require(value, requirements=["C", "W"]).ravel().view(np.uint8), True
+        )
     with tf.device("CPU"):
         return _tensors.checksum(tf.bitcast(value, tf.uint8), True)
 
