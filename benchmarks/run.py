@@ -38,9 +38,6 @@ TARGETS = {
     "train-mlp": (ALONE, 1.12),
     "train-transformer": (ALONE, 1.12),
 }
-# By default glibc gives freed gradients back to the kernel or not, as the heap happens to lie. That
-# changes a training step by a third from one process to the next, so every contender keeps them.
-STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 SECONDS_PER_TURN = 0.1
 SECONDS_TO_ANSWER = 300
 
@@ -62,7 +59,6 @@ class Team:
         environment = os.environ | {
             "BENCHMARK_FOLDER": str(folder),
             "OMP_NUM_THREADS": "1",
-            **STEADY_HEAP,
             "PATH": f"{Path(command[0]).parent}:{os.environ['PATH']}",
         }
         self._log = folder / "log"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import time
 from collections.abc import Callable
 from functools import partial
@@ -81,6 +82,16 @@ def make_model(name: str) -> tuple[Any, tuple[int, ...]]:
     return nn.Sequential(*encoders), (4, 16, 64)
 
 
+def keep_freed_memory() -> None:
+    """By default glibc gives freed gradients back to the kernel or not, as the heap happens to lie.
+
+    That changes a training step by a third from one process to the next.
+    """
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
 class Training:
     """Steps of plain SGD, or of AdamW, checked against one process on the joint batch."""
 
@@ -89,6 +100,7 @@ class Training:
     def __init__(self, contender: Contender, name: str) -> None:
         import torch
 
+        keep_freed_memory()
         name, _, kind = name.partition(" with ")
         make_optimizer = partial(getattr(torch.optim, kind or "SGD"), lr=1e-5 if kind else 0.01)
         self._contender = contender

@@ -28,7 +28,7 @@ $(MANYLINUX): build/manylinux/%.built: $(SOURCES) tools/manylinux_wheel.py tools
 # ---- The full test matrix ----
 
 # CI's come first.
-PARTS ?= lint docs test test-wide test-arm test-sanitizers test-fuzz \
+PARTS ?= test lint docs test-wide test-arm test-sanitizers test-fuzz \
   test-oldest test-older-tensorflow test-backends test-slow test-soak soak test-chaos \
   test-slurm test-intel-mpi test-conda test-manylinux
 

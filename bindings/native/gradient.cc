@@ -36,13 +36,17 @@ std::optional<size_t> dense_bytes(const hvd_tensor& tensor) {
 
 }  // namespace
 
+bool Autograd::has_own_memory(nb::handle grad) const {
+  return grad.type().is(plain_class) && !nb::getattr(grad, HVD_NAME(is_sparse)).is(Py_True);
+}
+
 bool Autograd::is_plain(nb::handle grad) const {
-  return grad.type().is(plain_class) && !nb::getattr(grad, HVD_NAME(is_sparse)).is(Py_True) &&
-         !grad.attr(HVD_NAME(is_conj))().is(Py_True) && !grad.attr(HVD_NAME(is_neg))().is(Py_True);
+  return has_own_memory(grad) && !grad.attr(HVD_NAME(is_conj))().is(Py_True) &&
+         !grad.attr(HVD_NAME(is_neg))().is(Py_True);
 }
 
 std::optional<uint64_t> Autograd::checksum(nb::handle grad, bool is_whole) const {
-  if (!is_plain(grad)) return std::nullopt;
+  if (!has_own_memory(grad)) return std::nullopt;
   std::vector<nb::object> capsules;
   const hvd_tensor view = reader.read(grad, capsules);
   if (view.device_type != HVD_CPU) return std::nullopt;
@@ -90,7 +94,7 @@ void Gradient::find_overlaps(std::span<const uint64_t> ids) {
   std::vector<nb::object> capsules;
   for (const auto& [id, parameter] : parameters) {
     const nb::object grad = nb::getattr(parameter, HVD_NAME(grad));
-    if (grad.is_none() || !autograd.is_plain(grad) ||
+    if (grad.is_none() || !autograd.has_own_memory(grad) ||
         nb::getattr(grad, HVD_NAME(is_meta)).is(Py_True))
       continue;
     const hvd_tensor view = autograd.reader.read(grad, capsules);

@@ -32,10 +32,11 @@ struct Autograd {
   nb::object sample_of;
   nb::object has_sample;
 
-  // Whether it is an ordinary dense tensor, whose memory holds its values.
+  [[nodiscard]] bool has_own_memory(nb::handle grad) const;
+  // Whether that memory holds its values, with no lazy conjugation or negation.
   [[nodiscard]] bool is_plain(nb::handle grad) const;
 
-  // Nothing unless it is plain, and in host memory.
+  // Nothing unless it has memory of its own, on the host.
   [[nodiscard]] std::optional<uint64_t> checksum(nb::handle grad, bool is_whole) const;
 };
 

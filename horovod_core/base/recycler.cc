@@ -8,7 +8,7 @@ namespace hvd {
 namespace {
 
 constexpr size_t kUnit = 32;
-constexpr size_t kSizes = 12;
+constexpr size_t kSizes = 16;  // Enough for an Operation.
 #if defined(__SANITIZE_ADDRESS__)
 constexpr size_t kMostKeptBytes = 0;  // So that a use after free is seen.
 #else

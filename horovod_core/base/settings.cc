@@ -21,7 +21,8 @@ constexpr auto kTable = std::to_array<hvd_setting>({
      "The most gradients that an optimizer sends at a time during the backward pass.", 1},
     {"HOROVOD_OVERLAP", "", "", "", "choice", "auto full limited", "auto",
      "How much of the gradients is sent during the backward pass, which takes as much memory "
-     "again. limited is two buckets. auto is limited for host memory on one host, and else full.",
+     "again. limited is two buckets. auto is at most 8 MiB for host memory on one host, and else "
+     "full.",
      0},
     {"HOROVOD_DRIFT_CHECK", "", "", "", "choice", "warn raise off", "warn",
      "What an optimizer does when it finds that the ranks' weights have drifted apart.", 0},

@@ -447,6 +447,7 @@ void Engine::carry_out(int sender) {
   tracer_.carried_out(decisions_, operations_);
   lock.lock();
   mismatch_.reset();
+  requests_.will_settle(std::size(operations_) - std::ranges::count(operations_, nullptr));
   for (size_t i = 0; i < decisions_.size(); ++i) {
     const Outcome& outcome = decisions_[i].outcome;
     if (operations_[i] == nullptr) continue;

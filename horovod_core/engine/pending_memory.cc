@@ -80,7 +80,7 @@ std::vector<Operation*> PendingMemory::add(Operation& operation) {
 
 void PendingMemory::remove(const Operation& operation) {
   if (lone_ == &operation) lone_ = nullptr;
-  if (!operation.is_indexed) return;
+  if (!operation.is_indexed || count_ == 0) return;
   if (count_ == 1) return clear();
   --count_;
   for_each_use(operation, [&](const Footprint& memory, bool writes) {

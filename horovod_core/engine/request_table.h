@@ -39,6 +39,11 @@ class RequestTable {
   // Takes note of a decision that has been carried out. `operation` is this rank's, if it has one.
   // Returns whether that has queued another announcement.
   bool settle(Decision& decision, Operation* operation);
+  // Before that many are settled. If they are all that is pending, their memory is forgotten at
+  // once.
+  void will_settle(size_t count) {
+    if (count == pending_count()) memory_.clear();
+  }
   void fail_all(const Outcome& cause);
 
   // Frees the names of the operations that are done.

@@ -14,6 +14,10 @@ constexpr uint64_t kStepsBetweenThoroughReports = 100;
 // Under a limited overlap, how much memory results may take: two buckets, or this if that is more.
 constexpr size_t kLeastOverlap = size_t{1} << 20;
 
+// On one host, a transfer in host memory takes its core from the backward pass, and a guess costs
+// half as much again as a reduction in place. So by default only small buckets are sent early.
+constexpr size_t kMostOverlapOnOneHost = size_t{8} << 20;
+
 // Whose order is kept, so that passes with no step do not fill the memory.
 constexpr size_t kMostArrivals = size_t{1} << 16;
 
@@ -47,14 +51,13 @@ void Exchange::begin_pass(bool was_zeroed) {
   if (state_ == State::ready) state_ = was_zeroed ? State::restarted : State::added;
 }
 
-// On one host, a transfer in host memory takes cores from the backward pass, so overlap gains
-// little.
 bool Exchange::has_room_for(const Bucket& bucket) const {
-  const bool gains = is_on_gpu_ || shape_.spans_hosts;
-  if (settings_.overlap == Overlap::full || (settings_.overlap == Overlap::automatic && gains)) {
+  const bool is_automatic = settings_.overlap == Overlap::automatic;
+  if (is_automatic ? is_on_gpu_ || shape_.spans_hosts : settings_.overlap == Overlap::full) {
     return true;
   }
-  const size_t limit = std::max(2 * plan_->trial().bucket_bytes, kLeastOverlap);
+  const size_t limit = std::clamp(2 * plan_->trial().bucket_bytes, kLeastOverlap,
+                                  is_automatic ? kMostOverlapOnOneHost : SIZE_MAX);
   return plan_->held_bytes() + bucket.bytes() <= limit;
 }
 

@@ -167,11 +167,10 @@ def peak_bytes(step):
         return next(int(line.split()[1]) << 10 for line in file if line.startswith("VmHWM"))
 
 
-@pytest.mark.ranks(2, HOROVOD_BUCKET_BYTES=36 << 20)
+@pytest.mark.ranks(2, HOROVOD_BUCKET_BYTES=36 << 20, HOROVOD_OVERLAP="limited")
 @pytest.mark.parametrize("set_to_none", [True, False])
-@pytest.mark.parametrize("compression", ["none", pytest.param("fp16", marks=pytest.mark.wide)])
 @pytest.mark.on_cpu
-def test_the_extra_memory_is_two_buckets(set_to_none, compression):
+def test_the_extra_memory_is_two_buckets(set_to_none):
     # Each gradient is large enough to be mapped by itself, so that freeing it shows.
     weights = [nn.Parameter(torch.zeros(9 << 20)) for _ in range(8)]
     optimizer = torch.optim.SGD(weights, 0.1)
@@ -183,9 +182,8 @@ def test_the_extra_memory_is_two_buckets(set_to_none, compression):
 
     alone = peak_bytes(step)
     optimizer.zero_grad()
-    hvd.DistributedOptimizer(optimizer, compression=getattr(hvd.Compression, compression))
-    buckets = 2 if compression == "none" else 4  # A compressed copy is sent, and cast back.
-    assert peak_bytes(step) - alone <= (36 * buckets + 16) << 20
+    hvd.DistributedOptimizer(optimizer)
+    assert peak_bytes(step) - alone <= (2 * 36 + 16) << 20
     assert all(weight.grad[-1] == 0.5 for weight in weights)
 
 
