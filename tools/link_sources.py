@@ -22,6 +22,9 @@ def link_sources(folder: Path) -> None:
         for file in (ROOT / source).rglob("*"):
             if file.suffix in (".py", ".pyi", ".typed"):
                 links[folder / place / file.relative_to(ROOT / source)] = file
+    for link in folder.glob("horovod/**/*"):
+        if link.is_symlink() and not link.exists():  # Its source has been deleted or moved.
+            link.unlink()
     for link, file in links.items():
         link.parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)

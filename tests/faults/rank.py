@@ -7,7 +7,7 @@ import threading
 import time
 
 import events
-from horovod.common import basics, collectives
+from horovod.common import basics, byte_collectives, collectives
 from horovod.common.constants import ALLREDUCE, WAIT_FOLLOWS, Sum
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import global_process_set
@@ -24,7 +24,7 @@ def say(*words):
 
 def start_sum(data, name, flags=0, process_set=global_process_set):
     arguments = (name, process_set, Sum, 1.0, 1.0, flags, None, None)
-    return collectives._bridge.submit(ALLREDUCE, data, None, *arguments)
+    return byte_collectives._bridge.submit(ALLREDUCE, data, None, *arguments)
 
 
 def checked_sum(step, size=1 << 20, name="gradient"):

@@ -318,7 +318,7 @@ def test_a_tensor_that_is_not_plain_memory_is_refused_with_the_reason():
     with pytest.raises((ValueError, RuntimeError), match=r"no memory|storage of size 0"):
         hvd.allreduce_(freed)  # PyTorch 2.1 finds it first.
     with pytest.raises(RuntimeError, match="storage"):
-        torch.vmap(hvd.allreduce)(torch.ones(2, 2))
+        torch.vmap(hvd.allreduce_async)(torch.ones(2, 2))
     with pytest.raises(ValueError, match="check_replicas: 'w' is on the meta device"):
         hvd.check_replicas({"w": torch.ones(1, device="meta")})
     assert hvd.allreduce(torch.ones(1), op=hvd.Sum).item() == 2
