@@ -77,8 +77,7 @@ void Exchange::report(int32_t is_thorough, hvd_slots* slots) {
       unread[nb::int_(slots_.size() - 1)] = nb::make_tuple(grad, is_edited);
     }
   });
-  // A script may have given one tensor to the parameters of several optimizers.
-  if (may_overlap) Gradient::find_overlaps(is_by_hand ? ids_of_this_thread() : ids_);
+  if (may_overlap) Gradient::find_overlaps(possible_sharers(is_by_hand));
   if (!unread.empty()) {
     for (const auto [position, value] :
          nb::cast<nb::dict>(owner().attr("_checksums")(unread, is_thorough != 0))) {

@@ -112,8 +112,9 @@ Exchange::~Exchange() {
 
 void Exchange::configure(int process_set, int op, double predivide_factor, int passes_per_step,
                          int bucket_count) {
-  const hvd_exchange_options options{sizeof(options),  process_set,     op,
-                                     predivide_factor, passes_per_step, bucket_count};
+  const hvd_exchange_options options{sizeof(options),     process_set,     op,
+                                     predivide_factor,    passes_per_step, bucket_count,
+                                     is_deferred_ ? 1 : 0};
   check(hvd_exchange_configure(exchange_, &options));
 }
 
@@ -185,8 +186,8 @@ void Exchange::begin_pass(uint64_t thread, bool was_zeroed) {
 
 void Exchange::end_pass(const std::vector<Exchange*>& reached) {
   std::vector<nb::object> owners;  // The core may call any of them.
-  for (size_t i = 0; i < live_exchanges().size(); ++i)
-    owners.push_back(live_exchanges()[i]->owner());
+  owners.reserve(live_exchanges().size());
+  for (const Exchange* one : live_exchanges()) owners.push_back(one->owner());
   std::vector<hvd_exchange*> exchanges;
   exchanges.reserve(reached.size());
   for (const Exchange* one : reached) exchanges.push_back(one->exchange_);
@@ -218,11 +219,15 @@ void Exchange::stepped(double seconds) {
   call_core(Gil::release, [&] { return hvd_exchange_stepped(exchange_, seconds); });
 }
 
-// Another thread's backward pass assigns gradients without the GIL, so they must not be read.
-std::vector<uint64_t> Exchange::ids_of_this_thread() const {
-  std::vector<uint64_t> ids;
+// The gradients that may share memory with ours, including other optimizers'. Another thread's
+// backward pass assigns gradients without the GIL, so those must not be read.
+std::vector<uint64_t> Exchange::possible_sharers(bool is_by_hand) const {
+  std::vector<uint64_t> ids = ids_;
   for (const Exchange* other : live_exchanges()) {
-    if (other->thread_ == thread_) ids.insert(ids.end(), other->ids_.begin(), other->ids_.end());
+    if (other == this || other->thread_ != thread_ || other->owner().is_none()) continue;
+    std::ranges::copy_if(other->ids_, std::back_inserter(ids), [&](uint64_t id) {
+      return is_by_hand || Gradient::with_id(id).has_arrived();
+    });
   }
   std::ranges::sort(ids);
   ids.erase(std::unique(ids.begin(), ids.end()), ids.end());

@@ -77,7 +77,7 @@ class Exchange {
   void weights(hvd_weights* weights);
   void warn(const char* message);
 
-  [[nodiscard]] std::vector<uint64_t> ids_of_this_thread() const;
+  [[nodiscard]] std::vector<uint64_t> possible_sharers(bool is_by_hand) const;
   [[nodiscard]] uint64_t version_of(nb::handle grad, bool is_guess) const;
   [[nodiscard]] Loan::Input input_of(Gradient& gradient) const;
   [[nodiscard]] bool is_writable(const Loan::Input& input, nb::handle storage) const;

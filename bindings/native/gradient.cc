@@ -10,8 +10,8 @@ namespace {
 
 // Never destroyed, since static destructors run after Python has been finalized.
 std::unordered_map<uint64_t, Gradient*>& live_gradients() {
-  static auto* const kLive =
-      new std::unordered_map<uint64_t, Gradient*>;  // NOLINT(*-owning-memory)
+  // NOLINTNEXTLINE(*-owning-memory)
+  static auto* const kLive = new std::unordered_map<uint64_t, Gradient*>;
   return *kLive;
 }
 
@@ -99,8 +99,9 @@ void Gradient::find_overlaps(std::span<const uint64_t> ids) {
       continue;
     const hvd_tensor view = autograd.reader.read(grad, capsules);
     const auto begin = reinterpret_cast<uintptr_t>(view.data);
-    if (const size_t bytes = dense_bytes(view).value_or(0))
-      extents.push_back({begin, begin + bytes, id});
+    // Of a tensor with gaps, only the first element counts: a matrix's columns do not overlap.
+    const size_t bytes = dense_bytes(view).value_or(element_bytes(view));
+    if (bytes > 0) extents.push_back({begin, begin + bytes, id});
   }
   std::ranges::sort(extents, {}, &Extent::begin);
   for (size_t i = 1, furthest = 0; i < extents.size(); ++i) {

@@ -77,7 +77,8 @@ class Gradient {
   [[nodiscard]] bool is_changed(nb::handle grad) const { return version_of(grad) != version_; }
 
   // Returns whether on_addition() must be hooked to a new accumulator.
-  // After a pass, one that has not arrived is unused, and must look the same as on other ranks.
+  // A gradient counts as made by hand only if no pass came first. Otherwise a parameter that this
+  // rank has not used would be in another state than on the other ranks, and be reduced again.
   bool mark_final(double weight, bool follows_pass);
   void mark_stepped();
   void mark_cleared();

@@ -38,10 +38,10 @@ void Handle::sweep_dropped() {
   all.erase(done, all.end());
 }
 
-std::vector<nb::object> Handle::pending_memory() {
+std::vector<nb::object> Handle::pending_memory(bool polls) {
   std::vector<nb::object> objects;
   const auto add = [&](const Operation& operation, const Owners& owners) {
-    if (!operation || hvd_poll(operation.get()) != 0) return;
+    if (!operation || (polls ? hvd_poll : hvd_is_done)(operation.get()) != 0) return;
     for (const nb::object* held : {&owners.inputs, &owners.outputs, &owners.extra}) {
       if (held->is_valid()) objects.push_back(*held);
     }

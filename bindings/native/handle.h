@@ -71,8 +71,9 @@ class Handle : public Listed<Handle> {
   static void keep_until_done(hvd_handle operation, std::vector<nb::object> objects);
   static void sweep_dropped();
 
-  // The objects that keep the memory of every operation that is not done. It polls each.
-  static std::vector<nb::object> pending_memory();
+  // The objects that keep the memory of every operation that is not done. A caller that is
+  // waiting for one of them `polls`, which tells the engine that this rank is blocked.
+  static std::vector<nb::object> pending_memory(bool polls);
 
  private:
   using Operation = std::unique_ptr<hvd_operation, decltype(&hvd_release)>;

@@ -62,15 +62,16 @@ def moments(inputs: Tensor, axes: Sequence[int], mask: Tensor | None) -> tuple[T
 
 
 class _Variables(Reducer):
-    """The exchange of the variables that are applied together.
+    """The exchange of all the variables that an optimizer has been applied to.
 
     Buckets leave during the backward pass. Their results count if Keras then hands over the same
     gradients, unchanged.
     """
 
     def __init__(self, variables: list[Any], options: GradientOptions) -> None:
-        self.param_groups = [{"params": [variable.value for variable in variables]}]
-        self._paths = [variable.path for variable in variables]
+        self.param_groups: list[dict[str, list[Tensor]]] = [{"params": []}]
+        self._paths: dict[int, str] = {}  # By the parameter's id.
+        self._add(variables)
         groups = options.groups
         if isinstance(groups, list):
             groups = [[getattr(one, "value", one) for one in group] for group in groups]
@@ -80,27 +81,36 @@ class _Variables(Reducer):
         )  # fmt: skip
         super().__init__(self, own, is_deferred=True)
 
-    def reduce(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
+    def _add(self, variables: list[Any]) -> None:
+        for variable in variables:
+            if id(variable.value) not in self._paths:
+                self._paths[id(variable.value)] = variable.path
+                self.param_groups[0]["params"].append(variable.value)
+
+    def reduce(self, gradients: list[Tensor | None], variables: list[Any]) -> list[Tensor | None]:
         """Leaves each `.grad` as it is."""
+        self._add(variables)
+        given = {id(one.value): grad for one, grad in zip(variables, gradients, strict=True)}
         parameters = self.param_groups[0]["params"]
         before = [parameter.grad for parameter in parameters]
         try:
-            for parameter, gradient in zip(parameters, gradients, strict=True):
+            for parameter in parameters:
+                gradient = given.get(id(parameter))
                 parameter.grad = gradient if gradient is None else gradient.to(parameter)
             self.synchronize()
-            return [parameter.grad for parameter in parameters]
+            return [variable.value.grad for variable in variables]
         finally:
             for parameter, grad in zip(parameters, before, strict=True):
                 parameter.grad = grad
 
     def _finish_checksums(self) -> tuple[list[str], list[int]]:
-        return self._paths, super()._finish_checksums()[1]
+        return list(self._paths.values()), super()._finish_checksums()[1]
 
 
 class Updater:
     def __init__(self, options: GradientOptions) -> None:
         self.options = options
-        self._exchanges: dict[tuple[int, ...], _Variables] = {}
+        self._exchange: _Variables | None = None
         self._passes: dict[int, int] = {}
         self._sums: dict[int, Tensor] = {}
         self._resets = Job.resets
@@ -144,10 +154,9 @@ class Updater:
                 values[index] = values[index] / size
         if size == 1:
             return None
-        key = tuple(id(variables[index].value) for index in shared)
-        if key not in self._exchanges:
-            self._exchanges[key] = _Variables([variables[index] for index in shared], options)
-        results = self._exchanges[key].reduce([values[index] for index in shared])
+        theirs = [variables[index] for index in shared]
+        self._exchange = self._exchange or _Variables(theirs, options)
+        results = self._exchange.reduce([values[index] for index in shared], theirs)
         for index, result in zip(shared, results, strict=True):
             values[index] = result
-        return self._exchanges[key]
+        return self._exchange

@@ -30,7 +30,7 @@ def _addresses(held: object) -> Iterator[int]:
 
 
 def _wait_until_unused(memory: Tensor | UntypedStorage) -> None:
-    lent, pending = _core.lent_memory(), _core.pending_memory()
+    lent, pending = _core.lent_memory(), _core.pending_memory(False)
     if not (lent or pending) or not (address := next(_addresses(memory), 0)):
         return
     if address in _addresses([one for one in lent if isinstance(one, UntypedStorage)]):
@@ -40,7 +40,7 @@ def _wait_until_unused(memory: Tensor | UntypedStorage) -> None:
         )
     while address in _addresses(pending):
         time.sleep(_SECONDS_BETWEEN_POLLS)
-        pending = _core.pending_memory()
+        pending = _core.pending_memory(True)
 
 
 def _waiting(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -78,6 +78,15 @@ std::vector<Operation*> PendingMemory::add(Operation& operation) {
   return earlier;
 }
 
+bool PendingMemory::writes_input_of(const Operation& operation) {
+  if (lone_ != nullptr) insert(*std::exchange(lone_, nullptr));
+  std::vector<Operation*> writers;
+  for_each_use(operation, [&](const Footprint& memory, bool /*writes*/) {
+    search(writes_, memory, false, writers);
+  });
+  return !writers.empty();
+}
+
 void PendingMemory::remove(const Operation& operation) {
   if (lone_ == &operation) lone_ = nullptr;
   if (!operation.is_indexed || count_ == 0) return;

@@ -17,6 +17,8 @@ class PendingMemory {
   // Records the operation's memory. Returns the earlier operations that must run before it: those
   // that write what it uses, or read what it writes.
   std::vector<Operation*> add(Operation& operation);
+  // Whether a pending operation is to write any of this one's inputs.
+  bool writes_input_of(const Operation& operation);
   void remove(const Operation& operation);
   void clear();
 

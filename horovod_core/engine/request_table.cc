@@ -69,6 +69,9 @@ void RequestTable::submit(const hvd_request& request, const std::shared_ptr<Oper
     refuse(request, error);
   }
 
+  if (operation->is_speculative && memory_.writes_input_of(*operation)) {
+    throw Error(Status::declined, "a pending operation is to write the input");
+  }
   announcement_.is_entangled = is_entangled(*operation);
   // Carrying values reads the input now, so no earlier operation may still be due to write it.
   const bool is_alone = (request.flags & HVD_WAIT_FOLLOWS) != 0 && pending_count() == 0;

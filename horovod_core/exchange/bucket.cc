@@ -59,6 +59,7 @@ Bucket::Bucket(const Adapter& adapter, int32_t number, std::string name, const h
     : adapter_(adapter),
       number_(number),
       name_(std::move(name)),
+      guess_name_(name_ + ".early"),
       request_(request),
       slots_(std::move(slots)),
       bytes_(bytes),
@@ -166,13 +167,17 @@ void Bucket::send(Link& link, const Sending& sending) {
     lay_out(sending.may_overwrite);
     list_tensors();
     hvd_request request = request_;
-    request.name = sending.name == nullptr ? name_.c_str() : sending.name;
+    request.name = (sending.is_guess ? guess_name_ : name_).c_str();
+    if (sending.name != nullptr) request.name = sending.name;
     request.flags |= sending.flags;
     request.inputs = sources_.data();
     request.outputs = targets_.data();
     request.tensor_count = static_cast<int32_t>(sources_.size());
     handle_ = link.start(request, sending.terms);
     is_void_ = false;
+  } catch (const Error& error) {
+    release();
+    if (error.status() != Status::declined) throw;
   } catch (...) {
     release();
     throw;
@@ -226,6 +231,14 @@ void Bucket::discard(Link& link) {
   }
   if (is_over_) link.release(std::exchange(handle_, nullptr));
   release();
+}
+
+void Bucket::discard_unless_from(Link& link, int ranks) {
+  try {
+    if (is_sent() && wait(link) != ranks) discard(link);
+  } catch (const Error& error) {
+    if (error.status() != Status::mismatch) throw;
+  }
 }
 
 void Bucket::release() {

@@ -25,6 +25,7 @@ class Bucket {
     uint32_t flags = 0;
     RequestTerms terms{};
     bool may_overwrite = false;  // It runs only if the ranks agree, so no resend can be needed.
+    bool is_guess = false;       // Or the answer to another rank's.
     const char* name = nullptr;  // In place of the bucket's own.
   };
 
@@ -53,13 +54,16 @@ class Bucket {
   // After this, the script may change the gradients in ways that leave no trace.
   void end_pass();
 
-  // A speculative one is not sent if a gradient was made on a stream that is no longer current.
+  // A speculative one is not sent if a gradient was made on a stream that is no longer current, or
+  // if a pending operation is to write one.
   void send(Link& link, const Sending& sending);
   // Returns how many ranks took part. After an error, it is no longer sent.
   int wait(Link& link);
   void deliver(Link& link);
   // Waits for the result, if one is coming, and drops it.
   void discard(Link& link);
+  // Waits for a guess, and drops it unless exactly that many ranks have sent it.
+  void discard_unless_from(Link& link, int ranks);
   // Without waiting.
   void release();
 
@@ -78,6 +82,7 @@ class Bucket {
   const Adapter& adapter_;
   int32_t number_;
   std::string name_;
+  std::string guess_name_;  // So that a guess that a joined rank has left meets only guesses.
   hvd_request request_;
   std::vector<Slot> slots_;
   std::vector<uint64_t> ids_;

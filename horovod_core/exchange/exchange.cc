@@ -18,7 +18,7 @@ constexpr size_t kLeastOverlap = size_t{1} << 20;
 // half as much again as a reduction in place. So by default only small buckets are sent early.
 constexpr size_t kMostOverlapOnOneHost = size_t{8} << 20;
 
-// Whose order is kept, so that passes with no step do not fill the memory.
+// The order of arrival is recorded up to here, so that passes with no step cannot fill the memory.
 constexpr size_t kMostArrivals = size_t{1} << 16;
 
 }  // namespace
@@ -35,7 +35,7 @@ void Exchange::follow_epoch(Link& link) {
   guard_ = {};
   state_ = has_arrivals() ? State::local : State::empty;
   steps_ = 0;
-  has_diverged_ = false;
+  has_diverged_ = is_half_reduced_ = false;
   epoch_ = epoch;
 }
 
@@ -47,6 +47,7 @@ void Exchange::discard_buckets(Link& link) {
 
 void Exchange::begin_pass(bool was_zeroed) {
   is_in_pass_ = true;
+  is_half_reduced_ = false;
   if (state_ == State::empty) state_ = State::local;
   if (state_ == State::ready) state_ = was_zeroed ? State::restarted : State::added;
 }
@@ -67,7 +68,7 @@ void Exchange::arrived(Link& link, uint64_t id, const hvd_stream* stream) {
   Bucket* const full = std::exchange(full_, plan_->arrived(id, stream));
   if (arrivals_.size() < kMostArrivals) arrivals_.push_back(id);
   if (full != nullptr && !full->is_sent() && is_window_full(1) && has_room_for(*full)) {
-    full->send(link, {.flags = HVD_URGENT, .terms = {.is_speculative = true}});
+    full->send(link, {.flags = HVD_URGENT, .terms = {.is_speculative = true}, .is_guess = true});
   }
 }
 
@@ -88,6 +89,10 @@ Progress Exchange::progress(bool keeps_results) const {
 }
 
 Exchange::Round Exchange::begin_round() {
+  if (is_half_reduced_) {
+    throw_invalid(name_, ": an exception has left some gradients reduced and others not; call ",
+                  "zero_grad(), and compute them again");
+  }
   const bool is_thorough = has_diverged_ || steps_ % kStepsBetweenThoroughReports < 2;
   hvd_slots given{};
   adapter_.call<&hvd_adapter::report>(is_thorough ? 1 : 0, &given);
@@ -120,7 +125,7 @@ std::optional<int> Exchange::propose(Link& link, const Round& round, const std::
         std::ranges::find_if(buckets, [](auto& one) { return one.is_needed() && !one.is_sent(); });
   }
   if (carried == buckets.end()) return link.propose(name, digest, flags);
-  carried->send(link, {flags | HVD_WAIT_FOLLOWS, {.proposal = digest}, true, name.c_str()});
+  carried->send(link, {flags | HVD_WAIT_FOLLOWS, {.proposal = digest}, true, false, name.c_str()});
   try {
     return carried->wait(link);
   } catch (const Error& error) {
@@ -180,7 +185,8 @@ void Exchange::replan(Link& link, const Round& round, const Agreement& agreement
   request.flags = flags_of(tuner_.trial());
   std::vector<uint64_t> order = plan_->next_order(round.slots, agreement.dense);
   full_ = nullptr;
-  plan_ = std::make_unique<Plan>();  // Which stays, if the ranks' parameters differ.
+  // The next line throws if the ranks' parameters differ, and must then leave no plan.
+  plan_ = std::make_unique<Plan>();
   plan_ = std::make_unique<Plan>(link, adapter_, name_, std::move(order), request,
                                  static_cast<size_t>(options.bucket_count), tuner_.trial());
   plan_->mark_due(round.slots, agreement.dense);
@@ -205,16 +211,20 @@ void Exchange::reduce(Link& link, const Round& round, const Agreement& agreement
   auto& buckets = plan_->buckets();
   for (size_t i = 0; i < buckets.size(); ++i) {
     if (agreement.buckets[i] != Sent::no && !buckets[i].is_sent()) {
-      buckets[i].send(link, {.flags = HVD_WAIT_FOLLOWS});
+      buckets[i].send(link, {.flags = HVD_WAIT_FOLLOWS, .is_guess = true});
     }
   }
   for (size_t i = 0; i < buckets.size(); ++i) {
     if (agreement.buckets[i] == Sent::stale) buckets[i].discard(link);
+    // A rank that has joined sends no report, but may have left a guess from a batch that it
+    // dropped.
+    if (active < shape_.size) buckets[i].discard_unless_from(link, active);
   }
   if (!plan_fits(round, agreement)) replan(link, round, agreement);
   try {
     reduce_dense(link);
   } catch (const Error& error) {
+    is_half_reduced_ = error.status() == Status::interrupted;
     if (error.status() != Status::mismatch) throw;
     // The ranks may have sent different buckets ahead. All send the rest, so that none is left.
     for (Bucket& bucket : plan_->buckets()) {
@@ -227,6 +237,7 @@ void Exchange::reduce(Link& link, const Round& round, const Agreement& agreement
   if (!agreement.dense.empty()) plan_->record_exchange();
 
   std::vector<uint64_t> final;
+  final.reserve(round.slots.size());
   for (const size_t i : agreement.dense) final.push_back(round.slots[i].id);
   for (const auto& [i, sparse_dims] : agreement.sparse) {
     adapter_.call<&hvd_adapter::reduce_sparse>(final.emplace_back(round.slots[i].id), sparse_dims);
@@ -260,6 +271,7 @@ void Exchange::synchronize(Link& link) {
 }
 
 void Exchange::cleared() {
+  is_half_reduced_ = false;
   state_ = state_ == State::empty || state_ == State::local ? State::empty : State::ready;
   passes_ = 0;
   close_pass();

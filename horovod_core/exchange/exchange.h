@@ -91,8 +91,9 @@ class Exchange {
 
   State state_ = State::empty;
   uint64_t steps_ = 0;
-  int passes_ = 0;             // Since the last step, or since the gradients were cleared.
-  bool has_diverged_ = false;  // The ranks have changed a result in different ways.
+  int passes_ = 0;                // Since the last step, or since the gradients were cleared.
+  bool has_diverged_ = false;     // The ranks have changed a result in different ways.
+  bool is_half_reduced_ = false;  // An exception has ended a round between two buckets.
 
   // Of the pass that is under way.
   bool is_in_pass_ = false;

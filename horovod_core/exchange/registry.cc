@@ -85,7 +85,7 @@ void Registry::claim(Exchange& exchange, uint64_t thread, Use use) {
                   "shapes, so the ranks cannot tell which is which; give them different names, or ",
                   "create both on one thread");
   }
-  own.is_mid_step = use == Use::pass;
+  own.is_mid_step = use == Use::pass && exchange.options.is_deferred == 0;
   if (own.is_mid_step && own.thread == thread) exchange.count_passes(own.missed_passes);
   own.missed_passes = 0;
   own.thread = thread;
@@ -147,7 +147,7 @@ std::vector<Exchange*> Registry::match(const std::map<int, Request>& requests, c
       return !std::ranges::binary_search(entry.second.held, key);
     });
     if (is_lacking && key.number == kUnnumbered) unmatched.insert(key.identity);
-    return is_lacking;  // One that has a number has been freed on some rank.
+    return is_lacking;  // If it has a number, then some rank has already freed it.
   });
   const auto is_unmatched = [&](const Key& key) {
     return key.number == kUnnumbered && unmatched.contains(key.identity);

@@ -42,7 +42,7 @@ class Registry {
     int process_set;
     uint64_t last_use = 0;
     bool is_mid_step = false;
-    int missed_passes = 0;  // Until then: its thread's passes, which reached only other exchanges.
+    int missed_passes = 0;  // Its thread's passes since its last step, before one reached it.
     uint64_t epoch = 0;     // In which `number` holds.
     int number = -1;
   };

@@ -27,7 +27,7 @@ class Optimizer {
   };
 
   Optimizer(SimulatedRanks& job, const std::vector<int64_t>& sizes, int passes)
-      : job_(job), exchange(adapter(), {0, 0, HVD_SUM, 1, passes, 0}) {
+      : job_(job), exchange(adapter(), {0, 0, HVD_SUM, 1, passes, 0, 0}) {
     for (const int64_t size : sizes) parameters.push_back({size});
   }
 
@@ -309,7 +309,7 @@ class RandomScript {
     const bool is_steady = pick(2) == 0;
     trainer.zero_grad();
     const auto wasted = draw_pass(true);
-    if (pick(5 * size) == rank && is_here) {
+    if (pick(5 * size) == rank) {
       trainer.backward(wasted, true);
       trainer.zero_grad();
     }

@@ -127,7 +127,7 @@ class SimulatedRanks {
     return pending;
   }
 
-  const Pending& wait(int rank, const Pending& pending) {
+  Pending& wait(int rank, Pending& pending) {
     std::string message;
     write_blocked(message, pending.key, true);
     if (!pending.is_done) say(rank, message);

@@ -60,17 +60,49 @@ def test_gradients_that_autograd_gives_one_memory(owners, everywhere):
 
 @pytest.mark.ranks(2, HOROVOD_FUSION_THRESHOLD=0)
 @pytest.mark.parametrize("optimizers", [1, 2])
-@pytest.mark.parametrize("form", ["same", "view", "expanded"])
+@pytest.mark.parametrize("form", ["same", "view", "expanded", "gaps"])
 def test_gradients_that_the_script_gives_one_memory(optimizers, form):
     weights = [nn.Parameter(torch.zeros(4)) for _ in range(2)]
     lists = [weights] if optimizers == 1 else [[weight] for weight in weights]
     wrapped = [hvd.DistributedOptimizer(torch.optim.SGD(one, 1), op=hvd.Sum) for one in lists]
     for _ in range(3):
-        values = torch.ones(1).expand(4) if form == "expanded" else torch.ones(6)[:4]
+        forms = {"expanded": torch.ones(1).expand(4), "gaps": torch.ones(8)[::2]}
+        values = forms.get(form, torch.ones(6)[:4])
         weights[0].grad, weights[1].grad = values, values[:] if form == "view" else values
         for optimizer in wrapped:
             optimizer.step()
     assert [weight.tolist() for weight in weights] == [[-6] * 4] * 2
+
+
+@pytest.mark.ranks(2)
+def test_one_memory_that_autograd_has_accumulated_into_for_two_optimizers():
+    a, b = weights = [nn.Parameter(torch.zeros(2, 2)) for _ in range(2)]
+    optimizers = [hvd.DistributedOptimizer(torch.optim.SGD([w], 1), op=hvd.Sum) for w in weights]
+    for _ in range(3):
+        a.grad = b.grad = None
+        both = a.view(-1) + b.view(-1)
+        ((both * 2).sum() + (both * 3).sum()).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert [weight.sum() for weight in weights] == [-3 * 4 * 10] * 2
+
+
+@pytest.mark.ranks(2, HOROVOD_BUCKET_BYTES=1)
+def test_a_step_on_half_reduced_gradients_is_refused():
+    class Failing(hvd.Compression.none):
+        @staticmethod
+        def decompress(tensor, ctx):
+            if len(tensor) == 200 and failures:
+                raise failures.pop()
+            return tensor
+
+    model, run, failures = Net(), Run(True, hvd.Sum), [MemoryError()]
+    optimizer = run.sgd(model, compression=Failing)
+    with pytest.raises(MemoryError):
+        run.train(model, optimizer, 1)
+    with pytest.raises(ValueError, match="some gradients reduced and others not"):
+        optimizer.step()
+    run.train(model, optimizer, 2)
 
 
 @needs_torch(2, 3, "swap_tensors")

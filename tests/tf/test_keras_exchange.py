@@ -141,3 +141,26 @@ def test_edited_gradients_are_reduced_and_grad_stays_local(edit):
 
     model = train(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), [hvd.rank()])
     assert_like(model, lambda: train(keras.optimizers.SGD(0.1), [0, 1]))
+
+
+@on_pytorch
+@pytest.mark.ranks(2, HOROVOD_BUCKET_BYTES=1)
+def test_changing_variables_beside_an_optimizer_of_pytorchs():
+    import torch
+
+    import horovod.torch
+
+    variables = [keras.Variable(np.zeros(2, "float32")) for _ in range(3)]
+    weight = torch.nn.Parameter(torch.zeros(2))
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
+    optimizer.build(variables)
+    other = horovod.torch.DistributedOptimizer(torch.optim.SGD([weight], 1), op=hvd.Sum)
+    for step in range(6):
+        for parameter in (weight, *(variable.value for variable in variables)):
+            parameter.grad = None
+        sum(variable.value.sum() for variable in variables).add(weight.sum()).backward()
+        chosen = variables if step < 3 else variables[: step - 3] + variables[step - 2 :]
+        optimizer.apply([variable.value.grad for variable in chosen], chosen)
+        other.step()
+        assert _core.lent_memory() == []
+    assert [variable.value[0] for variable in variables] + [weight[0]] == [-10, -10, -10, -12]

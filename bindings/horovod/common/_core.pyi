@@ -174,7 +174,7 @@ class Exchange:
     def cleared(self, thread: int, /) -> None: ...
     def stepped(self, seconds: float, /) -> None: ...
 
-def pending_memory() -> list[Any]: ...  # What operations that are not done keep alive.
+def pending_memory(polls: bool, /) -> list[Any]: ...  # What pending operations keep alive.
 def lent_memory() -> list[Any]: ...  # The same for the exchanges' buckets.
 def cut_buckets(
     parameters: Sequence[tuple[int, int, bool]], count: int, most_bytes: int, /

@@ -116,11 +116,12 @@ typedef struct hvd_exchange_options {
   double predivide_factor;
   int32_t passes_per_step; /* hvd_exchange_end_pass() reduces from this pass on. */
   int32_t bucket_count;    /* 0 to cut by size and by group. */
+  int32_t is_deferred;     /* Only hvd_exchange_synchronize() reduces, whatever passes end. */
 } hvd_exchange_options;
 
 static inline hvd_exchange_options hvd_exchange_defaults(void) {
   hvd_exchange_options options = {
-      sizeof(hvd_exchange_options), HVD_GLOBAL_PROCESS_SET, HVD_AVERAGE, 1.0, 1, 0};
+      sizeof(hvd_exchange_options), HVD_GLOBAL_PROCESS_SET, HVD_AVERAGE, 1.0, 1, 0, 0};
   return options;
 }
 

@@ -50,6 +50,7 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
     adapter.weights = callback<&Exchange::weights>;
     hvd_exchange_options options = hvd_exchange_defaults();
     options.op = op;
+    options.is_deferred = 1;
     options.process_set = process_set;
     const std::string identity = "LibTorch " + std::to_string(process_set);
     check(hvd_exchange_create(&adapter, this, &options, identity.c_str(), 0, &exchange_));
@@ -132,10 +133,10 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
     });
   }
 
-  // A write through data() or a pointer leaves no trace, so a guess is checked by its values.
+  // A write through data() or a pointer leaves no trace, so the values count too.
   static uint64_t version_of(const Slot& slot) {
     const at::Tensor& grad = slot.parameter.grad();
-    return slot.is_guessed && grad.defined() ? checksum_of(grad) | 1U : 0;
+    return slot.is_guessed && grad.defined() ? (checksum_of(grad) + 2 * grad._version()) | 1U : 0;
   }
 
   void report(int32_t /*is_thorough*/, hvd_slots* slots) {
