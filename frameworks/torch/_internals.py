@@ -50,8 +50,11 @@ version_of: Callable[[Tensor], int] = Tensor._version.__get__  # type: ignore[at
 # One call for many small tensors. No target may be lazily conjugated or negated.
 copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 
-# How many tensors and storage objects share a storage, given its `_cdata`.
-storage_use_count: Callable[[int], int] = torch._C._storage_Use_Count
+# How many tensors and storage objects share a storage, given its `_cdata`. Older builds for the CPU
+# cannot say, so there every new gradient counts as shared, and is not reduced in place.
+storage_use_count: Callable[[int], int] = getattr(
+    torch._C, "_storage_Use_Count", functools.partial(max, sys.maxsize)
+)
 
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 

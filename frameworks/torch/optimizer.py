@@ -189,7 +189,9 @@ def _distributed_class(ours: type, local_class: type[torch.optim.Optimizer]) -> 
         return self._distributed_step(*args, **kwargs)
 
     members = {"step": step, "_local_class": local_class, "__module__": __name__}
-    return type(local_class.__name__, (ours, local_class), members)
+    # An object can change only to a class with the same layout, which the first base decides.
+    layout = type(local_class.__name__, (local_class,), {"__slots__": (), "__module__": __name__})
+    return type(local_class.__name__, (layout, ours, local_class), members)
 
 
 def _wrap(optimizer: Any, options: Options) -> Any:

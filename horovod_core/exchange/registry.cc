@@ -159,7 +159,9 @@ std::vector<Exchange*> Registry::match(const std::map<int, Request>& requests, c
 
   // A rank has since created an optimizer of its own, so its ages are off; or the models differ.
   // The rest are matched in their order of creation, which needs as many on every rank.
-  const auto retries = [](const auto& entry) { return entry.second.can_retry; };
+  const auto retries = [&](const auto& entry) {
+    return entry.second.can_retry || entry.second.purpose != own.purpose;
+  };
   if (!unmatched.empty() && std::ranges::none_of(requests, retries)) {
     for (const auto& [rank, request] : requests) {
       if (std::ranges::count_if(request.wanted, is_unmatched) !=
@@ -217,7 +219,10 @@ bool Registry::try_to_meet(Link& link, std::span<Exchange* const> due, const std
   bool want_the_same = true;
   for (const auto& [rank, request] : requests) {
     if (request.purpose == Purpose::number) {
-      return own.purpose == Purpose::number && number_of(*ours[0], epoch);
+      if (own.purpose != Purpose::number) return false;
+      if (number_of(*ours[0], epoch)) return true;
+      if (own.can_retry || (flags & HVD_YIELDING) == 0) return false;
+      throw Error(Status::withdrawn, "another rank does not have this optimizer yet");
     }
     want_the_same &= request.wanted == own.wanted;
   }
@@ -311,7 +316,14 @@ void Registry::end_pass(const LinkTo& link_to, std::span<Exchange* const> reache
 void Registry::synchronize(Link& link, Exchange& exchange) {
   if (!prepare(link, exchange)) {
     Exchange* const only = &exchange;
-    meet(link, {&only, 1}, "optimizer.first_step", 0, Purpose::number);
+    try {
+      // On another rank, another thread may have its turn at the end of a pass.
+      meet(link, {&only, 1}, kEndOfPass, HVD_YIELDING, Purpose::number);
+    } catch (const Error& error) {
+      if (error.status() != Status::withdrawn) throw;
+      // A step cannot give way, so it waits under a name that does not yield.
+      meet(link, {&only, 1}, "optimizer.first_step", 0, Purpose::number);
+    }
     prepare(link, exchange);
   }
   exchange.synchronize(link);

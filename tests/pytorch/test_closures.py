@@ -1,6 +1,7 @@
 """Optimizers that evaluate the loss themselves, or differentiate the gradients."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -59,6 +60,23 @@ class RunsGrad(Descent):
     def step(self, closure):
         loss = closure(backward=False)
         self.descend(0.05 * loss.detach(), torch.autograd.grad(loss, self.all))
+
+
+class Newton(Descent):
+    def step(self, closure):
+        grads = torch.autograd.grad(closure(backward=False), self.all, create_graph=True)
+        slope = sum(grad.square().sum() for grad in grads)
+        products = torch.autograd.grad(slope, self.all, create_graph=True)
+        third = torch.autograd.grad(sum(one.square().sum() for one in products), self.all)
+        self.descend(0.01, [g + 0.01 * h.tanh() for g, h in zip(grads, third, strict=True)])
+
+
+class TakesARecord(Descent):
+    def step(self, closure):
+        record = closure(
+            backward=False, form=lambda x: SimpleNamespace(loss=x, copy=x.detach().cpu().numpy())
+        )
+        self.descend(0.05 * record.copy, torch.autograd.grad(record.loss, self.all))
 
 
 class TakesATuple(Descent):

@@ -1,5 +1,6 @@
 """What wrapping keeps, and what DistributedOptimizer's arguments do."""
 
+import abc
 import copy
 import ctypes
 import gc
@@ -79,6 +80,19 @@ def test_closures_and_lbfgs(op):
 
     assert_like_one_process(script, op, 1e-7)
     torch.testing.assert_close(returned[True], returned[False])
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_an_optimizer_whose_first_base_is_abstract(sharded):
+    class Abstract(abc.ABC, torch.optim.SGD):
+        pass
+
+    def script(run):
+        model = run.model()
+        run.train(model, run.wrap(Abstract(model.parameters(), 0.1), sharded=sharded and "tensors"))
+        return model
+
+    assert_like_one_process(script)
 
 
 def test_wrapping_keeps_the_optimizer():

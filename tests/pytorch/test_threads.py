@@ -16,7 +16,7 @@ pytestmark = pytest.mark.ranks(2, 3, HOROVOD_BUCKET_BYTES=4096)
 
 
 @pytest.mark.parametrize(
-    "arrangement", ["made first", "made in threads", "warmed up", "one is main"]
+    "arrangement", ["made first", "made in threads", "warmed up", "one is main", "closure"]
 )
 @pytest.mark.backends("shm+gloo")
 def test_threads_train_side_by_side(arrangement):
@@ -31,14 +31,21 @@ def test_threads_train_side_by_side(arrangement):
 
         def train(index, steps=8):
             delays = random.Random(f"{index}-{hvd.rank()}")
-            time.sleep(delays.choice([0, 0.02]))
+            time.sleep(0.02 * ((index + hvd.rank()) % 3))  # Each rank begins with another.
             optimizer = optimizers[index] or make(index)
-            for step in range(steps):
+
+            def closure(step):
                 models[index].zero_grad()
                 time.sleep(delays.choice([0, 0, 0.005]))
                 run.backward(lambda rank: mse(models[index], rank, step + index))
                 clip_grad_norm_(models[index].parameters(), 0.1)
-                optimizer.step()
+
+            for step in range(steps):
+                if arrangement == "closure" and index == 1:
+                    optimizer.step(lambda: closure(step))
+                else:
+                    closure(step)
+                    optimizer.step()
 
         optimizers = [None if arrangement == "made in threads" else make(i) for i in range(3)]
         for index in range(3 * (arrangement == "warmed up")):

@@ -1,9 +1,13 @@
 """Finds the closure among `step()`'s arguments, and makes it evaluate the joint batch."""
 
+import copy
+import dataclasses
 import functools
 import inspect
+from collections import UserDict
 from collections.abc import Callable
 from numbers import Integral, Real
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -71,6 +75,8 @@ class Reducing(Protocol):
 def _is_loss(value: object, is_first: bool) -> bool:
     if isinstance(value, Tensor):
         return value.is_floating_point() and (value.numel() == 1 if is_first else value.dim() == 0)
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):  # From NumPy.
+        value = value.item()
     return isinstance(value, Real) and not isinstance(value, bool if is_first else Integral)
 
 
@@ -95,6 +101,13 @@ class JointClosure:
 
     @never_compiled
     def _joint(self, result: Any, has_run_a_pass: bool) -> Any:
+        is_record = dataclasses.is_dataclass(result) or isinstance(
+            result, SimpleNamespace | UserDict
+        )
+        if is_record and hasattr(result, "__dict__") and not isinstance(result, dict | type):
+            record = copy.copy(result)
+            vars(record).update(self._joint(dict(vars(result)), has_run_a_pass))
+            return record
         leaves, structure = tree_flatten(result)
         losses = {i: leaf for i, leaf in enumerate(leaves) if _is_loss(leaf, i == 0)}
         has_graph = [i for i, loss in losses.items() if getattr(loss, "requires_grad", False)]

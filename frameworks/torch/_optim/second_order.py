@@ -6,7 +6,7 @@ any gradient. `torch.autograd.grad` passes no accumulator, so there a hook on ea
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from horovod.common.constants import ALLREDUCE, YIELDING, Average, Max, Sum
@@ -19,6 +19,12 @@ from torch import Tensor
 Named = Callable[[], list[tuple[str, Tensor]]]
 
 
+class _Origin(NamedTuple):
+    name: str
+    named: Named
+    options: Options
+
+
 def _reduce(tensors: Sequence[Tensor], name: str, op: int, options: Options) -> list[Tensor]:
     try:
         return run(
@@ -29,6 +35,14 @@ def _reduce(tensors: Sequence[Tensor], name: str, op: int, options: Options) -> 
             f"{reason}; every rank must differentiate a reduced gradient or loss in the same way, "
             "with respect to the same parameters"
         ) from None
+
+
+def _joint(own: Sequence[Tensor], name: str, origin: _Origin) -> Sequence[Tensor]:
+    """The ranks' derivatives combined by the optimizer's op, and differentiable in turn."""
+    op = Sum if origin.options.op == Sum else Average
+    results = _reduce([one.detach() for one in own], name, op, origin.options)
+    joint: Sequence[Tensor] = _Reduced.apply(origin, results, *own)
+    return joint
 
 
 class _Captures:
@@ -49,13 +63,13 @@ class _Captures:
     def end(self) -> None:
         self._remove(self._hooks)
 
-    def add(self, parameter: Tensor, name: str, options: Options) -> None:
-        op, own_pass = Sum if options.op == Sum else Average, _internals.current_pass()
+    def add(self, parameter: Tensor, name: str, origin: _Origin) -> None:
+        own_pass = _internals.current_pass()
 
         def reduce(grad: Tensor | None) -> Tensor | None:
             if grad is None or _internals.current_pass() != own_pass:
                 return None
-            return _reduce([grad], name, op, options)[0]
+            return _joint([grad], name, origin)[0]
 
         if id(parameter) not in self._hooks:
             self._hooks[id(parameter)] = parameter.register_hook(reduce)
@@ -78,24 +92,38 @@ def _require_same(
         )
 
 
+class _Spread(torch.autograd.Function):
+    """Hands a value that the ranks share to each rank's own graph. It is `_Reduced`'s adjoint."""
+
+    @staticmethod
+    def forward(ctx: Any, origin: _Origin, *shared: Tensor) -> tuple[Tensor, ...]:
+        ctx.origin = origin
+        return tuple(_reduce(shared, origin.name, Average, origin.options))
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_joint(incoming, f"{ctx.origin.name}.spread", ctx.origin)
+
+
 class _Reduced(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, origin: Any, results: list[Tensor], *own: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, origin: _Origin, results: list[Tensor], *own: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.origin = origin
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        optimizer, named, options = ctx.origin
-        name = f"{optimizer}.second_order"
-        means = _reduce(incoming, name, Average, options)
+        name, named, options = origin = ctx.origin
+        means = _Spread.apply(origin, *incoming)
         if captured := [(key, p) for key, p in named() if _internals.is_captured(p)]:
             _require_same(incoming, means, name, options)
             if (captures := _by_pass.get(_internals.current_pass())) is None:
                 captures = _by_pass[_internals.current_pass()] = _Captures()
                 _internals.at_end_of_pass(captures.end)
             for key, parameter in captured:
-                captures.add(parameter, f"{name}.{key}", options)
+                captures.add(parameter, f"{name}.{key}", origin)
         return None, None, *means
 
 
@@ -103,6 +131,7 @@ def join_graphs(
     pairs: Sequence[tuple[Tensor, Tensor]], name: str, named: Named, options: Options
 ) -> tuple[Tensor, ...]:
     own, results = zip(*pairs, strict=True)
+    origin = _Origin(f"{name}.second_order", named, options)
     with torch.enable_grad():
-        joined: tuple[Tensor, ...] = _Reduced.apply((name, named, options), list(results), *own)
+        joined: tuple[Tensor, ...] = _Reduced.apply(origin, list(results), *own)
     return joined
