@@ -16,6 +16,7 @@ from horovod.common.exceptions import OperationWithdrawn
 from horovod.common.exchange import NO_GROUP
 from horovod.common.job import Job
 from horovod.torch import _gpu
+from horovod.torch._dtypes import check_reducible
 from horovod.torch._internals import current_pass, never_compiled
 from horovod.torch._optim import passes
 from horovod.torch._optim.checksums import checksum, checksums_on_gpu
@@ -140,6 +141,9 @@ class Reducer(Exchange):
     def _describe(self, key: int) -> tuple[str, int, int, bool]:
         self._known = self._present  # The last plan is gone.
         name, parameter = self._known[key][0], self._parameter(key)
+        # Newer versions allow a gradient of another dtype, and the core checks that.
+        if self.options.compression is NoneCompressor and not hasattr(Tensor, "grad_dtype"):
+            check_reducible(parameter)
         text = describe_tensor(name, parameter)
         text += describe_placement(name, parameter, self.options.process_set)
         size = 0 if shape_of(parameter) is None else parameter.numel() * parameter.element_size()
