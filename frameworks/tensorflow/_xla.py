@@ -8,6 +8,8 @@ import sys
 import weakref
 from typing import Any
 
+import numpy as np
+
 import tensorflow as tf
 from horovod.common import process_sets
 from horovod.common.constants import ALLGATHER, COLLECTIVE_NAMES, RAGGED, REDUCESCATTER
@@ -152,6 +154,13 @@ def _rows_of(tensor: Any) -> Any:
     return tf.shape(tensor)[0] if tensor.shape[0] is None else tensor.shape[0]
 
 
+def _zeros(shape: list[Any], dtype: Any) -> Any:
+    if not dtype.name.endswith("fnuz"):
+        return tf.zeros(shape, dtype)
+    # TensorFlow 2.19 cannot make a constant of one element of these.
+    return tf.fill(shape, tf.constant(np.zeros(2, dtype.as_numpy_dtype))[0])
+
+
 def run(call: OpCall, tensors: list[Any], splits: Any) -> list[Any]:
     _check(call, tensors, splits)
     dtypes = [tensor.dtype for tensor in tensors]
@@ -168,7 +177,7 @@ def run(call: OpCall, tensors: list[Any], splits: Any) -> list[Any]:
             blanks.append(tensor)
             continue
         rest = tf.unstack(tf.shape(tensor))[1:] if len(tensor.shape) else []
-        blank = tf.zeros([first[call.collective], *rest], tensor.dtype)
+        blank = _zeros([first[call.collective], *rest], tensor.dtype)
         known = first[call.collective] if isinstance(own, int) else None
         blanks.append(tf.ensure_shape(blank, [known, *tensor.shape.as_list()[1:]]))
 
