@@ -30,7 +30,7 @@ $(MANYLINUX): build/manylinux/%.built: $(SOURCES) tools/manylinux_wheel.py tools
 # CI's come first.
 PARTS ?= test lint docs test-wide test-arm test-sanitizers test-fuzz \
   test-oldest test-older-tensorflow test-backends test-slow test-soak soak test-chaos \
-  test-slurm test-intel-mpi test-conda test-manylinux
+  test-slurm test-intel-mpi test-conda test-manylinux test-dependants
 
 test-all: ## Every check and test that needs no GPU; it takes hours, and logs to build/test-all
 	MAKE="$(MAKE)" tools/test-all $(PARTS)
@@ -100,6 +100,17 @@ build/intel-mpi/ready: $(VENV)/ready
 
 test-intel-mpi: $(DEV) build/intel-mpi/horovod.ready ## On Intel MPI
 	$(VENV)/bin/python -m pytest tests/intel_mpi/test_intel_mpi.py
+
+# Each package that imports Horovod has an environment of its own, since they pin different versions.
+DEPENDANTS ?= $(basename $(notdir $(wildcard requirements/dependants/*.txt)))
+
+$(DEPENDANTS:%=build/dependants/%/ready): build/dependants/%/ready: requirements/dependants/%.txt $(VENV)/ready
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(PIP) --python $(@D)/bin/python install pip -r $<
+	touch $@
+
+test-dependants: $(DEV) $(DEPENDANTS:%=build/dependants/%/horovod.ready) ## With packages that import Horovod
+	$(VENV)/bin/python -m pytest $(DEPENDANTS:%=tests/dependants/test_%.py)
 
 gpu-kit: $(VENV)/ready ## Download what test-gpu needs
 	$(PIP) download --dest build/gpu-kit -r requirements/gpu.txt
