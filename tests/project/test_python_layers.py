@@ -21,6 +21,7 @@ LAUNCHER = [
         for name in (
             *("base", "process", "transport", "placement", "rendezvous", "remote", "diagnostics"),
             *("elastic", "job", "mpi", "cli", "check_build", "launch", "function", "benchmark"),
+            "common",
         )
     ),
     "horovod.runner",

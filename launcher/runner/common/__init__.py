@@ -1,0 +1,1 @@
+"""Helpers of Horovod's launcher that other software imports. Ours does not use them."""

@@ -1,0 +1,1 @@
+"""Variables, keys and timeouts, under Horovod's names."""
