@@ -69,6 +69,36 @@ def test_syncing_gives_a_fresh_rank_all_of_rank_0s():
     assert all(parameter.grad is None for parameter in state.model.parameters())
 
 
+@pytest.mark.ranks(2)
+def test_restoring_after_a_sync_keeps_what_was_synced():
+    state = make_state()
+    for _ in range(2 - hvd.rank()):
+        train_alone(state)
+    roots = hvd.broadcast_object(picture(state))
+    state.sync()
+    train_alone(state)
+    state.restore()
+    assert picture(state) == roots
+
+
+@pytest.mark.ranks(2)
+def test_a_sync_copies_the_state_once_and_after_all_of_an_override():
+    class Late(hvd.elastic.TorchState):
+        def save(self):
+            saved.append(self.own)
+
+        def sync(self):
+            super().sync()
+            self.own = hvd.broadcast_object(self.own)
+
+    saved, state = [], Late()
+    state.own = hvd.rank()
+    hvd.elastic.run(lambda _: None)(state)
+    assert saved == [hvd.rank(), 0]  # On entry, and after the sync.
+    state.sync()
+    assert saved == [hvd.rank(), 0, 0]
+
+
 class Converting(torch.nn.Linear):
     """Its state_dict holds a converted copy of the weight, and did not in version 1."""
 

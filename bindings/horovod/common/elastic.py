@@ -28,6 +28,8 @@ Translating = Callable[[], contextlib.AbstractContextManager[None]]
 class State:
     """What must survive a change of workers. A subclass defines `save`, `restore` and `sync`."""
 
+    _is_saved_by_caller = False  # The caller of `sync` will save, so `sync` need not.
+
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
         self._bcast_object = bcast_object
         self._rank = get_rank
@@ -123,7 +125,10 @@ class ObjectState(State):
         self._set_values(self._copy(self._saved_state))
 
     def sync(self) -> None:
+        """Gives every rank the state of rank 0, and saves it. An override calls this last."""
         self._set_values(self._bcast_object(self._values()))
+        if not self._is_saved_by_caller:
+            self.save()
 
 
 def broadcast_arrays(arrays: list[Any]) -> list[Any]:
@@ -182,7 +187,12 @@ class _Loop:
 
     def _sync(self) -> None:
         membership.note_running(True)
-        self._state.sync()
+        # A script's own `sync` may not save, or may change the state after its base class has.
+        self._state._is_saved_by_caller = True
+        try:
+            self._state.sync()
+        finally:
+            self._state._is_saved_by_caller = False
         self._state.save()
         membership.note_synced()
         if membership.is_handover():
