@@ -5,13 +5,15 @@
 
 namespace hvd::python {
 
-void raise(hvd_status status) {
+void raise(hvd_status status, bool is_submission) {
   // A signal handler has already set the exception.
   if (status == HVD_INTERRUPTED && PyErr_Occurred() != nullptr) throw nb::python_error();
   const std::string text = hvd_last_error();
   nb::object type = nb::borrow(PyExc_ValueError);
-  if (status != HVD_INVALID_ARGUMENT && status != HVD_NOT_INITIALIZED) {
-    const char* const name = status == HVD_MISMATCH    ? "HorovodMismatchError"
+  const bool is_refusal = status == HVD_INVALID_ARGUMENT || status == HVD_NOT_INITIALIZED;
+  if (!is_refusal || is_submission) {
+    const char* const name = is_refusal                ? "HorovodValueError"
+                             : status == HVD_MISMATCH  ? "HorovodMismatchError"
                              : status == HVD_WITHDRAWN ? "OperationWithdrawn"
                                                        : "HorovodInternalError";
     type = nb::module_::import_("horovod.common.exceptions").attr(name);

@@ -9,8 +9,8 @@ namespace hvd::python {
 
 namespace nb = nanobind;
 
-// Raises the Python exception for a failed call.
-[[noreturn]] void raise(hvd_status status);
+// Raises the Python exception for a failed call. A refused submission's is of two types at once.
+[[noreturn]] void raise(hvd_status status, bool is_submission = false);
 
 inline void check(hvd_status status) {
   if (status != HVD_OK) raise(status);

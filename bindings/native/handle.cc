@@ -64,7 +64,8 @@ Handle::Handle(const hvd_request& request, const TensorReader& reader, Owners ow
     current_stream_ = reader.current_stream();
   }
   hvd_handle operation = nullptr;
-  check(hvd_submit(&request, &operation));
+  const hvd_status status = hvd_submit(&request, &operation);
+  if (status != HVD_OK) raise(status, /*is_submission=*/true);
   operation_.reset(operation);
   sweep_dropped();
 }

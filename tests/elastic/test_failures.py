@@ -147,9 +147,10 @@ def test_a_fresh_worker_never_takes_the_place_of_the_last_that_held_the_state():
         ("raises", "every worker that held the state is lost.*ZeroDivisionError"),
         slow("raises on rank 1", "giving up after 3 failures .*ZeroDivisionError"),
         ("mismatch", r"the ranks disagree.*sent uint8\[5\]"),
+        wide("bad argument", "every worker that held the state is lost.*root_rank is 99"),
         slow("deadlock", "giving up after 3 failures .*deadlocked"),
     ],
-    ids=["everywhere", "on one rank", "mismatch", "deadlock"],
+    ids=["everywhere", "on one rank", "mismatch", "bad argument", "deadlock"],
 )
 def test_a_bug_is_not_retried_for_ever(bug, verdict):
     source = program("meet_a_bug_at_step_2", bug)

@@ -133,6 +133,26 @@ def test_a_bad_argument_is_named_and_disturbs_nothing():
 
 
 @pytest.mark.ranks(2)
+def test_an_error_also_has_the_type_that_it_has_in_horovod():
+    def raises(call, *kinds):
+        with pytest.raises(kinds) as caught:
+            call()
+        assert all(isinstance(caught.value, kind) for kind in kinds), caught.value
+
+    both = ValueError, hvd.HorovodInternalError
+    raises(lambda: hvd.reducescatter(ONES, op=hvd.Adasum), *both)
+    raises(lambda: hvd.grouped_reducescatter_async([ONES], op=hvd.Adasum), *both)
+    raises(lambda: hvd.allreduce(ONES, op=9), *both)
+    raises(lambda: hvd.ProcessSet(["0"]), TypeError, ValueError)
+    size = hvd.size()
+    hvd.shutdown()
+    raises(lambda: hvd.allgather(ONES), *both)
+    raises(hvd.barrier, *both)
+    raises(lambda: hvd.init(comm=2), TypeError, ValueError)
+    hvd.init(comm=range(size))
+
+
+@pytest.mark.ranks(2)
 def test_an_object_that_cannot_be_pickled_raises_on_every_rank():
     thing = threading.Lock() if hvd.rank() == 0 else 1
     for send in (hvd.broadcast_object, hvd.allgather_object):

@@ -216,7 +216,8 @@ class _Loop:
             except HostsUpdatedInterrupt:
                 must_reset = True
             except HorovodInternalError as error:
-                if isinstance(error, HorovodMismatchError) or not membership.is_elastic():
+                would_recur = isinstance(error, HorovodMismatchError | ValueError)
+                if would_recur or not membership.is_elastic():
                     raise
                 membership.note_error(error)
                 must_reset = self.has_failed = True

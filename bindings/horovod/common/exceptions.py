@@ -1,4 +1,4 @@
-"""The errors that involve other ranks. A bad argument raises ValueError or TypeError."""
+"""The package's own errors. A bad argument always raises a ValueError or a TypeError."""
 
 
 class HorovodInternalError(RuntimeError):
@@ -7,6 +7,17 @@ class HorovodInternalError(RuntimeError):
 
 class HorovodMismatchError(HorovodInternalError):
     """The ranks disagree about an operation. All of them raise this, and the job can go on."""
+
+
+class HorovodValueError(HorovodInternalError, ValueError):
+    """This rank's core has refused an operation, so nothing was submitted.
+
+    Horovod raises ValueError for some such operations, and HorovodInternalError for the others.
+    """
+
+
+class RanksTypeError(TypeError, ValueError):
+    """What should list ranks does not. Horovod raises ValueError for that."""
 
 
 class HostsUpdatedInterrupt(RuntimeError):

@@ -7,6 +7,7 @@ from typing import Any
 
 from horovod.common import _core, communicators
 from horovod.common.byte_collectives import gather
+from horovod.common.exceptions import RanksTypeError
 from horovod.common.job import Job, place
 
 
@@ -15,7 +16,7 @@ def read_ranks(ranks: Iterable[int], what: str) -> list[int]:
     try:
         numbers = [operator.index(rank) for rank in ranks]
     except TypeError:
-        raise TypeError(f"{what} must be a list of ranks, not {ranks!r}") from None
+        raise RanksTypeError(f"{what} must be a list of ranks, not {ranks!r}") from None
     if any(not 0 <= rank < 2**31 for rank in numbers):
         raise ValueError(f"{what} is {numbers}; ranks run from 0 to size() - 1")
     return numbers

@@ -30,6 +30,7 @@ _TROUBLES = {
     "freezes": lambda: die(signal.SIGSTOP),
     "stalls": lambda: time.sleep(300),
     "mismatch": lambda: checked_sum(0, 4 + basics.rank()),
+    "bad argument": lambda: collectives.broadcast_object(None, root_rank=99),
     "deadlock": lambda: checked_sum(0, 4, str(WORKER)),
 }
 
