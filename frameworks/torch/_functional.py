@@ -105,15 +105,48 @@ def _reduces_with(call: FunctionalCall, *ops: int) -> bool:
     return call.collective in (ALLREDUCE, REDUCESCATTER) and call.argument in ops
 
 
+def _needed_later(
+    call: FunctionalCall, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    if call.collective in RAGGED:
+        return outputs[-1:]
+    return inputs if _reduces_with(call, Min, Max, Product) else ()
+
+
 def _remember(
-    ctx: Any, call: FunctionalCall, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ctx: Any,
+    call: FunctionalCall,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    is_eager: bool = False,
 ) -> None:
     ctx.call = call
     ctx.shapes = [tensor.shape for tensor in inputs]
-    if call.collective in RAGGED:
-        ctx.save_for_backward(outputs[-1])
-    elif _reduces_with(call, Min, Max, Product):
-        ctx.save_for_backward(*inputs)
+    ctx.kept = None
+    if not (needed := _needed_later(call, inputs, outputs)):
+        return
+    # Autograd frees saved tensors in the first backward pass, but each output of a group may have
+    # a pass of its own. Row counts are small enough to keep in any case.
+    if is_eager and (len(inputs) > 1 or call.collective in RAGGED):
+        ctx.kept = [
+            (one, None if one.is_inference() else _internals.version_of(one)) for one in needed
+        ]
+    else:
+        ctx.save_for_backward(*needed)
+
+
+def _recall(ctx: Any) -> Sequence[Tensor]:
+    if ctx.kept is None:
+        saved: Tensors = ctx.saved_tensors
+        return saved
+    if any(
+        version is not None and version != _internals.version_of(one) for one, version in ctx.kept
+    ):
+        raise RuntimeError(
+            "an input of a grouped Min, Max or Product is needed for its gradient, and has been "
+            "modified by an inplace operation; pass the collective a clone of it"
+        )
+    return [one for one, _ in ctx.kept]
 
 
 def _plain(
@@ -141,7 +174,7 @@ def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
     rows = [shape[0] if shape else 1 for shape in ctx.shapes]
 
     if call.collective == ALLTOALL:
-        return run(call, gradients, ctx.saved_tensors[0][0], rows)[:1]
+        return run(call, gradients, _recall(ctx)[0][0], rows)[:1]
     if call.collective in (ALLGATHER, BROADCAST):
         averages = run(_plain(call, ALLREDUCE, Average), gradients)
         position = process_set.rank()
@@ -152,7 +185,7 @@ def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
                 a if is_root else torch.where(a.new_zeros((), dtype=torch.bool), a, 0)
                 for a in averages
             ]
-        starts = ctx.saved_tensors[0][:, :position].sum(dim=1)
+        starts = _recall(ctx)[0][:, :position].sum(dim=1)
         own = [starts[i] + torch.arange(rows[i], device=a.device) for i, a in enumerate(averages)]
         return [a.index_select(0, own[i]).reshape(ctx.shapes[i]) for i, a in enumerate(averages)]
 
@@ -168,7 +201,7 @@ def _input_gradients(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor]:
         return run(call, gradients)
     if not selects:
         return gradients
-    slopes = _slopes(call, ctx.saved_tensors)
+    slopes = _slopes(call, _recall(ctx))
     return [gradient * slope.conj() for gradient, slope in zip(gradients, slopes, strict=True)]
 
 
@@ -176,7 +209,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: FunctionalCall, splits: Tensor | None, *tensors: Tensor) -> Tensors:
         outputs = _execute(call, tensors, splits)
-        _remember(ctx, call, tensors, outputs)
+        _remember(ctx, call, tensors, outputs, is_eager=True)
         return tuple(outputs)
 
     @staticmethod

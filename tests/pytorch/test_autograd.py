@@ -1,8 +1,10 @@
 """Each rank's gradient, against that of the sum of all ranks' losses in one process."""
 
+import functools
+
 import pytest
 import torch
-from support import everyones
+from support import everyones, values_of
 
 import horovod.torch as hvd
 
@@ -64,6 +66,35 @@ def test_alltoall():
         lambda t: hvd.alltoall(t, splits[hvd.rank()])[0],
         lambda stack, rank: torch.cat([t.split(splits[s])[rank] for s, t in enumerate(stack)]),
     )
+
+
+def test_alltoall_with_equal_splits_of_unequal_tensors():
+    def sent(tensor, rank):
+        return tensor[: hvd.size() * rank]
+
+    def received(stack, rank):
+        return torch.cat([sent(t, s).tensor_split(hvd.size())[rank] for s, t in enumerate(stack)])
+
+    check(lambda t: hvd.alltoall(sent(t, hvd.rank())), received)
+
+
+def test_each_output_of_a_group_may_have_a_backward_pass_of_its_own():
+    reductions = hvd.grouped_allreduce, hvd.grouped_reducescatter
+    groups = [functools.partial(one, op=op) for one in reductions for op in REDUCTIONS]
+    for collective in (hvd.grouped_allgather, *groups):
+        leaves = [values_of(hvd.rank(), (6, 2), seed=seed).requires_grad_() for seed in range(3)]
+        expected = torch.autograd.grad(sum(out.pow(3).sum() for out in collective(leaves)), leaves)
+        for output in collective(leaves):
+            output.pow(3).sum().backward()
+        torch.testing.assert_close(tuple(leaf.grad for leaf in leaves), expected)
+
+
+def test_a_group_notices_a_write_to_an_input_that_its_gradient_needs():
+    inputs = [torch.ones(2, requires_grad=True) + 1 for _ in range(2)]
+    outputs = hvd.grouped_allreduce(inputs, op=hvd.Max)
+    inputs[1].detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        outputs[1].sum().backward()
 
 
 def test_second_derivatives():
