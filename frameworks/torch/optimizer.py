@@ -15,7 +15,7 @@ from horovod.torch import _internals
 from horovod.torch._optim.adasum import AdasumExchange
 from horovod.torch._optim.closures import find_closure
 from horovod.torch._optim.exchange import Exchange
-from horovod.torch._optim.options import Options, read_names
+from horovod.torch._optim.options import Options, parameters_of, read_names
 from horovod.torch._optim.reducer import Reducer
 from horovod.torch._optim.sharding import Sharding, local_class_of, sharding_of
 from horovod.torch._optim.shards import Split, choose_split
@@ -125,6 +125,13 @@ class _DistributedOptimizer(_Base):
         """This rank's state of a `StatefulCompressor`, by parameter; not in `state_dict()`."""
         exchange = self._horovod.exchange
         return exchange.compressing.states if isinstance(exchange, Reducer) else {}
+
+    # Not a property, so that an optimizer may have an attribute of this name, as Horovod's does.
+    @functools.cached_property
+    def _parameter_names(self) -> dict[Tensor, str]:
+        options = self._horovod.exchange.options
+        pairs = [*options.names, *options.ordered(parameters_of(self))]
+        return {parameter: name for name, parameter in pairs}
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
         result = self._local_class.zero_grad(self, *args, **kwargs)
@@ -249,7 +256,7 @@ def DistributedOptimizer(
         gradient_predivide_factor: Divides gradients before the sum, and multiplies them after.
         num_groups: Deprecated; see `groups`.
         groups: How many buckets to use, or lists of parameters that each share one.
-        sparse_as_dense: Makes sparse gradients dense before reducing them.
+        sparse_as_dense: Makes sparse gradients dense before reducing them, except for SparseAdam.
         process_set: The ranks that train together. On other ranks the optimizer stays local.
         sharded: Each rank updates only its shard of the parameters, and keeps only that shard's
             state. For an optimizer that is not one of PyTorch's own, say how it may be split:

@@ -433,3 +433,13 @@ def test_broadcast_optimizer_state_of_a_class_that_saves_more():
     assert optimizer.count == 6
     with pytest.raises(TypeError, match="make a plain Counting"):
         type(optimizer)(Net().parameters(), 0.1)
+
+
+def test_the_names_that_scripts_read_from_a_wrapped_optimizer():
+    model = torch.nn.Linear(2, 2)
+    named = torch.optim.SGD([model.weight], 0.1)
+    hvd.DistributedOptimizer(named, model.named_parameters())
+    assert named._parameter_names == {model.weight: "weight", model.bias: "bias"}
+    unnamed = torch.optim.SGD([{"params": model.weight}, {"params": model.bias}], 0.1)
+    hvd.DistributedOptimizer(unnamed)
+    assert unnamed._parameter_names == {model.weight: "parameter 0", model.bias: "parameter 1"}

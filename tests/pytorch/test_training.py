@@ -377,6 +377,27 @@ def test_sparse_gradients(op, as_dense):
     assert_like_one_process(script, op)
 
 
+@pytest.mark.parametrize("kind", [torch.optim.SparseAdam, torch.optim.Adam])
+def test_sparse_as_dense_gives_each_optimizer_the_layout_that_it_needs(kind):
+    def script(run):
+        is_sparse = run.distributed or kind is torch.optim.SparseAdam
+        table = run.model(lambda: nn.Embedding(9, 3, sparse=is_sparse).double())
+        optimizer = run.wrap(kind(table.parameters(), 0.1), sparse_as_dense=True)
+
+        def loss(rank):
+            # After the first step row 8 has a gradient of zeros, and still moves by its momentum.
+            fading = table(torch.tensor([8])).sum() * (step == 0)
+            return table(torch.tensor([rank, rank + step])).square().sum() + fading
+
+        for step in range(3):
+            optimizer.zero_grad()
+            run.backward(loss)
+            optimizer.step()
+        return table
+
+    assert_like_one_process(script)
+
+
 @both_ops
 def test_join_with_uneven_data(op):
     def script(run):

@@ -37,6 +37,7 @@ from horovod.torch._optim.second_order import join_graphs
 from horovod.torch._sparse import start_sparse_allreduce
 from horovod.torch.compression import NoneCompressor
 from torch import Tensor
+from torch.optim import SparseAdam
 
 
 class Reducer(Exchange):
@@ -49,6 +50,8 @@ class Reducer(Exchange):
         self.compressing = Compressing(options)
         self.passes_begun = 0
         self._is_deferred = is_deferred
+        # SparseAdam refuses a dense gradient, and one made sparse again would lose rows of zeros.
+        self._densifies = options.sparse_as_dense and not isinstance(optimizer, SparseAdam)
         self._found: list[Tensor] = []
         # By id, with their names. The core's plan may have some that have left the optimizer.
         self._present: dict[int, tuple[str, Gradient]] = {}
@@ -150,7 +153,7 @@ class Reducer(Exchange):
         return text, size, self._group_of.get(id(parameter), NO_GROUP), _gpu.holds(parameter)
 
     def _sparse_dims(self, grad: Tensor) -> int:
-        return -1 if self.options.sparse_as_dense else grad.sparse_dim()
+        return -1 if self._densifies else grad.sparse_dim()
 
     def _checksums(
         self, grads: dict[int, tuple[Tensor, bool]], is_thorough: bool
