@@ -1,14 +1,29 @@
-"""What this build contains."""
+"""What this build contains, and the small helpers that Horovod has in this module."""
 
+import contextlib
+import importlib.machinery
 import importlib.util
+import os
 import re
+import subprocess
+import sys
 import warnings
+from collections.abc import Iterator, Sequence
+from functools import cache as _cache
+from pathlib import Path
+from typing import Any
 
 from horovod.common import _core, manifest
 
 _ADAPTER_OF_MODULE = {"torch": "pytorch", "tensorflow": "tensorflow", "mxnet": "mxnet"}
 # The plugin does not compile against an older nccl.h.
 _OLDEST_NCCL = 21400
+_SEES_GPU = {
+    "torch": "torch.cuda.is_available()",
+    "tensorflow": "bool(tensorflow.config.list_physical_devices('GPU'))",
+}
+# Importing a framework from a cold network file system can take minutes.
+_SECONDS_TO_LOOK_FOR_GPUS = 600
 
 
 def why_not_built(part: str) -> str | None:
@@ -26,6 +41,47 @@ def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
         importlib.util.find_spec(module) is not None
         for module in (f"horovod.{ext_base_name}", ext_base_name)
     )
+
+
+def check_extension(ext_name: str, ext_env_var: str, pkg_path: str, *args: str) -> None:
+    """Raises ImportError unless an extension, such as "horovod.torch", has been built.
+
+    Another package's extension is the native module at the path `args`, beside the file `pkg_path`.
+    """
+    package, _, module = ext_name.partition(".")
+    if package == "horovod" and module in _ADAPTER_OF_MODULE:
+        reason = why_not_built(_ADAPTER_OF_MODULE[module])
+    else:
+        stem = Path(pkg_path).parent.joinpath(*args)
+        suffixes = importlib.machinery.EXTENSION_SUFFIXES
+        is_there = any(os.path.exists(f"{stem}{suffix}") for suffix in suffixes)
+        reason = None if is_there else f"there is no {stem}{suffixes[0]}"
+    if reason:
+        raise ImportError(f"{ext_name} has not been built: {reason}; install with {ext_env_var}=1")
+
+
+@_cache
+def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
+    """Whether "torch" or "tensorflow" sees a GPU. A child asks, so CUDA is not started here."""
+    if ext_base_name not in _SEES_GPU or not extension_available(ext_base_name):
+        return False
+    source = f"import {ext_base_name}; print('\\nGPU:', {_SEES_GPU[ext_base_name]})"
+    child = subprocess.run(
+        [sys.executable, "-c", source],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="replace",
+        timeout=_SECONDS_TO_LOOK_FOR_GPUS,
+        check=False,
+    )
+    if verbose:
+        print(child.stderr + child.stdout, end="")
+    if answer := re.search(r"^GPU: (True|False)$", child.stdout, re.MULTILINE):
+        return answer[1] == "True"
+    cause = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
+    warnings.warn(f"gpu_available() is False, since {ext_base_name} failed: {cause}", stacklevel=2)
+    return False
 
 
 def mpi_built(verbose: bool = False) -> bool:
@@ -71,3 +127,42 @@ def ddl_built(verbose: bool = False) -> bool:
 def ccl_built(verbose: bool = False) -> bool:
     """False: Intel's oneCCL is not supported."""
     return why_not_built("ccl") is None
+
+
+@contextlib.contextmanager
+def env(**kwargs: str | None) -> Iterator[None]:
+    """Sets environment variables within the context. A value of None leaves its variable alone."""
+    changes = {name: value for name, value in kwargs.items() if value is not None}
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    try:
+        os.environ.update(changes)
+        yield
+    finally:
+        for name in changes.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def num_rank_is_power_2(num_rank: int) -> bool:
+    """Whether `num_rank` is 1, 2, 4, and so on. Adasum does not need that here."""
+    return num_rank > 0 and int(num_rank).bit_count() == 1
+
+
+def split_list(l: Sequence[Any], n: int) -> list[Sequence[Any]]:  # noqa: E741
+    """Cuts `l` into `n` consecutive slices. The first ones get any extra items."""
+    if n < 1:
+        raise ValueError(f"n is {n}; it must be at least 1")
+    slices, start = [], 0
+    for index in range(n):
+        end = start + (len(l) + n - 1 - index) // n
+        slices.append(l[start:end])
+        start = end
+    return slices
+
+
+def is_iterable(x: Any) -> bool:
+    """Whether `iter(x)` works."""
+    with contextlib.suppress(TypeError):
+        iter(x)
+        return True
+    return False
