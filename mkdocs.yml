@@ -14,6 +14,7 @@ nav:
       - Train:
           - PyTorch: pytorch.md
           - TensorFlow and Keras: tensorflow.md
+          - The tf.data service: data-service.md
           - DDP and FSDP2: torch-distributed.md
           - The sharded optimizer: sharding.md
           - GPUs: gpu.md

@@ -1,6 +1,7 @@
 """Prints docs/api.md from the signatures and docstrings of the installed package."""
 
 import ast
+import dataclasses
 import importlib
 import inspect
 import pkgutil
@@ -21,7 +22,8 @@ ADAPTERS = ("torch", "tensorflow", "keras", "tensorflow.keras")
 OTHERS = (
     "torch.elastic", "torch.elastic.state", "tensorflow.elastic", "keras.callbacks",
     "tensorflow.keras.callbacks", "keras.elastic", "tensorflow.keras.elastic", "ray",
-    "ray.ray_logger", "spark", "common.elastic", "common.exceptions", "common.util",
+    "ray.ray_logger", "spark", "common.elastic", "common.exceptions", "common.util", "data",
+    "tensorflow.data.compute_service", "tensorflow.data.compute_worker",
 )  # fmt: skip
 MODULES = ("horovod", *(f"horovod.{name}" for name in (*ADAPTERS, *OTHERS)))
 # The modules whose names cannot be found by looking: they are made on demand, or lie among others
@@ -32,7 +34,10 @@ NAMES = {
     "horovod.common.exceptions": [
         "HorovodInternalError", "HorovodMismatchError", "HostsUpdatedInterrupt",
     ],
-    "horovod.common.util": ["extension_available"],
+    "horovod.common.util": [
+        "check_extension", "env", "extension_available", "gpu_available", "is_iterable",
+        "num_rank_is_power_2", "split_list",
+    ],
     "horovod.ray.ray_logger": ["log"],
     "horovod.tensorflow.elastic": ["TensorFlowKerasState", "TensorFlowState", "run"],
     "horovod.torch.elastic.state": [
@@ -94,7 +99,9 @@ def parameters(function: Any) -> str:
 
 def entry(name: str, value: Any, text: str | None, indent: str = "") -> str:
     function: Any = value.__init__ if inspect.isclass(value) else value
-    has_signature = inspect.isfunction(function) and is_ours(function)
+    function = inspect.unwrap(function)
+    is_generated = dataclasses.is_dataclass(value)  # Its `__init__` has no source.
+    has_signature = inspect.isfunction(function) and is_ours(function) and not is_generated
     signature = f"`{parameters(function)}`" if has_signature else ""
     summary, _, arguments = inspect.cleandoc(text or "").partition("\nArgs:")
     lines = [f"{indent}- **`{name}`**{signature}: {' '.join(summary.split())}".rstrip()]

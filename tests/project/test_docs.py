@@ -18,7 +18,7 @@ SAMPLES = {
 }
 BEFORE_AND_AFTER = [SAMPLES.pop("porting-ddp-0"), SAMPLES.pop("porting-ddp-1")]
 # Ray and Spark take several seconds to start, and any other sample takes a few.
-TIERS = {"README": str, "ray-and-spark": slow}
+TIERS = {"README": str, "ray-and-spark": slow, "data-service": slow}
 CASES = [TIERS.get(name.rpartition("-")[0], wide)(name) for name in SAMPLES]
 ON_THIS_MACHINE = {
     "PYSPARK_PYTHON": sys.executable,

@@ -29,6 +29,7 @@ LAUNCHER = [
 STACKS = [
     [*BINDINGS, *LAUNCHER, "horovod.ray"],
     [*BINDINGS, *LAUNCHER, "horovod.spark"],
+    [*BINDINGS, "horovod.data"],
     [*BINDINGS, "horovod.torch", "horovod.keras", "horovod.tensorflow.keras"],
     [*BINDINGS, "horovod.tensorflow", "horovod.keras", "horovod.tensorflow.keras"],
 ]
@@ -42,6 +43,12 @@ EXCEPTIONS = {
     ("horovod.tensorflow.sync_batch_norm", "horovod.keras.sync_batch_norm"),
     ("horovod.tensorflow.elastic", "horovod.keras.elastic"),
     ("horovod.tensorflow.optimizer", "horovod.keras._optimizer"),
+    # The data service is a job of its own, so it uses the launcher's connections and runs on Spark.
+    ("horovod.tensorflow.data._registry", "horovod.runner.common.util.timeout"),
+    ("horovod.tensorflow.data._registry", "horovod.runner.placement.network"),
+    ("horovod.tensorflow.data._registry", "horovod.runner.transport.auth_tcp"),
+    ("horovod.spark.tensorflow.compute_worker", "horovod.tensorflow.data.compute_service"),
+    ("horovod.spark.tensorflow.compute_worker", "horovod.tensorflow.data.compute_worker"),
     # `--check-build --verbose` tries NCCL as a user's script would, in a rank of its own.
     ("horovod.runner.check_build.summing_rank", "horovod.torch"),
 }
