@@ -9,7 +9,7 @@ from elastic.jobs import Job, run
 from faults.calls import calls_into
 from harness import eventually, horovodrun, slow, wide
 from horovod.runner.elastic.cooldown import Cooldown
-from horovod.runner.elastic.discovery import HostDiscoveryScript
+from horovod.runner.elastic.discovery import FixedHosts, HostDiscovery, HostDiscoveryScript
 from horovod.runner.placement.hosts import Host
 
 program = calls_into("elastic.programs.discovery")
@@ -141,6 +141,42 @@ def test_a_cooldown_doubles_up_to_its_limit_and_is_forgiven():
 )
 def test_what_a_script_may_print(output, slots, hosts):
     assert HostDiscoveryScript(f"printf '{output}'", slots).find() == hosts
+
+
+@pytest.mark.parametrize(
+    ("base", "arguments"),
+    [
+        (HostDiscoveryScript, ["echo me@a slots=2 port=7; echo b; echo c:3", 1]),
+        (FixedHosts, [[Host("a", 2, "me", 7), Host("b", 1), Host("c", 3)]]),
+    ],
+)
+def test_a_subclass_changes_the_list_through_horovods_method(base, arguments):
+    class Changed(base):
+        def find_available_hosts_and_slots(self):
+            slots = super().find_available_hosts_and_slots()
+            assert slots == {"a:7": 2, "b": 1, "c": 3}
+            del slots["b"]
+            return slots | {"a:7": 1, "d": 4.0}
+
+    assert Changed(*arguments).find() == [Host("a", 1, "me", 7), Host("c", 3), Host("d", 4)]
+
+
+def test_fixed_hosts_can_be_changed():
+    discovery = FixedHosts({"a": 2})
+    assert discovery.find_available_hosts_and_slots() == {"a": 2}
+    discovery.set(slots := {"b": 1})
+    slots["c"] = 3
+    assert discovery.find() == [Host("b", 1), Host("c", 3)]
+
+
+@pytest.mark.parametrize("slots", [["a:2"], None, {"a": "2"}, {"a": -1}, {"a": 1.5}, {3: 1}])
+def test_what_a_discovery_class_may_not_return(slots):
+    class Wrong(HostDiscovery):
+        def find_available_hosts_and_slots(self):
+            return slots
+
+    with pytest.raises(ValueError, match=r"must be a dict from names to slots|a whole number"):
+        Wrong().find()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
+from types import MappingProxyType
 
 from horovod.runner.placement.hosts import HOSTFILE_LIMIT, Host, hosts_in
 from horovod.runner.process.exit_status import describe_status
@@ -25,28 +27,62 @@ _FIRST_TRIES = 3
 
 
 class HostDiscovery:
+    """A subclass defines `find_available_hosts_and_slots`. The elastic driver calls `find`."""
+
     def find_available_hosts_and_slots(self) -> Mapping[str, int]:
-        raise NotImplementedError
+        """Each host's name, with its number of slots."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define find_available_hosts_and_slots()"
+        )
 
     def find(self) -> list[Host]:
-        return [Host(*entry) for entry in self.find_available_hosts_and_slots().items()]
+        return _hosts_from(self.find_available_hosts_and_slots())
 
     def close(self) -> None:
         """Aborts a `find` that another thread is in."""
 
 
-class FixedHosts(HostDiscovery):
+def _hosts_from(slots: object) -> list[Host]:
+    if not isinstance(slots, Mapping):
+        raise ValueError(f"the hosts are {slots!r}; they must be a dict from names to slots")
+    for name, count in slots.items():
+        # Ray gives a node's resources as floats.
+        is_count = isinstance(count, Real) and float(count) >= 0 and float(count).is_integer()
+        if not (isinstance(name, str) and is_count):
+            raise ValueError(f"{name!r} has {count!r} slots; give a name, and a whole number")
+    return [Host(name, int(count)) for name, count in slots.items()]
+
+
+class _Listing(HostDiscovery):
+    """Its hosts may have users and ports, which they keep when a subclass changes the list."""
+
+    _listed: Mapping[str, Host] = MappingProxyType({})
+
+    def _list(self) -> Sequence[Host]:
+        raise NotImplementedError
+
+    def find_available_hosts_and_slots(self) -> dict[str, int]:
+        """Each host's NAME, or NAME:PORT if it has a port, with its number of slots."""
+        self._listed = {one.name + f":{one.port}" * bool(one.port): one for one in self._list()}
+        return {name: host.slots for name, host in self._listed.items()}
+
+    def find(self) -> list[Host]:
+        found = super().find()
+        return [replace(self._listed.get(host.name, host), slots=host.slots) for host in found]
+
+
+class FixedHosts(_Listing):
     def __init__(self, hosts: Sequence[Host] | Mapping[str, int]) -> None:
         self.set(hosts)
 
     def set(self, hosts: Sequence[Host] | Mapping[str, int]) -> None:
-        self._hosts = [Host(*one) for one in hosts.items()] if isinstance(hosts, Mapping) else hosts
+        self._hosts = hosts
 
-    def find(self) -> list[Host]:
-        return list(self._hosts)
+    def _list(self) -> Sequence[Host]:
+        return _hosts_from(self._hosts) if isinstance(self._hosts, Mapping) else self._hosts
 
 
-class HostDiscoveryScript(HostDiscovery):
+class HostDiscoveryScript(_Listing):
     def __init__(self, discovery_script: str, slots: int | None) -> None:
         is_path = os.path.isfile(discovery_script)
         self._command = (
@@ -56,7 +92,7 @@ class HostDiscoveryScript(HostDiscovery):
         self._seconds = _SECONDS_FOR_SCRIPT
         self._process: subprocess.Popen[bytes] | None = None
 
-    def find(self) -> list[Host]:
+    def _list(self) -> Sequence[Host]:
         return hosts_in(self._run().splitlines(), "line ", self._slots)
 
     def _run(self) -> str:
