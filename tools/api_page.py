@@ -22,8 +22,8 @@ ADAPTERS = ("torch", "tensorflow", "keras", "tensorflow.keras")
 OTHERS = (
     "torch.elastic", "torch.elastic.state", "tensorflow.elastic", "keras.callbacks",
     "tensorflow.keras.callbacks", "keras.elastic", "tensorflow.keras.elastic", "ray",
-    "ray.ray_logger", "spark", "common.elastic", "common.exceptions", "common.util", "data",
-    "tensorflow.data.compute_service", "tensorflow.data.compute_worker",
+    "ray.ray_logger", "spark", "spark.task", "common.elastic", "common.exceptions", "common.util",
+    "data", "tensorflow.data.compute_service", "tensorflow.data.compute_worker",
 )  # fmt: skip
 MODULES = ("horovod", *(f"horovod.{name}" for name in (*ADAPTERS, *OTHERS)))
 # The modules whose names cannot be found by looking: they are made on demand, or lie among others
@@ -39,6 +39,7 @@ NAMES = {
         "num_rank_is_power_2", "split_list",
     ],
     "horovod.ray.ray_logger": ["log"],
+    "horovod.spark.task": ["get_available_devices"],
     "horovod.tensorflow.elastic": ["TensorFlowKerasState", "TensorFlowState", "run"],
     "horovod.torch.elastic.state": [
         "StateHandler", "get_handler_registry", "set_handler_registry",

@@ -6,13 +6,16 @@ import io
 import os
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pyspark.sql import SparkSession
 
 import horovod.spark
-from harness import ROOT
+from harness import ROOT, eventually, is_running, lines_of
 from horovod.runner.transport.auth_tcp import AuthListener, Ticket
+
+OPTIONS = {"env": {"PYTHONPATH": ROOT / "tests"}, "stderr": io.StringIO()}
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +50,7 @@ def test_each_of_yarns_containers_counts_its_own_local_ranks(spark, monkeypatch)
     def in_container(ticket, number, rows):
         from unittest import mock
 
-        from horovod.spark.runner import _task
+        from horovod.spark.slots import _task
 
         with mock.patch.dict(os.environ, CONTAINER_ID="aba"[number]):
             return _task(ticket, number, rows)
@@ -58,7 +61,7 @@ def test_each_of_yarns_containers_counts_its_own_local_ranks(spark, monkeypatch)
         basics.init()
         return os.environ["CONTAINER_ID"], basics.local_rank(), basics.local_size()
 
-    monkeypatch.setattr("horovod.spark.runner._task", in_container)
+    monkeypatch.setattr("horovod.spark.slots._task", in_container)
     assert horovod.spark.run(work) == [("a", 0, 2), ("a", 1, 2), ("b", 0, 1)]
 
 
@@ -71,17 +74,152 @@ def test_the_first_cause_is_raised(spark):
             os.kill(os.getpid(), 9) if how == "kill" else {}["label"]
         train()
 
-    options = {"env": {"PYTHONPATH": ROOT / "tests"}, "stderr": io.StringIO()}
     with pytest.raises(KeyError, match="label"):
-        horovod.spark.run(work, ("raise",), **options)
+        horovod.spark.run(work, ("raise",), **OPTIONS)
     with pytest.raises(RuntimeError, match=r"rank 1 on \S+ failed first: it was killed by SIGKILL"):
-        horovod.spark.run(work, ("kill",), **options)
+        horovod.spark.run(work, ("kill",), **OPTIONS)
 
 
 @pytest.mark.wide
 def test_more_ranks_than_spark_has_slots(spark):
     with pytest.raises(RuntimeError, match="has started 0 of 4 tasks within 2 s"):
         horovod.spark.run(print, num_proc=4, start_timeout=2)
+
+
+@pytest.fixture
+def dynamic(spark):
+    """Spark then refuses a barrier stage, though in local mode it allocates nothing."""
+    keys = [f"spark.dynamicAllocation.{name}" for name in ("enabled", "testing")]
+    spark.sparkContext._conf.setAll([(key, "true") for key in keys])
+    yield
+    spark.sparkContext._conf.setAll([(key, "false") for key in keys])
+
+
+def slots_are_free(spark):
+    return spark.sparkContext.range(3, numSlices=3).barrier().mapPartitions(iter).count() == 3
+
+
+@pytest.mark.usefixtures("dynamic")
+def test_dynamic_allocation_and_each_ranks_gpus(monkeypatch):
+    def with_gpus(ticket, number, rows):
+        from unittest import mock
+
+        from pyspark import TaskContext
+        from pyspark.resource import ResourceInformation
+
+        from horovod.spark.slots import _task
+
+        resources = {"gpu": ResourceInformation("gpu", ["7", "5"])} if number else {}
+        with mock.patch.object(TaskContext, "resources", return_value=resources):
+            return _task(ticket, number, rows)
+
+    def work():
+        from horovod.common import basics, collectives
+        from horovod.spark.task import get_available_devices
+
+        basics.init()
+        given = get_available_devices()
+        os.environ["HOROVOD_SPARK_USE_LOCAL_RANK_GPU_INDEX"] = "1"
+        return collectives.allgather_object((given, get_available_devices()))
+
+    monkeypatch.setattr("horovod.spark.slots._task", with_gpus)
+    assert horovod.spark.run(work, num_proc=2) == [[([], ["0"]), (["7", "5"], ["1"])]] * 2
+    assert horovod.spark.task.get_available_devices() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", [horovod.spark.run, horovod.spark.run_elastic])
+@pytest.mark.usefixtures("dynamic")
+def test_tasks_that_have_started_give_up_on_the_rest(spark, run):
+    with pytest.raises(RuntimeError, match=r"has started [0-3] of 4 tasks within 10 s"):
+        run(print, num_proc=4, start_timeout=10)
+    eventually(lambda: not spark.sparkContext.statusTracker().getActiveJobsIds())
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("run", [horovod.spark.run, horovod.spark.run_elastic])
+def test_tasks_that_cannot_start(spark, monkeypatch, run):
+    monkeypatch.setattr("horovod.spark.slots._task", lambda *_: __import__("absent"))
+    with pytest.raises(RuntimeError, match=r"(?s)could not start the tasks.*No module named 'abs"):
+        run(print, num_proc=2)
+
+
+@pytest.mark.wide
+def test_the_ranks_end_when_spark_ends_their_tasks(spark):
+    def work():
+        from faults.rank import basics, say, train
+
+        basics.init()
+        say(os.getpid())
+        train(size=8)
+
+    output = io.StringIO()
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(horovod.spark.run, work, num_proc=2, stdout=output, **OPTIONS)
+        eventually(lambda: lines_of(output.getvalue(), 0) and lines_of(output.getvalue(), 1), 120)
+        spark.sparkContext.cancelAllJobs()
+        with pytest.raises(RuntimeError, match=r"the Spark task of rank . on \S+ was lost"):
+            job.result(120)
+    pids = [int(lines_of(output.getvalue(), rank)[0]) for rank in (0, 1)]
+    eventually(lambda: not any(map(is_running, pids)))
+
+
+def test_a_killed_task_is_replaced(spark):
+    def work():
+        from elastic.worker import WORKER, count, kill_spark_task, sizes_end_with
+
+        def before_step(state):
+            if WORKER == 0 and state.step == 2:
+                kill_spark_task()
+
+        return WORKER, count(sizes_end_with(2, 1, 2), before_step).sizes
+
+    options = OPTIONS | {"stdout": io.StringIO(), "num_proc": 2, "min_num_proc": 1}
+    (first, sizes), (second, same) = horovod.spark.run_elastic(work, **options)
+    assert (first, second, sizes[:3], same) == (1, 2, [2, 2, 1], sizes)
+
+
+@pytest.mark.slow
+def test_an_elastic_job_grows_to_the_slots_that_there_are_and_outlasts_many_failures(spark):
+    def work():
+        from elastic.worker import WORKER, basics, count, die
+
+        def before_step(state):
+            if WORKER < 6 and basics.rank() == 2 and state.sizes[-1:] == [3]:
+                die()
+
+        count(lambda state: state.sizes[-5:] == [3] * 5, before_step)
+        return WORKER, basics.local_rank()
+
+    options = OPTIONS | {"stdout": io.StringIO(), "num_proc": 2, "max_num_proc": 5}
+    workers, local_ranks = zip(*horovod.spark.run_elastic(work, **options), strict=True)
+    assert (max(workers), local_ranks) == (6, (0, 1, 2))
+    assert slots_are_free(spark)
+
+
+@pytest.mark.wide
+def test_an_elastic_job_raises_a_bug(spark):
+    def work():
+        from elastic.worker import count
+
+        count(lambda state: False, lambda state: {}["label"])
+
+    with pytest.raises(KeyError, match="label"):
+        horovod.spark.run_elastic(work, num_proc=2, stdout=io.StringIO(), **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_proc": 0}, "num_proc is 0; it must be an int, at least 1"),
+        ({"max_num_proc": "2"}, "max_num_proc is '2'; it must be an int"),
+        ({"num_proc": 2, "min_num_proc": 3}, "min_num_proc is 3, num_proc is 2 and max_num_proc"),
+        ({"elastic_timeout": "soon"}, "HOROVOD_ELASTIC_TIMEOUT"),
+    ],
+)
+def test_bad_arguments_for_an_elastic_job(spark, options, message):
+    with pytest.raises(ValueError, match=message):
+        horovod.spark.run_elastic(print, **options)
 
 
 @pytest.mark.parametrize("name", ["keras", "torch", "lightning", "common.store"])

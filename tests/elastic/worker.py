@@ -24,6 +24,14 @@ def dies_at(step, worker):
     return lambda state: (worker, step) == (WORKER, state.step) and die()
 
 
+def kill_spark_task():
+    """Kills only the Python process of this rank's task, which is above the reaper and agent."""
+    import psutil
+
+    psutil.Process().parents()[2].kill()
+    time.sleep(300)
+
+
 def keep_newcomers_away(first):
     """Workers from this number on never join, however long the others take to finish."""
     if first <= WORKER:

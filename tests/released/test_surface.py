@@ -17,6 +17,8 @@ each_release = pytest.mark.parametrize(
 )
 # A caller tells the library which size it has built these with, so they may gain fields at the end.
 MAY_GROW = ("hvd_init_options", "hvd_request", "hvd_setting")
+# With these parameters they only raised NotImplementedError, so no program can rely on them.
+WERE_REFUSED = {"horovod.spark.run_elastic": "*args, **kwargs"}
 
 
 def accepts_all_calls_of(old, new):
@@ -37,6 +39,8 @@ def breaks(old, new):
     for part, entries in old.items():
         for name, value in entries.items():
             now = new[part].get(name, "gone")
+            if (name, value) in WERE_REFUSED.items() and now != "gone":
+                continue
             has_grown = part == "python" and all(isinstance(one, str) for one in (value, now))
             if now != value and not (
                 has_grown and now != "gone" and accepts_all_calls_of(value, now)

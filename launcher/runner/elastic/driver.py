@@ -119,9 +119,14 @@ class Driver:
         self._server = sockets.Server("elastic", self._serve)
         self.address = self._server.address
 
+    def set_hosts(self, hosts: list[Host]) -> None:
+        self._workers.set_hosts(hosts)
+
     def start(self) -> None:
+        """Starts polling the discovery. A pool that knows its hosts calls `set_hosts` instead."""
+
         def on_hosts(hosts: list[Host]) -> None:
-            self._post(functools.partial(self._workers.set_hosts, hosts))
+            self._post(functools.partial(self.set_hosts, hosts))
 
         def on_trouble(text: str, is_fatal: bool) -> None:
             if is_fatal:
@@ -435,6 +440,7 @@ class Driver:
             worker.rank = rank
             if self._membership.number == 1:  # No worker has pinned a GPU yet.
                 worker.slot = int(place["HOROVOD_LOCAL_RANK"])
+                place.update(worker.variables_for_slot(worker.slot))
         for worker, place in zip(workers, places, strict=True):
             assignment = Assignment(
                 environment=place,

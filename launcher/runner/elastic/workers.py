@@ -3,7 +3,7 @@
 import contextlib
 import socket
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -25,6 +25,8 @@ class Worker:
     asked_at: float = 0.0
     is_leaving: bool = False
     why_not_started: str = ""  # While its host is coming up.
+    # The pool's variables that depend on `slot`, which may change at the first membership.
+    variables_for_slot: Callable[[int], dict[str, str]] = lambda _: {}
 
     @property
     def host_name(self) -> str:

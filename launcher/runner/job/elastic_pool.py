@@ -36,8 +36,8 @@ _SECONDS_TO_COME_UP = 10.0
 _SECONDS_TO_CLEAR = 12.0
 
 
-class _ProcessPool:
-    """The driver's `Pool`. Its threads only connect to hosts, and post the rest to the job's."""
+class ProcessPool:
+    """The driver's `Pool`. A subclass reaches the hosts, from threads that post to the job's."""
 
     def __init__(self, job: Job) -> None:
         assert job.spec.elastic is not None
@@ -47,14 +47,10 @@ class _ProcessPool:
         start_timeout = job.spec.number("HOROVOD_START_TIMEOUT")
         self.driver = Driver(job.spec.elastic, timeout, start_timeout, job.store, self, self._post)
         self._machines: dict[int, Machine] = {}  # By worker, until it is ended.
-        self._logins: defaultdict[Host, threading.Semaphore] = defaultdict(
-            lambda: threading.Semaphore(_LOGINS_AT_ONCE)
-        )
-        self._connections: set[Ssh] = set()
-        self._awaited: set[Host] = set()  # The hosts that we have told the user are not up.
         self._has_news = False
-        job.cleanup.callback(lambda: Ssh.close_all(list(self._connections)))
         job.supervisor.on_exit = self._on_exit
+        job.services[STORE_VARIABLE] = job.store.address
+        job.services[membership.ADDRESS_VARIABLE] = self.driver.address
 
     def _post(self, call: Callable[[], None]) -> None:
         def call_with_news() -> None:
@@ -62,6 +58,70 @@ class _ProcessPool:
             self._has_news = True
 
         self._supervisor.post(call_with_news)
+
+    def start(self, worker: Worker, environment: dict[str, str]) -> None:
+        """Gives the worker an entry in `_machines`, and in time a reaper in the job's `reapers`."""
+        raise NotImplementedError
+
+    def _on_exit(self, number: int, how: str) -> None:
+        ranks = self._supervisor.ranks
+        if number in ranks.given_up:
+            how = f"was given up: {ranks.given_up[number]().message}"
+        if self._supervisor.stop is None:
+            self.driver.on_exit(number, exit_status(ranks.statuses[number]), how)
+        self._end(number)
+        self._has_news = True
+
+    def end(self, worker: Worker) -> None:
+        self._end(worker.number)
+
+    def _end(self, number: int) -> None:
+        if (machine := self._machines.pop(number, None)) is not None:
+            self._clear(machine)
+
+    def _clear(self, machine: Machine) -> None:
+        """Kills a worker, and closes its descriptors later, or a long job would leak them."""
+        reaper = self._job.reapers.get(machine)
+        if reaper is not None:
+            reaper.send(SignalRanks(signal.SIGKILL, ends_job=False))
+            reaper.dismiss()
+        timer = threading.Timer(
+            _SECONDS_TO_CLEAR, self._supervisor.post, [functools.partial(self._close, machine)]
+        )
+        timer.daemon = True
+        timer.start()
+
+    def _close(self, machine: Machine) -> None:
+        if (reaper := self._job.reapers.pop(machine, None)) is not None:
+            reaper.close()
+
+    def run(self) -> JobResult:
+        """Runs the driver until the job has ended."""
+        supervisor, driver = self._supervisor, self.driver
+        while not (supervisor.stop or driver.result):
+            self._has_news = False
+            supervisor.take_turn(lambda: self._has_news, SECONDS_PER_TURN)
+            if not supervisor.stop:
+                driver.advance()
+        if supervisor.stop:
+            supervisor.let_ranks_save()
+            return supervisor.stop
+        assert driver.result is not None
+        supervisor.terminate_ranks()
+        return driver.result
+
+
+class _SshPool(ProcessPool):
+    """Starts workers on this host directly, and on the others through ssh."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._logins: defaultdict[Host, threading.Semaphore] = defaultdict(
+            lambda: threading.Semaphore(_LOGINS_AT_ONCE)
+        )
+        self._connections: set[Ssh] = set()
+        self._awaited: set[Host] = set()  # The hosts that we have told the user are not up.
+        job.cleanup.callback(lambda: Ssh.close_all(list(self._connections)))
 
     def start(self, worker: Worker, environment: dict[str, str]) -> None:
         # Other workers may not have opened their files yet.
@@ -134,60 +194,15 @@ class _ProcessPool:
             reaper, job.environment(machine), places, machine.name, explain
         )
 
-    def _on_exit(self, number: int, how: str) -> None:
-        ranks = self._supervisor.ranks
-        if number in ranks.given_up:
-            how = f"was given up: {ranks.given_up[number]().message}"
-        if self._supervisor.stop is None:
-            self.driver.on_exit(number, exit_status(ranks.statuses[number]), how)
-        self._end(number)
-        self._has_news = True
-
-    def end(self, worker: Worker) -> None:
-        self._end(worker.number)
-
-    def _end(self, number: int) -> None:
-        if (machine := self._machines.pop(number, None)) is not None:
-            self._clear(machine)
-
-    def _clear(self, machine: Machine) -> None:
-        """Kills a worker, and closes its descriptors later, or a long job would leak them."""
-        reaper = self._job.reapers.get(machine)
-        if reaper is not None:
-            reaper.send(SignalRanks(signal.SIGKILL, ends_job=False))
-            reaper.dismiss()
-
-        def close() -> None:
-            if reaper is not None and machine in self._job.reapers:
-                del self._job.reapers[machine]
-                reaper.close()
-            if machine.ssh in self._connections:
-                self._connections.remove(machine.ssh)
-                sockets.start_thread(functools.partial(Ssh.close_all, [machine.ssh]))
-
-        timer = threading.Timer(_SECONDS_TO_CLEAR, self._supervisor.post, [close])
-        timer.daemon = True
-        timer.start()
-
-    def run(self) -> JobResult:
-        supervisor, driver = self._supervisor, self.driver
-        driver.start()
-        while not (supervisor.stop or driver.result):
-            self._has_news = False
-            supervisor.take_turn(lambda: self._has_news, SECONDS_PER_TURN)
-            if not supervisor.stop:
-                driver.advance()
-        if supervisor.stop:
-            supervisor.let_ranks_save()
-            return supervisor.stop
-        assert driver.result is not None
-        supervisor.terminate_ranks()
-        return driver.result
+    def _close(self, machine: Machine) -> None:
+        super()._close(machine)
+        if machine.ssh in self._connections:
+            self._connections.remove(machine.ssh)
+            sockets.start_thread(functools.partial(Ssh.close_all, [machine.ssh]))
 
 
 def run_elastic(job: Job) -> JobResult:
-    pool = _ProcessPool(job)
-    job.services[STORE_VARIABLE] = job.store.address
-    job.services[membership.ADDRESS_VARIABLE] = pool.driver.address
+    pool = _SshPool(job)
     with contextlib.closing(pool.driver):
+        pool.driver.start()
         return pool.run()

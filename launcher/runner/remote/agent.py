@@ -117,6 +117,18 @@ def serve(reader: int, writer: int, pass_on_descriptors: bool = False) -> None:
     carrier.join()
 
 
+def serve_for_parent(descriptor: int) -> None:
+    """Serves a socket, but only until the parent, which holds our standard input, has ended."""
+    connection = socket.socket(fileno=descriptor)
+
+    def watch_parent() -> None:
+        os.read(0, 1)
+        sockets.hang_up(connection)
+
+    sockets.start_thread(watch_parent)
+    serve(descriptor, descriptor)
+
+
 def serve_over_ssh(greeting: str) -> None:
     # Nothing else may take the tunnel's input, or print into its output.
     reader, writer = os.dup(0), os.dup(1)
