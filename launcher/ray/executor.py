@@ -2,35 +2,28 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from horovod.ray.elastic import ElasticJob, RayHostDiscovery
+from horovod.ray.discovery import RayHostDiscovery
+from horovod.ray.elastic_job import ElasticJob
 from horovod.ray.services import ActorSpec, Callbacks
-from horovod.ray.static import StaticJob
+from horovod.ray.settings import MiniSettings
+from horovod.ray.static_job import StaticJob
 from horovod.runner.elastic.discovery import HostDiscovery
 from horovod.runner.elastic.settings import Elasticity
 
 
-@dataclass
-class Settings:
-    timeout_s: float = 30  # How long a rank may be frozen or cut off.
-    placement_group_timeout_s: float = 100
-    nics: Collection[str] | str | None = None
-    discovery: HostDiscovery | None = None
-    # Only ElasticRayExecutor reads the rest.
-    min_num_proc: int = 1
-    max_num_proc: int | None = None
-    reset_limit: int | None = None
-    elastic_timeout: float = 600
+class _Borrowed(HostDiscovery):
+    """Any object with `find_available_hosts_and_slots`, as Horovod takes."""
 
-    def variables(self) -> dict[str, str]:
-        nics = self.nics if isinstance(self.nics, str) else ",".join(sorted(self.nics or ()))
-        variables = {"HOROVOD_GLOO_TIMEOUT_SECONDS": str(self.timeout_s)}
-        return variables | ({"HOROVOD_GLOO_IFACE": nics} if nics else {})
+    def __init__(self, discovery: Any) -> None:
+        self._discovery = discovery
+
+    def find_available_hosts_and_slots(self) -> Any:
+        return self._discovery.find_available_hosts_and_slots()
 
 
-def _spec(settings: Settings, cpus: float, use_gpu: bool, gpus: float | None) -> ActorSpec:
+def _spec(settings: MiniSettings, cpus: float, use_gpu: bool, gpus: float | None) -> ActorSpec:
     if gpus and not use_gpu:
         raise ValueError("a number of GPUs is given, but use_gpu is False; set it to True")
     if use_gpu and gpus is not None and gpus <= 0:
@@ -49,7 +42,8 @@ class RayExecutor:
 
     Give `num_workers`; or `num_hosts`, for `num_workers_per_host` on each; or `min_workers`, for an
     elastic job on every node that has room. With `override_discovery=False`, the hosts of that come
-    from `settings.discovery`.
+    from `settings.discovery`. `num_slots`, `cpus_per_slot` and `gpus_per_slot` are older names for
+    `num_workers_per_host`, `cpus_per_worker` and `gpus_per_worker`.
     """
 
     @classmethod
@@ -60,16 +54,24 @@ class RayExecutor:
         ssh_str: str | None = None,
         placement_group_timeout_s: float = 100,
         nics: Collection[str] | None = None,
-    ) -> Settings:
-        """The `settings` for the constructor. The two arguments for ssh are unused."""
-        return Settings(timeout_s, placement_group_timeout_s, nics)
+        *,
+        verbose: int = 1,
+    ) -> MiniSettings:
+        """The `settings` for the constructor. `verbose` and the arguments for ssh are unused."""
+        return MiniSettings(
+            nics,
+            verbose,
+            ssh_identity_file=ssh_identity_file,
+            timeout_s=timeout_s,
+            placement_group_timeout_s=placement_group_timeout_s,
+        )
 
     def __init__(
         self,
-        settings: Settings,
+        settings: MiniSettings,
         num_workers: int | None = None,
         num_hosts: int | None = None,
-        num_workers_per_host: int = 1,
+        num_workers_per_host: int | None = 1,
         cpus_per_worker: float = 1,
         use_gpu: bool = False,
         gpus_per_worker: float | None = None,
@@ -80,26 +82,38 @@ class RayExecutor:
         cooldown_range: Sequence[float] | None = None,
         elastic_timeout: float = 600,
         override_discovery: bool = True,
+        *,
+        num_slots: int | None = None,
+        cpus_per_slot: float | None = None,
+        gpus_per_slot: float | None = None,
     ) -> None:
         least = min_workers or (1 if max_workers else None)
         given = [count for count in (num_workers, num_hosts, least) if count is not None]
-        if len(given) != 1 or min(*given, num_workers_per_host) < 1:
+        if len(given) != 1 or given[0] < 1:
             raise ValueError(
                 "give exactly one of num_workers, num_hosts and min_workers, and make it at least 1"
             )
+        per_host = num_workers_per_host if num_slots is None else num_slots
+        if per_host is not None and per_host < 1:
+            raise ValueError(f"num_workers_per_host is {per_host}; it must be at least 1")
         self.settings = settings
-        self._spec = spec = _spec(settings, cpus_per_worker, use_gpu, gpus_per_worker)
+        settings.elastic = least is not None
+        cpus = cpus_per_worker if cpus_per_slot is None else cpus_per_slot
+        gpus = gpus_per_worker if gpus_per_slot is None else gpus_per_slot
+        self._spec = spec = _spec(settings, cpus, use_gpu, gpus)
         self._uses_current_group = use_current_placement_group
         self._elastic_timeout = elastic_timeout
         self._has_started = False
         self._job: StaticJob | Elasticity
         if least is None:
-            self._job = StaticJob(spec, given[0], num_workers_per_host if num_hosts else None)
+            self._job = StaticJob(spec, given[0], (per_host or 1) if num_hosts else None)
             return
         own = RayHostDiscovery(use_gpu, spec.cpus, spec.gpus)
         discovery = own if override_discovery else settings.discovery
         if discovery is None:
             raise ValueError("override_discovery is False, so settings.discovery must be set")
+        if not isinstance(discovery, HostDiscovery):
+            discovery = _Borrowed(discovery)
         self._job = Elasticity(discovery, least, least, max_workers, reset_limit, cooldown_range)
 
     def start(
@@ -135,7 +149,8 @@ class RayExecutor:
     def execute(self, fn: Callable[[Any], Any], callbacks: Callbacks = None) -> list[Any]:
         """Calls `fn` with each rank's executable, and returns the results in rank order.
 
-        Each of the `callbacks` gets each value that rank 0 gives `horovod.ray.ray_logger.log`.
+        Each of the `callbacks` gets each value that rank 0 gives `horovod.ray.ray_logger.log`; in
+        an elastic job, that any worker gives it.
         """
         if isinstance(job := self._started(), StaticJob):
             return job.gather(job.call_all(fn, is_watched=True), callbacks)
@@ -188,13 +203,13 @@ class ElasticRayExecutor:
         min_np: int | None = None,
         max_np: int | None = None,
         **kwargs: Any,
-    ) -> Settings:
+    ) -> MiniSettings:
         """The `settings` for the constructor. Of `kwargs`, only `discovery` has an effect."""
         if unused := sorted(kwargs.keys() - {"discovery", "verbose"}):
             warnings.warn(f"create_settings ignores {', '.join(unused)}", stacklevel=2)
-        return Settings(
-            timeout_s,
-            nics=nics,
+        return MiniSettings(
+            nics,
+            timeout_s=timeout_s,
             discovery=kwargs.get("discovery"),
             min_num_proc=min_np or min_num_proc,
             max_num_proc=max_np or max_num_proc,
@@ -204,7 +219,7 @@ class ElasticRayExecutor:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: MiniSettings,
         use_gpu: bool = False,
         cpus_per_slot: float = 1,
         gpus_per_slot: float | None = None,

@@ -1,17 +1,19 @@
-"""Carries values from rank 0 to the `callbacks` of the executor's `run` or `execute`."""
+"""Carries values from the ranks to the `callbacks` of the executor's `run` or `execute`."""
 
 import os
 
 import cloudpickle
 
+from horovod.common import membership
 from horovod.runner.transport import sockets
 
 SERVICE_VARIABLE = "HOROVOD_RAY_LOG_ADDRESS"
 
 
 def log(info_dict: object) -> None:
-    """Sends rank 0's value to the executor's `callbacks`. Anywhere else it does nothing."""
-    if SERVICE_VARIABLE in os.environ and os.environ.get("HOROVOD_RANK") == "0":
+    """Sends a value to the executor's `callbacks`, from rank 0 or from any elastic worker."""
+    is_heard = membership.is_elastic() or os.environ.get("HOROVOD_RANK") == "0"
+    if is_heard and SERVICE_VARIABLE in os.environ:
         with sockets.dial(SERVICE_VARIABLE) as connection:
             sockets.send_bytes(connection.fileno(), cloudpickle.dumps(info_dict))
             sockets.read_bytes(connection.fileno())  # So that values arrive in order.

@@ -10,11 +10,13 @@ from typing import Any
 
 import ray
 from horovod.ray import ray_logger
+from horovod.ray.relay import RelayedListener
 from horovod.runner.process import descriptors
 from horovod.runner.rendezvous.store import STORE_VARIABLE, Store
 from horovod.runner.transport import sockets
 from horovod.runner.transport.auth_tcp import AuthListener
 from horovod.runner.transport.tunnel import Tunnel
+from ray.util.client import ray as client
 
 Callbacks = Sequence[Callable[[Any], object]] | None
 
@@ -32,7 +34,9 @@ class ActorSpec:
 
 
 class Services:
-    def __init__(self, size: int, on_close: Callable[[int], None] = lambda _: None) -> None:
+    def __init__(
+        self, size: int, start_timeout: float, on_close: Callable[[int], None] = lambda _: None
+    ) -> None:
         """`on_close` is called, in another thread, when an actor's connection has ended."""
         descriptors.allow_for(size)
         self._cleanup = contextlib.ExitStack()
@@ -42,9 +46,16 @@ class Services:
         logger = self._open(sockets.Server("log", self._take_value))
         self.addresses = {STORE_VARIABLE: self.store.address}
         self.addresses[ray_logger.SERVICE_VARIABLE] = logger.address
-        self._listener = self._open(
-            AuthListener(ray.util.get_node_ip_address(), self.store.key, self._carry)
-        )
+        try:
+            self._listener = self._open(self._listen(start_timeout))
+        except BaseException:
+            self.close()
+            raise
+
+    def _listen(self, start_timeout: float) -> AuthListener | RelayedListener:
+        if client.is_connected():
+            return RelayedListener(self.store.key, self._carry, start_timeout)
+        return AuthListener(ray.util.get_node_ip_address(), self.store.key, self._carry)
 
     def _open(self, server: Any) -> Any:
         return self._cleanup.enter_context(contextlib.closing(server))

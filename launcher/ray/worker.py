@@ -29,6 +29,12 @@ class BaseHorovodWorker:
     def get_gpu_ids(self) -> list[str]:
         return [str(gpu) for gpu in ray.get_gpu_ids()]
 
+    def gpu_ids_of_node(self, count: int) -> list[str]:
+        """The ids of the `count` GPUs that Ray has on this node."""
+        # Ray has overwritten the CUDA_VISIBLE_DEVICES of its raylet, and keeps it only here.
+        visible = ray._private.worker.global_worker.original_visible_accelerator_ids.get("GPU")
+        return [str(gpu) for gpu in visible or range(count)][:count]
+
     def env_vars(self) -> dict[str, str]:
         return dict(os.environ)
 

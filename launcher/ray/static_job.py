@@ -7,10 +7,11 @@ from typing import Any
 import ray
 from horovod.common.exceptions import HorovodInternalError
 from horovod.ray.services import ActorSpec, Callbacks, Services
+from horovod.ray.strategy import count_fits, create_placement_group
 from horovod.ray.worker import BaseHorovodWorker
 from horovod.runner.job.supervisor import SECONDS_TO_NOTICE
 from horovod.runner.placement.environment import rank_environments
-from ray.util.placement_group import get_current_placement_group, placement_group
+from ray.util.placement_group import get_current_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 _SECONDS_PER_TURN = 0.1
@@ -33,22 +34,21 @@ class StaticJob:
         self._services: Services | None = None
         self.workers: list[Any] = []  # By rank.
 
-    def _reserve(self, seconds: float) -> Any:
-        spec, factor = self._spec, self._per_host or 1
-        bundle = {"CPU": spec.cpus * factor, "GPU": spec.gpus * factor}
+    def _choose_group(self, seconds: float, uses_current_group: bool) -> Any:
+        needs = {"CPU": self._spec.cpus, "GPU": self._spec.gpus}
+        if current := get_current_placement_group() if uses_current_group else None:
+            # A caller such as Ray Tune has reserved room for the job. One that has not may still
+            # ask for hosts.
+            room = sum(count_fits(bundle, needs) for bundle in current.bundle_specs)
+            if room >= self._size or not self._per_host:
+                return current
+        bundle = {kind: amount * (self._per_host or 1) for kind, amount in needs.items()}
         strategy = "STRICT_SPREAD" if self._per_host else "PACK"
-        self._own_group = placement_group([bundle] * self._count, strategy)
-        if not self._own_group.wait(seconds):
-            raise TimeoutError(
-                f"Ray has not found {self._count} times {bundle} within {seconds:g} s, which is "
-                f"placement_group_timeout_s; it has {ray.available_resources()} free"
-            )
+        self._own_group, _ = create_placement_group(bundle, self._count, seconds, strategy)
         return self._own_group
 
     def start(self, seconds: float, uses_current_group: bool) -> None:
-        spec = self._spec
-        group = get_current_placement_group() if uses_current_group and not self._per_host else None
-        group = group or self._reserve(seconds)
+        spec, group = self._spec, self._choose_group(seconds, uses_current_group)
         for number in range(self._size):
             bundle = number // (self._per_host or 1) if group is self._own_group else -1
             strategy = PlacementGroupSchedulingStrategy(group, bundle)
@@ -58,13 +58,19 @@ class StaticJob:
                 "scheduling_strategy": strategy,
             }
             self.workers.append(ray.remote(BaseHorovodWorker).options(**options).remote())
-        nodes = ray.get([worker.node_id.remote() for worker in self.workers], timeout=seconds)
+        try:
+            nodes = ray.get([worker.node_id.remote() for worker in self.workers], timeout=seconds)
+        except ray.exceptions.GetTimeoutError:
+            raise TimeoutError(
+                f"Ray has not started {self._size} actors within {seconds:g} s, which is "
+                f"placement_group_timeout_s; their placement group has {group.bundle_specs}"
+            ) from None
         order = sorted(range(self._size), key=lambda number: nodes.index(nodes[number]))
         self.workers, nodes = [self.workers[i] for i in order], [nodes[i] for i in order]
-        self._introduce(nodes)
+        self._introduce(nodes, seconds)
         self.gather([worker.start_executable.remote(*spec.executable) for worker in self.workers])
 
-    def _introduce(self, nodes: list[str]) -> None:
+    def _introduce(self, nodes: list[str], seconds: float) -> None:
         hosts = ray.get([worker.hostname.remote() for worker in self.workers])
         gpus = ray.get([worker.get_gpu_ids.remote() for worker in self.workers])
         # Several nodes may have one name.
@@ -76,7 +82,9 @@ class StaticJob:
         for name, own in zip(names, gpus, strict=True):
             visible.setdefault(name, {}).update(dict.fromkeys(own))
 
-        self._services = Services(self._size, lambda rank: rendezvous.rank_exited(rank, "has died"))
+        self._services = Services(
+            self._size, seconds, lambda rank: rendezvous.rank_exited(rank, "has died")
+        )
         rendezvous = self._services.store.rendezvous
         rendezvous.hosts.update(enumerate(names))
         calls = []
