@@ -14,8 +14,7 @@ PYTHON = ROOT / "build/dependants/ray_train/bin/python"
     ("cpus", "places"),
     [
         ([2], [["node0", 0, 2], ["node0", 1, 2]]),
-        # The trainer is on the head, and rank 0 cannot be.
-        ([0, 2, 1], [["node1", 0, 2], ["node1", 1, 2], ["node2", 0, 1]]),
+        ([2, 1], [["node0", 0, 2], ["node0", 1, 2], ["node1", 0, 1]]),
     ],
     ids=["one node", "several nodes"],
 )

@@ -46,10 +46,9 @@ def train_loop():
 
 if __name__ == "__main__":
     ray.init(address="auto")
-    head = {"CPU": 0, "node:__internal_head__": 0.001}
     trainer = HorovodTrainer(
         train_loop,
-        scaling_config=ScalingConfig(num_workers=int(sys.argv[1]), trainer_resources=head),
+        scaling_config=ScalingConfig(num_workers=int(sys.argv[1]), trainer_resources={"CPU": 0}),
         run_config=RunConfig(storage_path=os.getcwd(), verbose=0),
     )
     ranks = json.loads(trainer.fit().metrics["ranks"])
