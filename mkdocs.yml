@@ -15,6 +15,7 @@ nav:
           - PyTorch: pytorch.md
           - TensorFlow and Keras: tensorflow.md
           - The tf.data service: data-service.md
+          - Sharded embeddings: model-parallel.md
           - DDP and FSDP2: torch-distributed.md
           - The sharded optimizer: sharding.md
           - GPUs: gpu.md

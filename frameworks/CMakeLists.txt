@@ -30,6 +30,7 @@ endif()
 # Keras runs on either.
 if(has_pytorch OR has_tensorflow)
   horovod_python_package(keras keras)
+  horovod_python_package(keras_internals _keras)
 endif()
 
 horovod_get(built libtorch built)

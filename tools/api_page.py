@@ -36,7 +36,7 @@ NAMES = {
     ],
     "horovod.common.util": [
         "check_extension", "env", "extension_available", "gpu_available", "is_iterable",
-        "num_rank_is_power_2", "split_list",
+        "is_version_greater_equal_than", "num_rank_is_power_2", "split_list",
     ],
     "horovod.ray.ray_logger": ["log"],
     "horovod.spark.task": ["get_available_devices"],

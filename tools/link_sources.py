@@ -11,6 +11,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PLACES = {
     "bindings/horovod": "horovod",
     **{f"frameworks/{name}": f"horovod/{name}" for name in ("torch", "tensorflow", "keras")},
+    "frameworks/_keras": "horovod/_keras",
     **{f"launcher/{name}": f"horovod/{name}" for name in ("runner", "ray", "spark")},
 }
 TOP_LEVEL = ("bindings/_horovod_ng_guard.py", "frameworks/_horovod_torch_hook.py")

@@ -90,15 +90,24 @@ def load_model(
     legacy_opts: bool = False,
 ) -> Any:
     """Keras's `load_model`, with the saved optimizer, and its state, made distributed."""
-    kinds = list(custom_optimizers or ())
-    if legacy_opts and not IS_KERAS_3:
-        kinds = [k for k in vars(keras.optimizers.legacy).values() if isinstance(k, type)] + kinds
-    known = {kind.__name__: kind for kind in kinds} | (custom_objects or {})
-    model = keras.models.load_model(filepath, custom_objects=known)
+    model = load_plain_model(filepath, custom_optimizers, custom_objects, legacy_opts)
     if getattr(model, "optimizer", None) is not None:
         model.optimizer = DistributedOptimizer(model.optimizer, compression=compression)
         model.train_function = None
     return model
+
+
+def load_plain_model(
+    filepath: Any,
+    custom_optimizers: Iterable[type] | None,
+    custom_objects: dict[str, Any] | None,
+    legacy_opts: bool,
+) -> Any:
+    kinds = list(custom_optimizers or ())
+    if legacy_opts and not IS_KERAS_3:
+        kinds = [k for k in vars(keras.optimizers.legacy).values() if isinstance(k, type)] + kinds
+    known = {kind.__name__: kind for kind in kinds} | (custom_objects or {})
+    return keras.models.load_model(filepath, custom_objects=known)
 
 
 def broadcast_global_variables(root_rank: int) -> None:

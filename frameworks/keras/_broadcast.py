@@ -1,93 +1,129 @@
 """Broadcasts the root's model and optimizer before the first step, which may build them."""
 
+import warnings
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+from horovod.common import preprocessing
+from horovod.common.arguments import declared_local, identity_of
 from horovod.common.collectives import allgather_object
 from horovod.common.job import Job
+from horovod.common.process_sets import global_process_set
 from horovod.keras import _optimizer
 from horovod.keras._flavour import backend, keras, unconverted
+from horovod.keras._state import optimizers_in, replicated, state_of
 
 
-def variables_of(optimizer: Any) -> list[Any]:
-    listed = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
-    # Keras 2's `variables` leaves out the loss scale and the learning rate.
-    scale = getattr(optimizer, "_loss_scale", None)
-    others = [getattr(scale, name, None) for name in ("current_loss_scale", "counter")]
-    others.append(getattr(optimizer, "learning_rate", None))
-    return [*listed, *(one for one in others if hasattr(one, "assign"))]
+def broadcast_layers(model: Any, root_rank: int) -> None:
+    """Sends the preprocessing layers' state."""
+    if backend.in_session():  # A layer cannot be adapted in a v1 graph.
+        return
+    with backend.outside_traces():
+        layers = preprocessing.layers_of(model)
+        changed = preprocessing.broadcast(layers, root_rank, global_process_set)
+    if changed and backend.is_tracing():
+        raise RuntimeError(
+            f"the layer '{changed[0].name}' differs from the root's, and the step that built it "
+            "has kept its state; build the model before fit()"
+        )
+    if changed:
+        preprocessing.forget_traces(model)
 
 
-def _weights_of(model: Any) -> list[Any]:
-    try:
-        return list(model.weights)
-    except ValueError:  # In Keras 2, if it holds a model that is not built.
-        layers = [layer for layer in model._flatten_layers() if not hasattr(layer, "fit")]
-        return [weight for layer in layers for weight in layer.weights]
+class _Progress(NamedTuple):
+    """How far a rank has built its model."""
+
+    is_built: bool
+    variables: int
+    preprocessing_layers: tuple[int, ...]  # How many weights each has.
+    # TensorFlow's checkpoints restore a slot only when it is created.
+    may_restore_slots: bool
 
 
-def state_of(model: Any) -> list[Any]:
-    """The weights and optimizer variables. `model.variables` would include dropout's seeds."""
-    # A GAN, say, has optimizers of its own.
-    found = [getattr(model, "optimizer", None), *vars(model).values()]
-    optimizers = [one for one in found if hasattr(type(one), "apply_gradients")]
-    variables = [*_weights_of(model), *(v for one in optimizers for v in variables_of(one))]
-    return list({id(variable): variable for variable in variables}.values())
+def _are_built_alike(everyones: list[_Progress]) -> bool:
+    counts = {one.variables for one in everyones}
+    return len(counts) == 1 and all(one.is_built and not one.may_restore_slots for one in everyones)
 
 
-def _compare(model: Any) -> list[tuple[bool, int]]:
-    """For each rank: whether all of its layers are built, and how many variables it has."""
-    is_built = all(layer.built for layer in model._flatten_layers())
-    return allgather_object((is_built, len(state_of(model))), "BroadcastGlobalVariablesCallback")
-
-
-def _are_built_alike(everyones: list[tuple[bool, int]]) -> bool:
-    return set(everyones) == {(True, everyones[0][1])}
+def _may_restore_slots(optimizer: Any) -> bool:
+    if vars(optimizer).get("_update_uid", vars(optimizer).get("_self_update_uid", -1)) < 0:
+        return False
+    if "_deferred_slot_restorations" in vars(optimizer):
+        return any(optimizer._deferred_slot_restorations.values())
+    return not getattr(optimizer, "built", getattr(optimizer, "_built", False))
 
 
 class FirstBroadcast:
     def __init__(self, root_rank: int, device: str, local_variables: list[Any]) -> None:
-        self._done_at: int | None = None
+        # For each model, the number of elastic resets that there had been at its broadcast.
+        self._done_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._root_rank, self._device = root_rank, device
         self._local = local_variables
         self._unhook: Callable[[], object] = lambda: None
 
-    @property
-    def is_done(self) -> bool:
+    def is_done(self, model: Any) -> bool:
         """False again after an elastic reset, since a new worker will wait for the broadcast."""
-        return self._done_at == Job.resets
+        return model is not None and self._done_at.get(model) == Job.resets
 
-    def before_training(self, model: Any) -> None:
-        if self.is_done:
-            return
-        if _are_built_alike(_compare(model)):
-            self.now(model)
-        else:
-            self._hook_first_step(model)
-
-    def now(self, model: Any) -> None:
-        self._done_at = Job.resets
+    def mark(self, model: Any, is_done: bool) -> None:
         self._unhook()
         self._unhook = lambda: None
-        local = set(map(id, self._local))
-        variables = [variable for variable in state_of(model) if id(variable) not in local]
+        self._done_at[model] = Job.resets if is_done else -1
+
+    def _compare(self, model: Any) -> list[_Progress]:
+        own = _Progress(
+            all(layer.built for layer in model._flatten_layers()),
+            len(replicated(model, self._local)),
+            tuple(len(layer.weights) for layer in preprocessing.layers_of(model)),
+            any(map(_may_restore_slots, optimizers_in(model))),
+        )
+        return allgather_object(own, "BroadcastGlobalVariablesCallback")
+
+    def before_training(self, model: Any) -> None:
+        if self.is_done(model):
+            return
+        everyones = self._compare(model)
+        if _are_built_alike(everyones):
+            self.now(model)
+            return
+        # The first step is traced before its broadcast, and would keep the layers' old state.
+        if len({one.preprocessing_layers for one in everyones}) == 1:
+            broadcast_layers(model, self._root_rank)
+        self._hook_first_step(model)
+
+    def now(self, model: Any) -> None:
+        self.mark(model, True)
+        broadcast_layers(model, self._root_rank)
+        variables = replicated(model, self._local)
+        self._warn_of_shards(variables)
         with backend.outside_traces():
             done = backend.broadcast_variables(variables, self._root_rank, self._device)
             backend.run(keras, done)
+
+    def _warn_of_shards(self, variables: list[Any]) -> None:
+        local = set(map(identity_of, declared_local()))
+        if shard := next(([one] for one in variables if identity_of(one) in local), None):
+            warnings.warn(
+                f"the broadcast overwrites '{getattr(shard[0], 'path', shard[0].name)}', which is "
+                "local to the optimizer; to keep it, pass it in the callback's local_variables",
+                stacklevel=1,
+            )
 
     def _before_eager_step(self, model: Any, data: Any) -> None:
         """Builds the model and broadcasts it. If it cannot be built yet, `after` broadcasts it."""
         if not model.built and type(model).call is not keras.Model.call:
             model(keras.utils.unpack_x_y_sample_weight(data)[0])
-        everyones = _compare(model)
-        is_built = all(built for built, _ in everyones)
+        everyones = self._compare(model)
+        is_built = all(one.is_built for one in everyones)
         # The root may have slots from a checkpoint, and the others none yet.
         if is_built and not _are_built_alike(everyones) and model.optimizer is not None:
             _optimizer.build(model.optimizer, model.trainable_variables)
-        if _are_built_alike(_compare(model)):
+        if _are_built_alike(self._compare(model)):
             self.now(model)
 
     def _hook_first_step(self, model: Any) -> None:
+        self.mark(model, False)
         attributes, plain = vars(model), model.train_step
         own = attributes.get("train_step")
         self._unhook = lambda: (
@@ -96,13 +132,13 @@ class FirstBroadcast:
 
         @unconverted
         def before(data: Any) -> None:
-            if not self.is_done and not backend.is_tracing():
+            if not self.is_done(model) and not backend.is_tracing():
                 self._before_eager_step(model, data)
 
         # Once a step has been traced, its variables exist, and it has not yet run.
         @unconverted
         def after() -> None:
-            if not self.is_done and backend.have_values(state_of(model)):
+            if not self.is_done(model) and backend.have_values(state_of(model)):
                 self.now(model)
 
         def train_step(data: Any) -> Any:

@@ -29,6 +29,14 @@ def unconverted(function: _Function) -> _Function:
     return function
 
 
+def package_of(value: Any) -> Any:
+    """The Keras that an object comes from, which need not be `tf.keras`; or None."""
+    for kind in type(value).__mro__:
+        if (name := kind.__module__.partition(".")[0]) in ("keras", "tf_keras"):
+            return importlib.import_module(name)
+    return None
+
+
 def assign(variable: Any, value: Any) -> None:
     # Keras 2's also works in a v1 graph.
     variable.assign(value) if IS_KERAS_3 else keras.backend.set_value(variable, value)

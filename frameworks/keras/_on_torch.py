@@ -10,6 +10,7 @@ from horovod import torch as adapter
 from horovod.common.arguments import GradientOptions
 from horovod.common.formulas import joint_moments, weighted_moments
 from horovod.common.job import Job
+from horovod.common.process_sets import ProcessSet
 from horovod.torch._functional import OPERATORS
 from horovod.torch._optim.options import Options
 from horovod.torch._optim.reducer import Reducer
@@ -23,7 +24,10 @@ def unconverted(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def is_saving() -> bool:
+converted = unconverted
+
+
+def in_session() -> bool:
     return False
 
 
@@ -59,6 +63,38 @@ def moments(inputs: Tensor, axes: Sequence[int], mask: Tensor | None) -> tuple[T
     count, mean, variance = (one.double() for one in own)
     _, mean, variance = joint_moments(OPERATORS, count, mean, variance, total)
     return mean.to(inputs.dtype), variance.to(inputs.dtype)
+
+
+def layer_moments(
+    plain: Callable[..., Any], layer: Any, inputs: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """What a layer's `_moments` method, `plain`, would return on the joint batch."""
+    mean, variance = moments(inputs, layer._reduction_axes, mask)
+    return mean.reshape(-1), variance.reshape(-1)
+
+
+class Totals:
+    """Sums over the ranks for one step."""
+
+    def __init__(self, process_set: ProcessSet) -> None:
+        self._process_set = process_set
+
+    def __call__(
+        self, label: str, gradients: Sequence[Tensor], term: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        wide = (one.float() if one.element_size() < 4 else one for one in gradients)
+        own = torch.tensor(sum(float(term(one).sum()) for one in wide), dtype=torch.float64)
+        if self._process_set.size() in (None, 1):
+            return own
+        return adapter.allreduce(own, op=adapter.Sum, process_set=self._process_set)
+
+
+def cast_like(value: Tensor, other: Tensor) -> Tensor:
+    return value.to(other)
+
+
+def scaled(gradient: Tensor, numerator: Tensor, denominator: Tensor) -> Tensor:
+    return gradient * torch.where(denominator == 0, 0, numerator / denominator).to(gradient)
 
 
 class _Variables(Reducer):
@@ -108,12 +144,18 @@ class _Variables(Reducer):
 
 
 class Updater:
-    def __init__(self, options: GradientOptions) -> None:
+    window = None  # Only TensorFlow's has one.
+
+    def __init__(self, options: GradientOptions, has_sparse_kernels: bool = True) -> None:
         self.options = options
         self._exchange: _Variables | None = None
         self._passes: dict[int, int] = {}
         self._sums: dict[int, Tensor] = {}
         self._resets = Job.resets
+
+    def are_local(self, variables: Sequence[Any]) -> list[bool]:
+        local = set(map(id, self.options.local_variables))
+        return [id(variable) in local for variable in variables]
 
     @torch.compiler.disable
     def update(

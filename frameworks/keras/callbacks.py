@@ -4,11 +4,10 @@ import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
-from horovod.common import basics, collectives
+from horovod.common import basics
+from horovod.keras import _metrics, _resuming
 from horovod.keras._broadcast import FirstBroadcast
-from horovod.keras._flavour import IS_KERAS_3, assign, keras, value_of
+from horovod.keras._flavour import IS_KERAS_3, assign, keras, package_of, value_of
 
 __all__ = [
     "BestModelCheckpoint", "BroadcastGlobalVariablesCallback", "LearningRateScheduleCallback",
@@ -36,24 +35,50 @@ class Callback(keras.callbacks.Callback):
 
 
 class BroadcastGlobalVariablesCallback(Callback):
-    """Gives every rank the root's weights and optimizer state, once, before the first update."""
+    """Gives every rank the root's weights and optimizer state before a model's first update.
+
+    It leaves out `local_variables` and their slots. If `BackupAndRestore` resumes on the root,
+    every rank resumes.
+    """
 
     def __init__(
         self, root_rank: int, device: str = "", local_variables: Iterable[Any] | None = None
     ) -> None:
         super().__init__()
         self.root_rank = root_rank
-        self._local = list(local_variables or ())
+        self._local: list[Any] = []
         self._broadcast = FirstBroadcast(root_rank, device, self._local)
+        is_one = hasattr(local_variables, "shape")
+        given = [local_variables] if is_one else local_variables
+        for variable in () if given is None else given:
+            self.register_local_var(variable)
 
     def register_local_var(self, var: Any) -> None:
-        """Excludes a variable from the broadcast."""
+        """Excludes a variable, and the optimizer's slots for it, from the broadcast."""
+        if not hasattr(var, "assign") and not hasattr(var, "get_tensors"):
+            raise ValueError(f"a local variable must be a variable, not a {type(var).__name__}")
         self._local.append(var)
 
     @property
     def broadcast_done(self) -> bool:
-        """Whether the broadcast has been made."""
-        return self._broadcast.is_done
+        """Whether the current model has been broadcast. Set it to false to do that again."""
+        return self._broadcast.is_done(self.model)
+
+    @broadcast_done.setter
+    def broadcast_done(self, is_done: bool) -> None:
+        if self.model is not None:
+            self._broadcast.mark(self.model, is_done)
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        _resuming.patch_callback_lists(package_of(model) or keras)
+
+    def _around_train_begin(self, callbacks: list[Any], begin: Callable[[], None]) -> None:
+        is_first = not self.broadcast_done
+        outcome = _resuming.begin_together(self, callbacks, bool(self._local), begin)
+        if outcome.has_resumed or (is_first and outcome.may_have_loaded):
+            self.broadcast_done = False
+            self._broadcast.before_training(self.model)
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._broadcast.before_training(self.model)
@@ -64,23 +89,30 @@ class BroadcastGlobalVariablesCallback(Callback):
 
 
 class MetricAverageCallback(Callback):
-    """Averages each epoch's metrics over the ranks that have them.
+    """Averages each epoch's metrics over the ranks that have them and have not joined.
 
-    List it before the callbacks that read them.
+    List it before the callbacks that read them. With `by_sample_count`, a rank weighs as much as it
+    had samples, so that a mean over uneven shards is that of all the data.
     """
 
-    def __init__(self, device: str = "") -> None:
+    def __init__(self, device: str = "", *, by_sample_count: bool = False) -> None:
         super().__init__()
         self._supports_tf_logs = False
+        self._by_sample_count = by_sample_count
+        self._training_counts: dict[str, float] | None = None
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._training_counts = None
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        if self._by_sample_count:  # Validation is about to reset the metrics.
+            self._training_counts = _metrics.sample_counts(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        logs = {} if logs is None else logs
-        values = {name: np.asarray(value) for name, value in logs.items()}
-        own = {name: value for name, value in values.items() if value.dtype.kind in "biuf"}
-        everyones = collectives.allgather_object(own, "MetricAverageCallback")
-        for name in dict.fromkeys(name for theirs in everyones for name in theirs):
-            mean = np.mean([one[name] for one in everyones if name in one], 0, np.float64)
-            logs[name] = mean if mean.ndim else float(mean)
+        counts = _metrics.sample_counts(self.model) if self._by_sample_count else None
+        if counts is not None and self._training_counts is not None:
+            counts = self._training_counts | {f"val_{name}": one for name, one in counts.items()}
+        _metrics.average({} if logs is None else logs, counts)
 
 
 def _velocities(optimizer: Any) -> list[Any]:

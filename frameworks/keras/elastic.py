@@ -3,13 +3,12 @@
 import weakref
 from typing import Any
 
-import numpy as np
-
-from horovod.common import collectives, elastic
-from horovod.common.basics import rank
+from horovod.common import elastic
+from horovod.common.variable_state import VariableState, host_copy
 from horovod.keras import _flavour, _optimizer
-from horovod.keras._broadcast import state_of, variables_of
+from horovod.keras._broadcast import broadcast_layers
 from horovod.keras._flavour import assign, value_of
+from horovod.keras._state import replicated, state_of
 from horovod.keras.callbacks import Callback, Logs
 
 __all__ = [
@@ -20,7 +19,7 @@ __all__ = [
 run = _flavour.backend.adapter.elastic.run
 
 
-class TensorFlowKerasState(elastic.ObjectState):
+class TensorFlowKerasState(VariableState):
     """The elastic state of a built model and its optimizers. Keyword arguments become attributes.
 
     `optimizer` is needed only if the model is not compiled with it. `backend` is unused.
@@ -31,21 +30,20 @@ class TensorFlowKerasState(elastic.ObjectState):
     ) -> None:
         if not (model.built or all(layer.built for layer in model.layers or [model])):
             raise ValueError("the model must be built first; call it once, or model.build(shape)")
-        super().__init__(collectives.broadcast_object, rank, **kwargs)
+        super().__init__(**kwargs)
         self.model = model
         self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
         self._saved_values = self._read()
 
-    def _variables(self) -> list[Any]:
-        # A new worker's optimizer has taken no step, but needs slots to receive the broadcast.
+    def _build_optimizers(self) -> None:
+        """A new worker's optimizer has taken no step, but needs slots to receive the broadcast."""
         for optimizer in (self.optimizer, getattr(self.model, "optimizer", None)):
             if optimizer is not None:
                 _optimizer.build(optimizer, self.model.trainable_variables)
-        own = [] if self.optimizer is None else variables_of(self.optimizer)
-        return list({id(one): one for one in (*state_of(self.model), *own)}.values())
 
     def _read(self) -> list[tuple[Any, Any]]:
-        return [(variable, np.array(value_of(variable))) for variable in self._variables()]
+        self._build_optimizers()
+        return [(one, host_copy(value_of(one))) for one in state_of(self.model, self.optimizer)]
 
     def save(self) -> None:
         self._saved_values = self._read()
@@ -57,9 +55,11 @@ class TensorFlowKerasState(elastic.ObjectState):
         super().restore()
 
     def sync(self) -> None:
-        pairs = self._read()
-        values = elastic.broadcast_arrays([value for _, value in pairs])
-        for (variable, _), value in zip(pairs, values, strict=True):
+        self._build_optimizers()
+        broadcast_layers(self.model, 0)
+        variables = replicated(self.model, self._local_variables(), self.optimizer)
+        values = elastic.broadcast_arrays(list(map(value_of, variables)), variables)
+        for variable, value in zip(variables, values, strict=True):
             assign(variable, value)
         super().sync()
 

@@ -19,21 +19,9 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):
         super().__init__(**kwargs)
 
     @unconverted
-    def _moments(self, inputs: Any, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
-        if backend.is_saving():  # A SavedModel must load without our ops.
-            return super()._moments(inputs, *arguments, **keywords)  # type: ignore[no-any-return]
-        if IS_KERAS_3:
-            mean, variance = backend.moments(inputs, self._reduction_axes, *arguments, **keywords)
-            return keras.ops.reshape(mean, [-1]), keras.ops.reshape(variance, [-1])
-        return self._moments_for_keras_2(inputs, *arguments, **keywords)
-
-    def _moments_for_keras_2(
-        self, inputs: Any, reduction_axes: Any, keep_dims: bool, mask: Any = None
-    ) -> tuple[Any, Any]:
-        mean, variance = backend.moments(inputs, reduction_axes, mask)
-        if keep_dims:
-            return mean, variance
-        return keras.backend.flatten(mean), keras.backend.flatten(variance)
+    def _moments(self, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        plain = keras.layers.BatchNormalization._moments
+        return backend.layer_moments(plain, self, inputs, *arguments, **keywords)
 
 
 # Keras loads a layer by its registered name if it knows that, and otherwise by module and class

@@ -5,7 +5,10 @@ import weakref
 from collections import Counter
 from typing import Any, NamedTuple
 
+import tensorflow as tf
+from horovod.common import process_sets
 from horovod.common.arguments import check_process_set
+from horovod.common.job import Job
 from horovod.common.process_sets import ProcessSet
 from horovod.tensorflow._internals import current_graph, outside_control_flow
 
@@ -79,8 +82,17 @@ def gradient_key(call: OpCall) -> str:
     return _unique(graph, call.process_set, key) if key else key_for("gradient", call.process_set)
 
 
+class UnknownProcessSetError(tf.errors.InvalidArgumentError, ValueError):
+    """Our ops raise the first of these for an unknown id, and Horovod raises the second."""
+
+
 def id_of(process_set: ProcessSet) -> int:
     check_process_set(process_set)
     if process_set.process_set_id is None:
         raise ValueError(f"{process_set} is not registered; pass it to init() or add_process_set()")
+    if Job.active:
+        try:
+            process_sets.by_id(process_set.process_set_id)
+        except ValueError as error:
+            raise UnknownProcessSetError(None, None, str(error)) from None
     return process_set.process_set_id

@@ -20,6 +20,7 @@ from horovod.common.constants import (
 )
 from horovod.common.job import place
 from horovod.tensorflow._call import OpCall, gradient_key
+from horovod.tensorflow._internals import is_for_xla
 
 Run = Callable[..., list[Any]]
 OPERATORS = formulas.Operators(tf.equal, tf.where, tf.stack, tf.cast)
@@ -39,7 +40,8 @@ def of(
         return run(back, tensors, splits)[: len(tensors)]
 
     if call.collective == ALLTOALL:
-        rows = outputs[-1][0] if call.argument else None
+        # Without splits too, the ranks may have sent different numbers of rows; not so under XLA.
+        rows = None if is_for_xla() else outputs[-1][0]
         results = again(ALLTOALL, 0, gradients, rows)
     elif call.collective == BROADCAST:
         averages = again(ALLREDUCE, Average, gradients)

@@ -13,30 +13,34 @@ from horovod.tensorflow._internals import current_graph, is_saving, outside_cont
 from tensorflow.python.client.session import BaseSession
 
 
-@functools.cache
-def _constant(value: int) -> Any:
+@functools.lru_cache(256)
+def _constant(value: int | tuple[int, ...]) -> Any:
     with tf.init_scope(), tf.device("CPU"):
         return tf.constant(value)
 
 
-def before_each_call(key: object, hook: Callable[[], int]) -> Any:
+def before_each_call(
+    key: object, hook: Callable[[], int | tuple[int, ...]], length: int | None = None
+) -> Any:
     """Gives the function that is being traced an input, which `hook` computes for each call.
 
-    If another function calls this one, the input passes to that. The outermost function calls one
-    hook for each `key`, once.
+    It is a number, or `length` of them; zeros where no hook can run. If another function calls this
+    one, the input passes to that. The outermost function calls one hook for each `key`, once.
     """
+    zeros = 0 if length is None else (0,) * length
 
     def value() -> Any:
         if is_saving():
-            return _constant(0)
+            return _constant(zeros)
         if tf.executing_eagerly():
             return _constant(hook())
         if tf.compat.v1.executing_eagerly_outside_functions():
-            return before_each_call(key, hook)
-        return tf.constant(0)
+            return before_each_call(key, hook, length)
+        return tf.constant(zeros)
 
     graph = outside_control_flow(current_graph())
-    placeholder = graph.capture_call_time_value(value, tf.TensorSpec([], tf.int32), key)
+    spec = tf.TensorSpec([] if length is None else [length], tf.int32)
+    placeholder = graph.capture_call_time_value(value, spec, key)
     # TensorFlow's wrapper of `value` is slow, and gives a tf.cond's branch an input it cannot take.
     graph.function_captures.by_ref_external[key] = value
     return placeholder

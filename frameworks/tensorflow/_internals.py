@@ -16,6 +16,13 @@ def unconverted(function: _Function) -> _Function:
     return function
 
 
+def converted(function: _Function) -> _Function:
+    """A script's function, as AutoGraph would rewrite it if no unconverted function called it."""
+    autograph = tf.__internal__.autograph
+    result: _Function = autograph.tf_convert(function, autograph.control_status_ctx(), False)
+    return result
+
+
 def current_graph() -> Any:
     """The graph that is being built, or None in eager mode."""
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()

@@ -41,8 +41,11 @@ def reduce_sparse(call: OpCall, slices: Any, device: str) -> Any:
         if scale != 1:
             values = tf.cast(tf.cast(values, _wide(values.dtype)) * scale, values.dtype)
         if call.argument == Average:
-            size = tf.cast(_ops.query(_ops.SIZE, call.process_set), values.dtype)
-            values = tf.truncatediv(values, size) if values.dtype.is_integer else values / size
+            size = _ops.query(_ops.SIZE, call.process_set)
+            # Integers become floats: truncating each rank's rows would lose up to 1 from each.
+            if values.dtype.is_integer:
+                values = tf.cast(values, tf.float32 if values.dtype.size < 4 else tf.float64)
+            values /= tf.cast(size, values.dtype)
         return tf.IndexedSlices(values, tf.cast(all_indices, indices.dtype), slices.dense_shape)
 
 

@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 import tensorflow as tf
-from horovod.common import _core, collectives, elastic
-from horovod.common.basics import rank
+from horovod.common import _core, elastic
+from horovod.common.arguments import identity_of
 from horovod.common.elastic import Arguments, Result
+from horovod.common.process_sets import global_process_set
+from horovod.common.variable_state import VariableState, host_copy
 from horovod.tensorflow._internals import variable_behind
+from horovod.tensorflow._layers import broadcast_layers, owners_of
 from horovod.tensorflow._optim.window import empty_windows
 
 
@@ -36,7 +37,7 @@ def run(func: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     return elastic.wrap(func, _translating, _after_reset)
 
 
-class TensorFlowState(elastic.ObjectState):
+class TensorFlowState(VariableState):
     """The elastic state of `variables`. Keyword arguments become attributes.
 
     In a `tf.compat.v1` graph, the defaults are its global variables and the default session.
@@ -45,7 +46,7 @@ class TensorFlowState(elastic.ObjectState):
     def __init__(
         self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any
     ) -> None:
-        super().__init__(collectives.broadcast_object, rank, **kwargs)
+        super().__init__(**kwargs)
         self.session = session or tf.compat.v1.get_default_session()
         self._is_graph = not tf.executing_eagerly()
         if self._is_graph and self.session is None:
@@ -56,26 +57,29 @@ class TensorFlowState(elastic.ObjectState):
         # Create the ops now, since the graph may be finalized later.
         can_add_ops = self._is_graph and not self.session.graph.finalized
         self._empty_windows = empty_windows() if can_add_ops else []
-        self._saved_values = self._read()
+        self._saved_values = self._read(self._variables())
 
-    def _read(self) -> list[Any]:
-        if self._is_graph:
-            return [np.array(value) for value in self.session.run(self.variables)]
-        return [np.array(variable_behind(variable)) for variable in self.variables]
+    def _variables(self) -> list[Any]:
+        """Keras 2 lists a vocabulary among the variables. Training does not change that."""
+        return [variable_behind(one) for one in self.variables if not hasattr(one, "get_tensors")]
 
-    def _write(self, values: list[Any]) -> None:
-        for variable, value in zip(self.variables, values, strict=True):
+    def _read(self, variables: list[Any]) -> list[Any]:
+        values = self.session.run(variables) if self._is_graph else (v.numpy() for v in variables)
+        return list(map(host_copy, values))
+
+    def _write(self, variables: list[Any], values: list[Any]) -> None:
+        for variable, value in zip(variables, values, strict=True):
             if self._is_graph:
                 self.session.run(variable.initializer, {variable.initializer.inputs[1]: value})
             else:
                 variable.assign(value)
 
     def save(self) -> None:
-        self._saved_values = self._read()
+        self._saved_values = self._read(self._variables())
         super().save()
 
     def restore(self) -> None:
-        self._write(self._saved_values)
+        self._write(self._variables(), self._saved_values)
         super().restore()
 
     def reset(self) -> None:
@@ -83,7 +87,11 @@ class TensorFlowState(elastic.ObjectState):
             self.session.run(self._empty_windows)
 
     def sync(self) -> None:
-        self._write(elastic.broadcast_arrays(self._read()))
+        if layers := owners_of(list(map(variable_behind, self.variables))):
+            broadcast_layers(layers, 0, global_process_set)
+        local = set(map(identity_of, self._local_variables()))
+        variables = [one for one in self._variables() if identity_of(one) not in local]
+        self._write(variables, elastic.broadcast_arrays(self._read(variables), variables))
         super().sync()
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 import tensorflow as tf
-from horovod.common import collectives
+from horovod.common import collectives, preprocessing
 from horovod.common.process_sets import ProcessSet, global_process_set
-from horovod.common.replicas import compare_variables
+from horovod.common.replicas import compare_variables, describe
+from horovod.tensorflow import _layers
 from horovod.tensorflow._internals import unconverted, variable_behind
 from horovod.tensorflow._optim.buckets import by_size
 from horovod.tensorflow._reductions import on_device
@@ -37,25 +38,42 @@ def broadcast_variables(
 ) -> Any:
     """Gives the variables the root's values. In a graph, returns the op that does so.
 
-    `inplace` is unused.
+    The list may have lookup tables too. Pass a Keras model in its place to send the weights with
+    the lookup layers' vocabularies, which are not variables in Keras 3. `inplace` is unused.
     """
-    targets = [variable_behind(variable) for variable in variables]
+    model = variables if hasattr(variables, "weights") else None
+    given = [variable_behind(one) for one in getattr(variables, "weights", variables)]
+    tables = [one for one in given if hasattr(one, "resource_handle")]
+    # The rest are Keras 2's vocabularies, which go with their layers.
+    targets = [one for one in given if not hasattr(one, "resource_handle") and _is_variable(one)]
+    layers = _layers.owners_of(given) if model is None else preprocessing.layers_of(model)
     if tf.executing_eagerly():
-        kinds = [f"variable {i}, {v.dtype.name}{list(v.shape)}" for i, v in enumerate(targets)]
+        kinds = [*describe(targets), f"{len(tables)} tables and {len(layers)} preprocessing layers"]
         collectives.require_same(kinds, "broadcast_variables", None, process_set)
-    assignments = [
+    # The layers go first, since each finds out by its variables whether it has changed.
+    assignments = (
+        [_layers.broadcast_layers(layers, root_rank, process_set, model)] if layers else []
+    )
+    assignments += [_layers.broadcast_table(table, root_rank, process_set) for table in tables]
+    assignments += [
         tf.group(broadcast_([targets[index] for index in part], root_rank, None, process_set))
         for part in by_size(targets, range(len(targets)), _BYTES_AT_ONCE)
     ]
     return None if tf.executing_eagerly() else tf.group(assignments)
 
 
+def _is_variable(weight: Any) -> bool:
+    if not hasattr(weight, "assign") and not hasattr(weight, "get_tensors"):
+        raise TypeError(f"variables has a {type(weight).__name__}, which is not a variable")
+    return hasattr(weight, "assign")
+
+
 def check_replicas(model: Any, process_set: ProcessSet = global_process_set) -> None:
     """Raises on every rank, naming the first variable and rank that differ, unless all are equal.
 
-    For a model, it compares the weights bit for bit, except batch normalization's moving
-    statistics, which each rank takes from its own data. For a list or dict, it compares every
-    variable.
+    For a model, it compares the weights and vocabularies bit for bit, except an optimizer's local
+    variables, and batch normalization's moving statistics, which each rank takes from its own data.
+    For a list or dict, it compares every variable.
     """
     if not tf.executing_eagerly():
         raise RuntimeError("check_replicas reads the variables at once; call it outside any graph")

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
-from horovod.common import surface
+from horovod.common import basics, surface
 from horovod.common.collectives import resolve_op
 from horovod.common.constants import (
     ALLGATHER,
@@ -22,7 +22,7 @@ from horovod.common.constants import (
 )
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.surface import *  # noqa: F403
-from horovod.tensorflow import _ops
+from horovod.tensorflow import _any_shape, _ops
 from horovod.tensorflow._call import OpCall, id_of, key_for, part_of
 from horovod.tensorflow._internals import unconverted, variable_behind
 from horovod.tensorflow._reductions import reduce_dense, reduce_sparse
@@ -38,6 +38,8 @@ __all__ += surface.__all__
 
 HOROVOD_PROCESS_SET_ERROR_INIT = -1
 HOROVOD_PROCESS_SET_ERROR_UNKNOWN_SET = -2
+
+_basics = basics  # Half-private in Horovod, and used by scripts.
 
 
 def _call(
@@ -81,7 +83,10 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Any:
-    """Reduces all ranks' tensors by `op`, by default Average. An IndexedSlices stays sparse."""
+    """Reduces all ranks' tensors by `op`, by default Average.
+
+    An IndexedSlices stays sparse, and its average is of floats even if its values are integers.
+    """
     return grouped_allreduce(
         [tensor], None, device_dense, device_sparse, compression, resolve_op(op, average),
         prescale_factor, postscale_factor, process_set, ignore_name_scope, name,
@@ -157,10 +162,19 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
-    """Assigns the root's values to the variables, and returns those values."""
+    """Assigns the root's values to the variables, and returns those values.
+
+    A variable may hold strings. If its shape is not fixed, it takes the root's.
+    """
     targets = [variable_behind(variable) for variable in _group(variables)]
-    values = [target.read_value() for target in targets]
-    values = _ops.run(_call(BROADCAST, name, False, process_set, root_rank), values)
+    call = _call(BROADCAST, name, False, process_set, root_rank)
+    plain = iter(_ops.run(call, [one.read_value() for one in targets if _any_shape.is_plain(one)]))
+    values = [
+        next(plain)
+        if _any_shape.is_plain(one)
+        else _any_shape.broadcast(call._replace(key=part_of(call.key, str(i))), one.read_value())
+        for i, one in enumerate(targets)
+    ]
     return [
         tf.identity(target.assign(value)) for target, value in zip(targets, values, strict=True)
     ]

@@ -60,7 +60,7 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
 
     def register_local_var(self, var: Any) -> None:
         """Leaves a variable's gradient unreduced."""
-        self._updater.options.local_variables.append(var)
+        self._updater.options.declare_local([var])
 
     @unconverted
     def compute_gradients(self, *arguments: Any, **keywords: Any) -> list[tuple[Any, Any]]:
@@ -154,6 +154,6 @@ def DistributedOptimizer(
     if isinstance(optimizer, _DistributedOptimizer):
         optimizer = optimizer._optimizer
     name = name or f"Distributed{type(optimizer).__name__}"
-    if op == Adasum:
-        return _AdasumOptimizer(optimizer, name, use_locking, Updater(options, reduces=False))
-    return _DistributedOptimizer(optimizer, name, use_locking, Updater(options))
+    updater = Updater(options, reduces=op != Adasum, has_sparse_kernels=False)
+    kind = _AdasumOptimizer if op == Adasum else _DistributedOptimizer
+    return kind(optimizer, name, use_locking, updater)

@@ -27,7 +27,7 @@ class _DistributedTape(tf.GradientTape):
 
     def register_local_source(self, source: Any) -> None:
         """Leaves a source's gradient unreduced."""
-        self._updater.options.local_variables.append(source)
+        self._updater.options.declare_local([source])
 
     @unconverted
     def gradient(

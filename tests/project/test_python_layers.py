@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGES = {
     "horovod": "bindings/horovod",
     **{f"horovod.{name}": f"frameworks/{name}" for name in ("torch", "tensorflow", "keras")},
+    "horovod._keras": "frameworks/_keras",
     **{f"horovod.{name}": f"launcher/{name}" for name in ("runner", "ray", "spark")},
 }
 
@@ -21,7 +22,7 @@ LAUNCHER = [
         for name in (
             *("base", "process", "transport", "placement", "rendezvous", "remote", "diagnostics"),
             *("elastic", "job", "mpi", "cli", "check_build", "launch", "function", "benchmark"),
-            "common",
+            *("common", "util"),
         )
     ),
     "horovod.runner",
@@ -32,6 +33,7 @@ STACKS = [
     [*BINDINGS, "horovod.data"],
     [*BINDINGS, "horovod.torch", "horovod.keras", "horovod.tensorflow.keras"],
     [*BINDINGS, "horovod.tensorflow", "horovod.keras", "horovod.tensorflow.keras"],
+    [*BINDINGS, "horovod.keras", "horovod._keras"],
 ]
 
 # (importer, imported)

@@ -62,3 +62,11 @@ def test_gpu_available_asks_the_framework_in_another_process(tmp_path, monkeypat
 def test_gpu_available_on_the_real_frameworks(framework, monkeypatch, recwarn):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert (util.gpu_available.__wrapped__(framework), recwarn.list) == (False, [])
+
+
+def test_versions_are_compared_by_number():
+    versions = "2.15.1", "2.6", "2.6.0-tf", "2.5.9"
+    found = [util.is_version_greater_equal_than(one, "2.6.0") for one in versions]
+    assert found == [True, True, True, False]
+    with pytest.raises(ValueError, match="must be versions"):
+        util.is_version_greater_equal_than("latest", "2.6.0")

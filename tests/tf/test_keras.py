@@ -8,72 +8,29 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from keras_support import (
+    BATCH,
+    STEPS,
+    Broadcast,
+    adam,
+    always_on_each,
+    assert_like,
+    data_of,
+    dense,
+    first_on_pytorch,
+    fit,
+    fit_alone,
+    net,
+    on_tensorflow,
+    on_two_ranks_of_each,
+    shared_folder,
+)
 
 import horovod.keras as hvd
 from harness import ROOT, slow, succeed, wide
 from horovod.keras._flavour import FRAMEWORK, IS_KERAS_3, backend, keras
 
-pytestmark = [
-    pytest.mark.ranks(2),
-    pytest.mark.only_on("tensorflow", "keras-torch", wide=["tf-keras"]),
-]
-on_tensorflow = pytest.mark.only_on("tensorflow", wide=["tf-keras"])
-# Where a case takes TensorFlow seconds to trace.
-first_on_pytorch = pytest.mark.only_on("keras-torch", wide=["tensorflow", "tf-keras"])
-always_on_each = pytest.mark.only_on("tensorflow", "tf-keras", "keras-torch")
-BATCH, STEPS = 4, 4
-Broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback
-
-
-def data_of(ranks, passes=1):
-    """The batches of `passes` steps of these ranks, joined into one."""
-    x = np.random.default_rng(0).normal(size=(STEPS, hvd.size(), BATCH, 3)).astype("float32")
-    x = (x + np.arange(hvd.size(), dtype="float32")[:, None, None])[:, ranks].reshape(-1, 3)
-    return {"x": x, "y": x[:, :1] * x[:, 1:2], "batch_size": BATCH * len(ranks) * passes}
-
-
-def dense(units, seed, **options):
-    start = keras.initializers.GlorotUniform(seed=seed + 1)
-    return keras.layers.Dense(units, kernel_initializer=start, **options)
-
-
-def net(seed=0, built=True, middle=()):
-    layers = [dense(5, seed, activation="tanh"), *middle, dense(1, seed)]
-    return keras.Sequential([keras.Input((3,))] * built + layers)
-
-
-def fit(model, optimizer, ranks=None, callbacks=(), passes=1, epochs=1, **options):
-    if optimizer is not None:
-        model.compile(optimizer, "mse", **options)
-    data = data_of([hvd.rank()] if ranks is None else ranks, passes)
-    return model.fit(**data, epochs=epochs, shuffle=False, verbose=0, callbacks=list(callbacks))
-
-
-def fit_alone(model, optimizer, **options):
-    fit(model, optimizer, list(range(hvd.size())), **options)
-    return model
-
-
-def assert_like(model, expected, tolerance=2e-5):
-    """`expected()` is computed on one rank."""
-
-    def flat(one):
-        return np.concatenate([weights.ravel() for weights in one.get_weights()])
-
-    assert len(set(hvd.allgather_object(flat(model).tobytes()))) == 1, "the ranks' bits differ"
-    if hvd.rank() == 0:
-        np.testing.assert_allclose(flat(model), flat(expected()), atol=tolerance)
-
-
-def adam(**options):
-    return keras.optimizers.Adam(0.02, **options)
-
-
-@contextlib.contextmanager
-def shared_folder():
-    with tempfile.TemporaryDirectory() as own:
-        yield hvd.broadcast_object(own)
-        hvd.allgather_object(None)
+pytestmark = on_two_ranks_of_each
 
 
 @always_on_each
@@ -140,7 +97,10 @@ def test_wrapping_keeps_slots_step_count_and_schedule():
     model, optimizer = trained()
     wrapped = hvd.DistributedOptimizer(optimizer)
     assert isinstance(wrapped, type(optimizer))
-    assert keras.optimizers.serialize(wrapped) == keras.optimizers.serialize(optimizer)
+    saved = keras.optimizers.serialize(wrapped)
+    # By this name, `custom_objects` can choose the wrapper's class.
+    assert saved == keras.optimizers.serialize(optimizer) | {"registered_name": "Adam"}
+    assert type(keras.optimizers.deserialize(saved)) is type(optimizer)
     fit(model, wrapped)
     assert int(wrapped.iterations.numpy()) == 2 * STEPS
     assert_like(model, lambda: fit_alone(trained()[0], None))
@@ -218,6 +178,16 @@ def test_sync_batch_normalization():
     assert_like(model, lambda: fit_alone(plain, keras.optimizers.SGD(0.1)))
 
 
+@on_tensorflow
+def test_keras_own_synchronized_batch_normalization():
+    def make(synchronized):
+        return net(middle=[keras.layers.BatchNormalization(synchronized=synchronized)])
+
+    model = make(True)
+    fit(model, hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)))
+    assert_like(model, lambda: fit_alone(make(False), keras.optimizers.SGD(0.1)))
+
+
 def test_sync_batch_normalization_of_unequal_batches_far_from_zero():
     x = np.random.default_rng(0).normal(1000, 1, (5, 2, 2, 3)).astype("float32")
     share = slice(None) if hvd.rank() else slice(0)  # The first rank has nothing.
@@ -287,6 +257,38 @@ def test_metrics_are_averaged_over_the_ranks_that_have_them():
     history = fit(net(), hvd.DistributedOptimizer(adam()), callbacks=callbacks).history
     expected = fit(net(), adam(), [0, 1]).history["loss"]
     assert history == {"loss": pytest.approx(expected, 1e-5), "note": ["text"], "only": [5.0]}
+
+
+@first_on_pytorch
+def test_metrics_are_averaged_without_a_rank_that_has_joined():
+    import horovod.common.collectives
+
+    logs = {"loss": 3.0 + hvd.rank()}
+    if hvd.rank() == 1:
+        hvd.callbacks.MetricAverageCallback().on_epoch_end(0, logs)
+        assert logs == {"loss": 4}
+    horovod.common.collectives.join()
+
+
+@first_on_pytorch
+def test_metrics_of_uneven_shards_by_sample_count():
+    x = np.random.default_rng(0).normal(size=(20, 3)).astype("float32")
+
+    def history(wrap, train, validate, callbacks):
+        model = net()
+        model.compile(wrap(keras.optimizers.SGD(0.0)), "mse", metrics=["mae"])
+        options = {"validation_data": (x[validate], x[validate, :1]), "callbacks": callbacks}
+        return model.fit(x[train], x[train, :1], 16, epochs=2, verbose=0, **options).history
+
+    shards = [(slice(2), slice(9, 18)), (slice(2, 9), slice(18, 20))][hvd.rank()]
+    average = hvd.callbacks.MetricAverageCallback(by_sample_count=True)
+    found = history(hvd.DistributedOptimizer, *shards, [average])
+    expected = history(lambda plain: plain, slice(9), slice(9, 20), [])
+    assert found == {name: pytest.approx(values, 1e-5) for name, values in expected.items()}
+    average = hvd.callbacks.MetricAverageCallback(by_sample_count=True)
+    average.set_model(net())
+    with pytest.raises(ValueError, match="cannot tell how many samples 'score' is of"):
+        average.on_epoch_end(0, {"score": 1.0})
 
 
 def test_the_rate_is_warmed_up_and_then_scheduled_with_its_momentum_corrected():

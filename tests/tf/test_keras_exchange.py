@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from test_keras import Broadcast, assert_like, net
+from keras_support import Broadcast, assert_like, net
 
 import horovod.keras as hvd
 from harness import eventually, wide

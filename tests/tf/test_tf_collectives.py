@@ -71,6 +71,25 @@ def test_ops_scales_scalars_and_empty_tensors(mode):
 
 
 @pytest.mark.parametrize("mode", NOT_COMPILED)
+def test_the_gradient_of_an_alltoall_in_equal_shares_of_unequal_tensors(mode):
+    def gradient():
+        own = tf.zeros(3 * (hvd.rank() + 1))
+        with tf.GradientTape() as tape:
+            tape.watch(own)
+            received = hvd.alltoall(own)
+        return tape.gradient(received, own, tf.fill([6], float(hvd.rank())))
+
+    assert evaluate(mode, gradient).tolist() == np.repeat([0, 1, 2], hvd.rank() + 1).tolist()
+
+
+@pytest.mark.parametrize(("dtype", "wide"), [("uint8", "float32"), ("int32", "float64")])
+def test_the_average_of_integer_slices_loses_nothing(dtype, wide):
+    average = hvd.allreduce(tf.IndexedSlices(tf.constant([1, 2], dtype), [0, 1], [2]))
+    assert average.dtype == wide
+    np.testing.assert_allclose(tf.convert_to_tensor(average), [1, 2], 1e-6)
+
+
+@pytest.mark.parametrize("mode", NOT_COMPILED)
 def test_unequal_rows_and_slices(mode):
     rank = hvd.rank()
 

@@ -31,6 +31,15 @@ def test_the_examples_learn(example):
         assert re.fullmatch(r"loss [1-9][\d.]+ at first, and 0.0000 at last", last)
 
 
+@pytest.mark.slow
+def test_the_sharded_embedding_learns_alike_on_any_number_of_ranks():
+    script = ROOT / "examples" / "keras_sharded_embeddings.py"
+    outputs = (succeed(HOROVODRUN, "-np", size, sys.executable, script) for size in (1, 3))
+    alone, sharded = (list(map(float, re.findall(r"[\d.]+", lines_of(o, 0)[-1]))) for o in outputs)
+    assert sharded == pytest.approx(alone, abs=1e-4)
+    assert alone[1] < alone[0] / 4
+
+
 def test_our_declarations_agree_with_the_real_headers():
     folders = [tf.sysconfig.get_include(), ROOT / "frameworks/tensorflow/native"]
     flags = [f"-I{folder}" for folder in (*folders, ROOT / "horovod_core/include")]

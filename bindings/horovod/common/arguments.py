@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -104,6 +105,25 @@ class GradientOptions:
     def takes_part(self) -> bool:
         """A rank outside the process set keeps its own gradients."""
         return self.process_set is global_process_set or self.process_set.included()
+
+    def declare_local(self, variables: Iterable[Any]) -> None:
+        self.local_variables += variables
+        _with_local_variables[id(self)] = self
+
+
+_with_local_variables: "weakref.WeakValueDictionary[int, GradientOptions]"
+_with_local_variables = weakref.WeakValueDictionary()
+
+
+def declared_local() -> list[Any]:
+    """The variables that some wrapper, which still exists, leaves unreduced."""
+    return [one for options in _with_local_variables.values() for one in options.local_variables]
+
+
+def identity_of(variable: Any) -> int:
+    """The same for a variable of Keras 3 and for the framework's variable inside it."""
+    inner = getattr(variable, "_value", None) if hasattr(variable, "path") else None
+    return id(variable if inner is None else inner)
 
 
 def trainable_variables_of(local_layers: Any) -> list[Any]:

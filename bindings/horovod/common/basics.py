@@ -50,6 +50,7 @@ def init(
     communicators.remember_world(mpi_comm, world)
     Job.place = Place(*_core.place())
     sets.register_initial(listed)
+    global_process_set.mpi_comm = mpi_comm
     Job.active = True
     Job.thread = threading.get_ident()
     communicators.warn_if_alone(size())
@@ -158,3 +159,9 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
 def stop_timeline() -> None:
     """Completes the timeline's file, if one is being written. Only rank 0's call counts."""
     _core.stop_timeline()
+
+
+def _get_process_set_ids_and_ranks() -> dict[int, list[int]]:
+    """Half-private in Horovod, where it is the only way to list the process sets."""
+    found = global_process_set, *sets.all_by_id()
+    return {one.process_set_id: list(one.ranks) for one in found if one.process_set_id is not None}

@@ -19,6 +19,7 @@ from horovod.common.exceptions import (
 )
 from horovod.common.job import Job, place
 from horovod.common.process_sets import global_process_set
+from horovod.common.replicas import describe
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -131,9 +132,12 @@ class ObjectState(State):
             self.save()
 
 
-def broadcast_arrays(arrays: list[Any]) -> list[Any]:
-    """Broadcasts rank 0's NumPy arrays one at a time, since each is copied when it is pickled."""
-    kinds = [f"variable {i}, {array.dtype}{list(array.shape)}" for i, array in enumerate(arrays)]
+def broadcast_arrays(arrays: list[Any], variables: list[Any] | None = None) -> list[Any]:
+    """Broadcasts rank 0's NumPy arrays one at a time, since each is copied when it is pickled.
+
+    If they are the values of `variables`, only the shapes that those declare must match.
+    """
+    kinds = describe(arrays if variables is None else variables)
     collectives.require_same(kinds, "the elastic state", "elastic.sync", global_process_set)
     return [collectives.broadcast_object(array, 0, "elastic.sync") for array in arrays]
 

@@ -99,6 +99,7 @@ def register_initial(process_sets: Sequence[ProcessSet]) -> None:
     _registered.clear()
     _private.clear()
     _aliases.clear()
+    global_process_set.mpi_comm = None
     global_process_set.ranks = list(range(Job.place.size)) if Job.place else []
     if Job.place and Job.is_alone:
         global_process_set.ranks = [Job.place.rank]
@@ -166,7 +167,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
         raise TypeError(f"process_set must be a ProcessSet, not {type(process_set).__name__}")
     own = process_set.process_set_id
     ids = [own] if own else []
-    if process_set.mpi_comm is not None and Job.active:
+    if process_set.mpi_comm is not None and Job.active and own != 0:
         ids = [theirs for (theirs,) in _of_all_ranks(ids)]
     for process_set_id in ids:
         if not Job.is_alone:

@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from horovod.common import preprocessing
+from horovod.common.arguments import declared_local, identity_of
 from horovod.common.collectives import gather_by_rank, require_same
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.job import host_name, place
@@ -49,20 +51,38 @@ def compare_replicas(tensors: Sequence[Replica], process_set: ProcessSet) -> Non
     )
 
 
+def describe(variables: Iterable[Any]) -> list[str]:
+    """What must match for TensorFlow's or Keras's variables to be broadcast."""
+    return [
+        f"variable {index}, {getattr(one.dtype, 'name', one.dtype)}"
+        + ("[...]" if getattr(one.shape, "rank", 0) is None else str(list(one.shape)))
+        for index, one in enumerate(variables)
+    ]
+
+
 def compare_variables(model: Any, to_array: Callable[[Any], Any], process_set: ProcessSet) -> None:
     """`compare_replicas` for a Keras or TensorFlow model, or a list or dict of its variables."""
+    layers = preprocessing.layers_of(model)
     if hasattr(model, "variables"):
         # A Keras model's `variables` include its random generators' and its metrics' state.
         own = getattr(model, "weights", None) or model.variables
-        metrics = {id(one) for metric in getattr(model, "metrics", ()) for one in metric.variables}
-        model = [one for one in own if id(one) not in metrics and "moving_" not in one.name]
+        metrics = [one for metric in getattr(model, "metrics", ()) for one in metric.variables]
+        left_out = set(map(identity_of, [*metrics, *declared_local()]))
+        own = [one for one in own if identity_of(one) not in left_out]
+        model = [one for one in own if "moving_" not in getattr(one, "name", "")]
     if not isinstance(model, Iterable) or hasattr(model, "dtype"):
         raise TypeError(f"model must be a model or a list of variables, not {type(model).__name__}")
     tensors = []
     for key, variable in model.items() if isinstance(model, Mapping) else enumerate(model):
+        if hasattr(variable, "get_tensors"):  # Keras 2 lists a vocabulary among the weights.
+            layers += [] if variable._layer in layers else [variable._layer]
+            continue
         array = to_array(variable)
         data = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
         name = key if isinstance(key, str) else getattr(variable, "path", None)
         kind = f"variable {key}, {array.dtype}{list(array.shape)}"
         tensors.append(Replica(name or getattr(variable, "name", str(key)), kind, _digest(data)))
+    for layer in layers:
+        digest = _digest(preprocessing.as_bytes(layer))
+        tensors.append(Replica(layer.name, type(layer).__name__, digest))
     compare_replicas(tensors, process_set)

@@ -166,3 +166,12 @@ def is_iterable(x: Any) -> bool:
         iter(x)
         return True
     return False
+
+
+def is_version_greater_equal_than(ver: str, target: str) -> bool:
+    """Compares two versions by their release numbers, so "2.6.0rc1" counts as "2.6.0"."""
+    found = [re.match(r"(\d+)(?:\.(\d+))?(?:\.(\d+))?", str(one)) for one in (ver, target)]
+    own, least = ([int(part) for part in one.groups("0")] if one else [] for one in found)
+    if not own or not least:
+        raise ValueError(f"ver and target must be versions, not {ver!r} and {target!r}")
+    return own >= least

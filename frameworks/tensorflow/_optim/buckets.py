@@ -23,7 +23,7 @@ def _bytes_of(source: Any) -> int:
     # Only variables count: a tensor's static shape depends on what each rank has traced.
     return (
         (source.shape.num_elements() or 0) * source.dtype.size
-        if isinstance(source, tf.Variable)
+        if isinstance(source, tf.Variable) and source.dtype != tf.string
         else 0
     )
 

@@ -5,18 +5,20 @@ sparse on all ranks. A graph is built before the counts are known, so there a ra
 missing gradient, and learns only at run time whether another rank had one.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import tensorflow as tf
 from horovod.common.arguments import GradientOptions
-from horovod.common.constants import ALLREDUCE, URGENT, Average, Sum
+from horovod.common.constants import ALLREDUCE, URGENT, Sum
 from horovod.tensorflow import _ops
 from horovod.tensorflow._call import OpCall, id_of, key_for, part_of
-from horovod.tensorflow._internals import is_for_xla
+from horovod.tensorflow._internals import is_for_xla, is_saving
 from horovod.tensorflow._optim import buckets
+from horovod.tensorflow._optim.slots import Slots
 from horovod.tensorflow._optim.switching import send_as_chosen
 from horovod.tensorflow._reductions import reduce_dense, reduce_sparse
 
@@ -41,9 +43,32 @@ class LocalGradient(NamedTuple):
     # Set if `value` is an accumulated sum and the latest pass gave no gradient: a tensor, true if
     # an earlier pass gave one.
     has_earlier: Any = None
+    # Set if `value` is an accumulated sum: gives its number of rows, if that is fixed.
+    rows_of_sum: Callable[[], int | None] | None = None
 
     def is_lacking(self) -> bool:
         return self.value is None or self.has_earlier is not None
+
+    def row_counter(self) -> Callable[[], int | None]:
+        """It does not keep the graph alive."""
+        rows = static_rows(self.value)
+        return self.rows_of_sum or (lambda: rows)
+
+
+def static_rows(gradient: Any) -> int | None:
+    """How many rows a sparse gradient has, if that is known when it is traced."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return None
+    rows: int | None = gradient.indices.shape.num_elements()
+    if rows is None and gradient.values.shape.rank:
+        rows = gradient.values.shape[0]
+    return rows
+
+
+def _fits_slots(part: LocalGradient) -> bool:
+    can_meet = tf.compat.v1.executing_eagerly_outside_functions() and not is_saving()
+    shape = part.source.shape
+    return bool(can_meet and part.row_counter()() and shape.is_fully_defined() and shape[0] < 2**31)
 
 
 def _dense(part: LocalGradient) -> Any:
@@ -53,33 +78,56 @@ def _dense(part: LocalGradient) -> Any:
 
 class _Exchange:
     def __init__(
-        self, parts: Sequence[LocalGradient], options: GradientOptions, choice: buckets.Choice
+        self,
+        parts: Sequence[LocalGradient],
+        options: GradientOptions,
+        choice: buckets.Choice,
+        keeps_sparse: bool,
     ) -> None:
         self._parts, self._options, self._choice = parts, options, choice
         set_id = id_of(options.process_set)
         self._key = key_for("gradients", set_id)
         factor = float(options.predivide_factor)
         self._call = OpCall(ALLREDUCE, set_id, options.op, 1 / factor, factor, URGENT)
-        stays_sparse = options.op in (Average, Sum) and not options.sparse_as_dense
         self._is_sparse = [
-            isinstance(part.value, tf.IndexedSlices) and stays_sparse and not is_for_xla()
+            isinstance(part.value, tf.IndexedSlices)
+            and keeps_sparse
+            and (not is_for_xla() or _fits_slots(part))
             for part in parts
         ]
-        self._counts = self._count()
-
-    def _count(self) -> Any:
-        kinds = [
+        kinds = tuple(
             (is_sparse, not is_sparse, part.is_lacking(), not part.is_lacking())
-            for part, is_sparse in zip(self._parts, self._is_sparse, strict=True)
-        ]
+            for part, is_sparse in zip(parts, self._is_sparse, strict=True)
+        )
+        self._slots: Slots | None = None
+        if is_for_xla() and any(self._is_sparse):
+            sparse = {index: part for index, part in enumerate(parts) if self._is_sparse[index]}
+            self._slots = Slots(
+                part_of(self._key, "rows"),
+                options.process_set,
+                kinds,
+                {index: part.value for index, part in sparse.items()},
+                [part.row_counter() for part in sparse.values()],
+            )
+        self._counts, self._all_indices = self._count(kinds)
+
+    def _count(self, kinds: Any) -> tuple[Any, Any]:
+        """The table of counts. The slots' indices ride below it, and are returned flat."""
         own = tf.constant(np.array(kinds, np.int32))
         for index, part in enumerate(self._parts):
             if part.has_earlier is not None:
                 used = tf.cast([part.has_earlier], tf.int32)
                 own = tf.tensor_scatter_nd_update(own, [[index, _USED]], used)
+        if self._slots is not None:
+            indices, columns = self._slots.indices(), own.shape[1]
+            indices = tf.pad(indices, [[0, -tf.size(indices) % columns]])
+            own = tf.concat([own, tf.reshape(indices, [tf.size(indices) // columns, columns])], 0)
         call = OpCall(ALLREDUCE, self._call.process_set, Sum, flags=URGENT)
         with tf.device("CPU"):
-            return _ops.run(call._replace(key=part_of(self._key, "kinds")), [own])[0]
+            (table,) = _ops.run(call._replace(key=part_of(self._key, "kinds")), [own])
+        if self._slots is None:
+            return table, None
+        return table[: len(kinds)], tf.reshape(table[len(kinds) :], [-1])
 
     def _plan(self, values: dict[int, Any], most_bytes: int) -> list[list[int]]:
         sources = [part.source for part in self._parts]
@@ -129,20 +177,23 @@ class _Exchange:
         )
         results = []
         for index, part in enumerate(self._parts):
-            if self._is_sparse[index]:
-                results.append(
-                    GradientResult(self._slices(index, has, values[index]), None, is_uniform)
-                )
-            elif part.is_lacking():
-                results.append(GradientResult(values[index], has[index, _USED], is_uniform))
-            else:
-                results.append(GradientResult(values[index]))
+            value, conditions = values[index], [is_uniform] * part.is_lacking()
+            if self._slots is not None and self._is_sparse[index]:
+                value = self._slots.result(index, part.source, value, self._all_indices)
+                conditions.append(self._slots.is_agreed)
+            elif self._is_sparse[index]:
+                value, conditions = self._slices(index, has, value), [is_uniform]
+            is_used = has[index, _USED] if part.is_lacking() else None
+            condition = functools.reduce(tf.logical_and, conditions) if conditions else None
+            results.append(GradientResult(value, is_used, condition))
         return results
 
     def _input(self, index: int, has: Any) -> Any:
         part = self._parts[index]
         if not self._is_sparse[index]:
             return _dense(part)
+        if self._slots is not None:
+            return self._slots.values(index, part.source)
         nothing = tf.zeros([0, *[1] * (part.source.shape.rank - 1)], part.value.dtype)
         return tf.cond(has[index, _NOT_SPARSE], lambda: _dense(part), lambda: nothing)
 
@@ -162,9 +213,12 @@ class _Exchange:
 
 
 def exchange(
-    parts: Sequence[LocalGradient], options: GradientOptions, choice: buckets.Choice
+    parts: Sequence[LocalGradient],
+    options: GradientOptions,
+    choice: buckets.Choice,
+    keeps_sparse: bool,
 ) -> list[GradientResult]:
     if not parts:
         return []
-    started = _Exchange(parts, options, choice)
+    started = _Exchange(parts, options, choice, keeps_sparse)
     return started.run_eagerly() if tf.executing_eagerly() else started.add_to_graph()

@@ -126,6 +126,11 @@ def _examine_in_graph(
     return Status.FINAL, GradientResult(gradient, *conditions)
 
 
+def is_local(variable: Any) -> bool:
+    """Whether the last wrapper that gave the variable's gradient has it as a local variable."""
+    return id(variable) in _notes and _notes[id(variable)].is_local
+
+
 def comes_from_a_function(variable: Any) -> bool:
     """Whether the variable's gradient was reduced in another graph, where it cannot be traced."""
     return id(variable) in _notes and not _notes[id(variable)].is_from(current_graph())

@@ -8,9 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 from horovod.common.arguments import GradientOptions
-from horovod.common.constants import Average
+from horovod.common.constants import Average, Sum
 from horovod.tensorflow import _ops
-from horovod.tensorflow._internals import current_graph, orders_its_ops, variable_behind
+from horovod.tensorflow._internals import (
+    current_graph,
+    is_for_xla,
+    orders_its_ops,
+    variable_behind,
+)
 from horovod.tensorflow._optim import provenance, watch
 from horovod.tensorflow._optim.buckets import Choice
 from horovod.tensorflow._optim.exchange import GradientResult, LocalGradient, exchange
@@ -40,7 +45,7 @@ def _as_gradient(value: Any) -> Any:
     return value if keeps else tf.convert_to_tensor(value)
 
 
-def _after(done: Any) -> Any:
+def after(done: Any) -> Any:
     """A constant for a tf.cond branch to return, which is ready only after `done` has run."""
     graph = current_graph()
     ordered = graph is None or orders_its_ops(graph) or done is None
@@ -72,8 +77,8 @@ def _apply(results: list[GradientResult], variables: list[Any], apply: Apply) ->
     def as_traced() -> Any:
         values = [result.value if result.is_used is None else None for result in results]
         if all(value is None for value in values):
-            return _after(tf.debugging.Assert(tf.constant(False), ["no rank has any gradient"]))
-        return _after(apply(values))
+            return after(tf.debugging.Assert(tf.constant(False), ["no rank has any gradient"]))
+        return after(apply(values))
 
     def as_dense() -> Any:
         pairs = zip(variables, results, strict=True)
@@ -81,9 +86,9 @@ def _apply(results: list[GradientResult], variables: list[Any], apply: Apply) ->
         kept = [(v, r.is_used, tf.add(v, 0)) for v, r in pairs if r.is_used is not None]
         values = [None if r.value is None else tf.convert_to_tensor(r.value) for r in results]
         with tf.control_dependencies([before for _, _, before in kept]):
-            applied = _after(apply(values))
+            applied = after(apply(values))
         with tf.control_dependencies([applied]):
-            return _after([v.assign(tf.where(used, v.read_value(), old)) for v, used, old in kept])
+            return after([v.assign(tf.where(used, v.read_value(), old)) for v, used, old in kept])
 
     return tf.cond(
         tf.reduce_all(list({id(d): d for d in conditions}.values())), as_traced, as_dense
@@ -91,14 +96,28 @@ def _apply(results: list[GradientResult], variables: list[Any], apply: Apply) ->
 
 
 class Updater:
-    def __init__(self, options: GradientOptions, reduces: bool = True) -> None:
-        """If `reduces` is false, the updater only accumulates passes."""
+    def __init__(
+        self, options: GradientOptions, reduces: bool = True, has_sparse_kernels: bool = True
+    ) -> None:
+        """If `reduces` is false, the updater only accumulates passes.
+
+        `has_sparse_kernels` says whether XLA can compile the optimizer's step for sparse gradients.
+        """
         self.options = options
-        self._reduces = reduces
+        self._reduces, self._has_sparse_kernels = reduces, has_sparse_kernels
         passes = options.passes_per_step
-        self._window = AccumulationWindow(passes, options.average_passes) if passes > 1 else None
+        self.window = AccumulationWindow(passes, options.average_passes) if passes > 1 else None
         # Between reduce() and update(): whether that pass was the last of its accumulation window.
         self._is_due: Any = None
+
+    def _keeps_sparse(self, options: GradientOptions) -> bool:
+        is_wanted = options.op in (Average, Sum) and not options.sparse_as_dense
+        return is_wanted and (self._has_sparse_kernels or not is_for_xla())
+
+    def are_local(self, variables: Sequence[Any]) -> list[bool]:
+        """Whether this updater, or the tape that gave its gradient, leaves each one unreduced."""
+        local = self._local_ids()
+        return [id(v) in local or provenance.is_local(v) for v in map(variable_behind, variables)]
 
     def reduce(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
         """Reduces this rank's own gradients, so that the script may change them before update().
@@ -108,11 +127,11 @@ class Updater:
         sources = list(map(variable_behind, sources))
         answers = [(Status.LOCAL, GradientResult(gradient)) for gradient in gradients]
         with watch.watching(sources, self.options, self._reduces) as choice:
-            if self._window is None:
+            if self.window is None:
                 parts = list(map(LocalGradient, sources, gradients))
                 results = self._finalize(answers, parts, choice)
             else:
-                self._is_due, results = self._reduce_if_due(self._window, answers, sources, choice)
+                self._is_due, results = self._reduce_if_due(self.window, answers, sources, choice)
         local = self._local_ids()
         for source, result in zip(sources, results, strict=True):
             provenance.record(source, result, id(source) in local)
@@ -125,17 +144,24 @@ class Updater:
         variables: Sequence[Any],
         apply: Apply,
         skip: Callable[[], Any] = lambda: None,
+        is_reduced: bool = False,
     ) -> Any:
-        """Calls `apply` with the final gradients, or else `skip` before a window's last pass."""
+        """Calls `apply` with the final gradients, or else `skip` before a window's last pass.
+
+        With `is_reduced`, the caller vouches that the gradients need no reduction.
+        """
         variables = list(map(variable_behind, variables))
         gradients = [_as_gradient(gradient) for gradient in gradients]
-        if self.options.op != Average and any(map(provenance.comes_from_a_function, variables)):
+        is_guess = not is_reduced and any(map(provenance.comes_from_a_function, variables))
+        if is_guess and self.options.op != Average:
             warnings.warn(
                 "another function reduces these variables' gradients, so the optimizer takes them "
                 "to be reduced, and averages them in place of its op; wrap only one of the two",
                 stacklevel=1,
             )
         answers = provenance.examine(gradients, variables)
+        if is_reduced:
+            answers = [(Status.FINAL, result) for _, result in answers]
         watch.note_applied(variables)
         # The others' passes are counted where their gradients are reduced.
         own = [
@@ -152,36 +178,40 @@ class Updater:
         skip: Callable[[], Any],
         choice: Choice,
     ) -> Any:
-        if self._window is None:
+        if self.window is None:
             parts = [
                 LocalGradient(v, r.value) for v, (_, r) in zip(variables, answers, strict=True)
             ]
             return _apply(self._finalize(answers, parts, choice), variables, apply)
-        is_due = self._is_due
+        is_due, inside = self._is_due, _in_branch(apply)
         if is_due is None or any(status is Status.LOCAL for status, _ in answers):
-            is_due, results = self._reduce_if_due(self._window, answers, variables, choice)
+            keeps_sparse = self._keeps_sparse(self.options)
+            is_due, _, finalize = self._add(self.window, answers, variables, choice, keeps_sparse)
         else:
-            results = [result for _, result in answers]
+
+            def finalize() -> list[GradientResult]:
+                return [result for _, result in answers]
+
             if (is_due.graph if tf.is_symbolic_tensor(is_due) else None) is current_graph():
                 self._is_due = None
             # reduce() ran in another function, which adds later passes without being traced again.
             else:
-                is_due = self._window.was_closed(variables)
-        inside = _in_branch(apply)
+                is_due = self.window.was_closed(variables)
         return tf.cond(
-            is_due, lambda: _after(_apply(results, variables, inside)), lambda: _after(skip())
+            is_due, lambda: after(_apply(finalize(), variables, inside)), lambda: after(skip())
         )
 
-    def _reduce_if_due(
+    def _add(
         self,
         window: AccumulationWindow,
         answers: list[tuple[Status, GradientResult]],
         sources: list[Any],
         choice: Choice,
-    ) -> tuple[Any, list[GradientResult]]:
-        is_due, totals = window.add(
-            [LocalGradient(s, r.value) for s, (_, r) in zip(sources, answers, strict=True)]
-        )
+        keeps_sparse: bool,
+    ) -> tuple[Any, list[LocalGradient], Callable[[], list[GradientResult]]]:
+        """Adds a pass. Returns whether it is the last, the sums, and what closes the window."""
+        own = [LocalGradient(s, r.value) for s, (_, r) in zip(sources, answers, strict=True)]
+        is_due, totals = window.add(own, keeps_sparse)
 
         def finalize() -> list[GradientResult]:
             parts = window.close(totals)
@@ -190,6 +220,18 @@ class Updater:
                 [(status, GradientResult(p.value)) for (status, _), p in pairs], parts, choice
             )
 
+        return is_due, totals, finalize
+
+    def _reduce_if_due(
+        self,
+        window: AccumulationWindow,
+        answers: list[tuple[Status, GradientResult]],
+        sources: list[Any],
+        choice: Choice,
+    ) -> tuple[Any, list[GradientResult]]:
+        # Under XLA a result must have one shape, whether it is the local sum or the reduction.
+        keeps_sparse = self._keeps_sparse(self.options) and not is_for_xla()
+        is_due, totals, finalize = self._add(window, answers, sources, choice, keeps_sparse)
         if tf.executing_eagerly():
             return is_due, finalize() if is_due else [GradientResult(part.value) for part in totals]
         # Both branches must return the same structure, which the first one traced decides.
@@ -236,7 +278,8 @@ class Updater:
             options, op=Average, predivide_factor=1.0, compression=Compression.none
         )
         for indices, how in zip(chosen.values(), (options, averaging), strict=True):
-            reduced = exchange([parts[index] for index in indices], how, choice)
+            keeps_sparse = self._keeps_sparse(how)
+            reduced = exchange([parts[index] for index in indices], how, choice, keeps_sparse)
             for index, result in zip(indices, reduced, strict=True):
                 results[index] = result
         return results

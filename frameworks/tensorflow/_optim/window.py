@@ -5,91 +5,72 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+from horovod.tensorflow._internals import is_for_xla
+from horovod.tensorflow._optim import sums
 from horovod.tensorflow._optim.exchange import LocalGradient
-
-
-def _zeroed(shape: Any, dtype: Any) -> Any:
-    """A variable whose initializer need not be run, since a v1 script would not know to run it."""
-    if tf.compat.v1.executing_eagerly_outside_functions():
-        with tf.init_scope():
-            return tf.Variable(tf.zeros(shape, dtype), trainable=False)
-    with tf.init_scope():
-        zeros = tf.zeros(shape, dtype)
-        return tf.compat.v1.Variable(zeros, trainable=False, collections=[], use_resource=True)
-
-
-def _add(variable: Any, value: Any) -> Any:
-    """Adds `value` to the variable, which may be uninitialized, and returns the new value."""
-    if tf.compat.v1.executing_eagerly_outside_functions():
-        return tf.identity(variable.assign_add(value))
-    is_set = tf.compat.v1.is_variable_initialized(variable)
-    total = tf.cond(is_set, lambda: variable.read_value() + value, lambda: tf.identity(value))
-    with tf.control_dependencies([variable.assign(total, read_value=False)]):
-        return tf.identity(total)
-
 
 _windows: "weakref.WeakSet[AccumulationWindow]" = weakref.WeakSet()
 
 
 def empty_windows() -> list[Any]:
     """Drops the passes accumulated so far. In a v1 graph, returns the ops that do so."""
-    variables = [
-        variable
-        for window in list(_windows)
-        for group in (window._counts.values(), *(three[1:] for three in window._sums.values()))
-        for variable in group
-    ]
-    return [one.assign(tf.zeros(one.shape, one.dtype), read_value=False) for one in variables]
+    windows = list(_windows)
+    counts = [op for one in windows for count in one._counts.values() for op in count.clear()]
+    return counts + [op for one in windows for total in one._sums.values() for op in total.clear()]
+
+
+def _divided(value: Any, divisor: int) -> Any:
+    if isinstance(value, tf.IndexedSlices):
+        parts = _divided(value.values, divisor), tf.identity(value.indices), value.dense_shape
+        return tf.IndexedSlices(*parts)
+    return tf.identity(value) if divisor == 1 else value / divisor
 
 
 class AccumulationWindow:
     def __init__(self, passes: int, averages: bool) -> None:
         self._passes, self._averages = passes, averages
-        self._counts: dict[int, Any] = {}  # Pass counters, shared by variables applied together.
-        self._sums: dict[int, tuple[Any, Any, Any]] = {}  # A source, its sum, and how many terms.
+        self._counts: dict[int, sums.Cell] = {}  # Shared by variables that are applied together.
+        self._sums: dict[int, sums.Sum] = {}
         _windows.add(self)
 
-    def add(self, parts: Sequence[LocalGradient]) -> tuple[Any, list[LocalGradient]]:
+    @property
+    def counter(self) -> Any:
+        """How many passes the current window has had, as a tensor."""
+        counts = [cell.read() % self._passes for cell in self._counts.values()]
+        return counts[0] if counts else tf.constant(0, tf.int64)
+
+    def add(
+        self, parts: Sequence[LocalGradient], keeps_sparse: bool
+    ) -> tuple[Any, list[LocalGradient]]:
         """Returns whether this pass is the last, and the sums so far."""
         passes = self._count_of([part.source for part in parts])
-        totals = []
-        for source, value, _ in parts:
-            if id(source) not in self._sums:
-                dtype = source.dtype.base_dtype
-                self._sums[id(source)] = source, _zeroed(source.shape, dtype), _zeroed([], tf.int64)
-            _, total, terms = self._sums[id(source)]
-            term = (
-                tf.zeros(total.shape, total.dtype) if value is None else tf.convert_to_tensor(value)
-            )
-            count = _add(terms, tf.constant(int(value is not None), tf.int64))
-            # A v1 graph runs only what its results depend on.
-            with tf.control_dependencies([count]):
-                totals.append(
-                    LocalGradient(source, _add(total, term), count > 0 if value is None else None)
-                )
-        with tf.control_dependencies([part.value for part in totals]):
-            return tf.equal(_add(passes, tf.constant(1, tf.int64)) % self._passes, 0), totals
+        totals = [self._sum_of(part, keeps_sparse).add(part.value, keeps_sparse) for part in parts]
+        values = tf.nest.flatten([part.value for part in totals], expand_composites=True)
+        # A v1 graph runs only what its results depend on.
+        with tf.control_dependencies(values):
+            return tf.equal(passes.add(tf.constant(1, tf.int64)) % self._passes, 0), totals
 
-    def _count_of(self, sources: Sequence[Any]) -> Any:
+    def _sum_of(self, part: LocalGradient, keeps_sparse: bool) -> sums.Sum:
+        total = self._sums.get(id(part.source))
+        if total is None:
+            total = sums.for_gradient(part, self._passes, keeps_sparse)
+        elif isinstance(total, sums.GrowingSum) and is_for_xla():
+            total = total.as_dense()
+        self._sums[id(part.source)] = total
+        return total
+
+    def _count_of(self, sources: Sequence[Any]) -> sums.Cell:
         known = [self._counts[id(source)] for source in sources if id(source) in self._counts]
-        count = known[0] if known else _zeroed([], tf.int64)
+        count = known[0] if known else sums.Cell([], tf.int64)
         self._counts |= dict.fromkeys(map(id, sources), count)
         return count
 
     def was_closed(self, sources: Sequence[Any]) -> Any:
-        return tf.equal(self._count_of(sources) % self._passes, 0)
+        return tf.equal(self._count_of(sources).read() % self._passes, 0)
 
     def close(self, totals: Sequence[LocalGradient]) -> list[LocalGradient]:
         """Starts the next window, and returns what is to be reduced."""
-        resets = [
-            variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
-            for part in totals
-            for variable in self._sums[id(part.source)][1:]
-        ]
+        resets = [op for part in totals for op in self._sums[id(part.source)].clear()]
+        divisor = self._passes if self._averages else 1
         with tf.control_dependencies(resets):
-            return [
-                part._replace(
-                    value=part.value / self._passes if self._averages else tf.identity(part.value)
-                )
-                for part in totals
-            ]
+            return [part._replace(value=_divided(part.value, divisor)) for part in totals]

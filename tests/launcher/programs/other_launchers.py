@@ -22,7 +22,12 @@ from horovod.common.basics import (
 )
 from horovod.common.collectives import allgather_object as gather
 from horovod.common.collectives import barrier
-from horovod.common.process_sets import ProcessSet, add_process_set, remove_process_set
+from horovod.common.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
 
 
 def say(*words):
@@ -72,6 +77,7 @@ def communicators():
     own, whole = ProcessSet(half), ProcessSet(world)
     init(comm=world.Dup(), process_sets=[own, ProcessSet([0, 1]), whole])
     assert own.mpi_comm is half and own.included() and whole.size() == 4
+    assert global_process_set.mpi_comm.size == 4 and not remove_process_set(global_process_set)
     in_sets = gather(me, process_set=own), gather(me, process_set=whole)
     assert remove_process_set(own) and own.process_set_id is None
     assert add_process_set([1, 3]).size() == 2  # Both parts have gone, on every rank.

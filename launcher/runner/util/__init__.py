@@ -1,0 +1,1 @@
+"""Horovod's name for helpers that its tests and other libraries import."""
