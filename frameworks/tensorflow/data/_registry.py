@@ -46,6 +46,24 @@ class AwaitWorkers(NamedTuple):
     seconds: float
 
 
+class RetireDispatcher(NamedTuple):
+    """Answered once its workers have stopped, or the time is up."""
+
+    dispatcher: int
+    seconds: float
+
+
+class AwaitRetirement(NamedTuple):
+    """Answered once the dispatcher is retiring, or the service is shut down."""
+
+    dispatcher: int
+
+
+class RemoveWorker(NamedTuple):
+    dispatcher: int
+    worker: int
+
+
 class Shutdown(NamedTuple):
     pass
 
@@ -63,7 +81,8 @@ class Failed(NamedTuple):
     reason: str
 
 
-Request = AddDispatcher | AddWorker | AwaitDispatcher | AwaitWorkers | Shutdown | AwaitShutdown
+Starting = AddDispatcher | AddWorker | AwaitDispatcher | AwaitWorkers
+Request = Starting | RetireDispatcher | AwaitRetirement | RemoveWorker | Shutdown | AwaitShutdown
 
 
 _ERRORS: dict[str, type[Exception]] = {
@@ -122,6 +141,7 @@ class ComputeService:
         self._workers_per_dispatcher = workers_per_dispatcher
         self._dispatchers = [""] * dispatchers
         self._workers: list[dict[int, str]] = [{} for _ in range(dispatchers)]
+        self._retiring: set[int] = set()
         self._is_shut_down = False
         self._changed = threading.Condition()
         self._hosts = _own_addresses()
@@ -175,7 +195,15 @@ class ComputeService:
                 request, lambda: f"{wanted - len(workers)} {whose}" if len(workers) < wanted else ""
             )
             return list(workers.values())
-        if isinstance(request, AddWorker):
+        if isinstance(request, AwaitRetirement):
+            self._changed.wait_for(lambda: self._is_shut_down or index in self._retiring)
+        elif isinstance(request, RetireDispatcher):
+            self._retiring.add(index)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not workers, request.seconds)
+        elif isinstance(request, RemoveWorker):
+            workers.pop(request.worker, None)
+        elif isinstance(request, AddWorker):
             workers[request.worker] = request.address
         elif self._dispatchers[index] in ("", request.address):
             self._dispatchers[index] = request.address
@@ -222,7 +250,7 @@ class ComputeClient:
     def _ask(self, request: Request) -> list[str]:
         with self._connect() as connection:
             # A worker waits for as long as the service runs, and ends with its own job.
-            if not isinstance(request, AwaitShutdown):
+            if not isinstance(request, AwaitRetirement | AwaitShutdown):
                 connection.settimeout(getattr(request, "seconds", 0) + _SECONDS_TO_ANSWER)
             try:
                 _send(connection, request)
@@ -256,6 +284,15 @@ class ComputeClient:
     ) -> list[str]:
         """Returns the workers' addresses."""
         return self._ask(AwaitWorkers(int(dispatcher_id), float(timeout)))
+
+    def retire_dispatcher(self, dispatcher_id: int, timeout: float) -> None:
+        self._ask(RetireDispatcher(int(dispatcher_id), float(timeout)))
+
+    def wait_for_retirement(self, dispatcher_id: int) -> None:
+        self._ask(AwaitRetirement(int(dispatcher_id)))
+
+    def remove_worker(self, dispatcher_id: int, worker_id: int) -> None:
+        self._ask(RemoveWorker(int(dispatcher_id), int(worker_id)))
 
     def shutdown(self) -> None:
         """Ends the data service's job."""

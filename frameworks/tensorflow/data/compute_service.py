@@ -121,19 +121,21 @@ def _check_reachable(what: str, address: str, seconds: float) -> None:
 
 
 @contextlib.contextmanager
-def _running_dispatcher(client: ComputeClient, index: int) -> Iterator[None]:
-    server = _service.DispatchServer()
-    try:
+def _running_dispatcher(client: ComputeClient, index: int, seconds: float) -> Iterator[None]:
+    with contextlib.ExitStack() as cleanup:
+        server = _service.DispatchServer()
+        cleanup.callback(server.stop)
         # Its own `target` names localhost, which is no use to other hosts.
         client.register_dispatcher(index, f"grpc://{client.own_host()}:{_port_of(server.target)}")
-        yield
-    finally:
-        server.stop()
+        try:
+            yield
+        finally:
+            # The workers stop first: one that is retrying a call to its dispatcher cannot stop.
+            with contextlib.suppress(ConnectionError):  # The compute job has ended already.
+                client.retire_dispatcher(index, seconds)
 
 
-@contextlib.contextmanager
-def _running_worker(config: TfDataServiceConfig, client: ComputeClient) -> Iterator[None]:
-    index = basics.rank() // config.workers_per_dispatcher
+def _run_worker(config: TfDataServiceConfig, client: ComputeClient, index: int) -> None:
     dispatcher = client.wait_for_dispatcher_registration(index, config.timeout)
     _check_reachable("dispatcher", dispatcher, config.timeout)
     host = client.own_host()
@@ -148,9 +150,10 @@ def _running_worker(config: TfDataServiceConfig, client: ComputeClient) -> Itera
     try:
         address = f"{host}:{_port_of(server._address)}"  # No public member has the port.
         client.register_worker_for_dispatcher(index, basics.rank(), address)
-        yield
+        client.wait_for_retirement(index)
     finally:
         server.stop()
+    client.remove_worker(index, basics.rank())
 
 
 @contextlib.contextmanager
@@ -164,7 +167,7 @@ def tf_data_service(compute_config: TfDataServiceConfig, rank: int) -> Iterator[
     index = rank if compute_config.dispatchers > 1 else 0
     with contextlib.ExitStack() as servers:
         if compute_config.dispatcher_side == "training" and rank == index:
-            servers.enter_context(_running_dispatcher(client, index))
+            servers.enter_context(_running_dispatcher(client, index, seconds))
         dispatcher = client.wait_for_dispatcher_registration(index, seconds)
         _check_reachable("dispatcher", dispatcher, seconds)
         for worker in client.wait_for_dispatcher_worker_registration(index, seconds):
@@ -219,8 +222,8 @@ def compute_worker_fn(compute_config: TfDataServiceConfig) -> None:
     index, position = divmod(basics.rank(), each)
     with contextlib.ExitStack() as servers:
         if compute_config.dispatcher_side == "compute" and position == 0:
-            servers.enter_context(_running_dispatcher(client, index))
-        with _running_worker(compute_config, client):
-            client.wait_for_shutdown()
-        # A barrier with a name: the dispatchers and the registry must outlive every worker.
-        collectives.allgather_object(None, "data_service.stopped")
+            servers.enter_context(_running_dispatcher(client, index, compute_config.timeout))
+        _run_worker(compute_config, client, index)
+        client.wait_for_shutdown()
+    # A barrier with a name, since the registry must outlive every rank's last request.
+    collectives.allgather_object(None, "data_service.stopped")

@@ -28,6 +28,10 @@ if config.dispatcher_side == "training":
     with tf_data_service(config, rank) as address:
         distribute = tf.data.experimental.service.distribute("distributed_epoch", address)
         assert read(source.apply(distribute)) == [NUMBERS] * size
+        # These workers will never stop asking the dispatcher for more, even as the context ends.
+        endless = tf.data.Dataset.range(10**12).filter(lambda x: x < 50).apply(distribute)
+        unfinished = iter(endless)
+        assert hvd.allgather_object(int(next(unfinished)) < 50) == [True] * size
 else:
     assert read(source.send_to_data_service(config, rank)) == [NUMBERS] * size
     from_each_worker = source.send_to_data_service(config, rank, size, "parallel_epochs")
