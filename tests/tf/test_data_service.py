@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -28,13 +29,19 @@ def run_both(service, trainer, folder, variables):
     environment, log = os.environ | variables, folder / "log"
     with log.open("w") as output:
         process = subprocess.Popen(
-            list(map(str, service)), cwd=folder, env=environment, stdout=output, stderr=output
+            list(map(str, service)),
+            cwd=folder,
+            env=environment,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )
     try:
         succeed(*trainer, env=environment, timeout=400)
         assert process.wait(120) == 0
     finally:
-        process.terminate()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)  # spark-submit passes no signal on to Python.
         process.wait(60)
         print(log.read_text())
 
