@@ -180,7 +180,12 @@ def test_a_killed_task_is_replaced(spark):
 
 
 @pytest.mark.slow
-def test_an_elastic_job_grows_to_the_slots_that_there_are_and_outlasts_many_failures(spark):
+def test_an_elastic_job_grows_to_sparks_slots_and_outlasts_failures(spark, monkeypatch, capsys):
+    def one_cannot_start(ticket, number, rows):
+        from horovod.spark.slots import _task
+
+        return __import__("absent") if number == 4 else _task(ticket, number, rows)
+
     def work():
         from elastic.worker import WORKER, basics, count, die
 
@@ -191,9 +196,11 @@ def test_an_elastic_job_grows_to_the_slots_that_there_are_and_outlasts_many_fail
         count(lambda state: state.sizes[-5:] == [3] * 5, before_step)
         return WORKER, basics.local_rank()
 
+    monkeypatch.setattr("horovod.spark.slots._task", one_cannot_start)
     options = OPTIONS | {"stdout": io.StringIO(), "num_proc": 2, "max_num_proc": 5}
     workers, local_ranks = zip(*horovod.spark.run_elastic(work, **options), strict=True)
     assert (max(workers), local_ranks) == (6, (0, 1, 2))
+    assert "is to try again: ModuleNotFoundError: No module" in capsys.readouterr().err
     assert slots_are_free(spark)
 
 
