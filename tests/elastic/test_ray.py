@@ -29,7 +29,7 @@ def cluster(tmp_path_factory):
         for name, value in offline_ray(tmp_path_factory.mktemp("home")).items():
             patch.setenv(name, value)
         node = {"num_cpus": 2, "num_gpus": 2, "object_store_memory": 80 << 20}
-        head = node | {"include_dashboard": False}
+        head = node | {"include_dashboard": False, "resources": {"node:first": 1}}
         cluster = Cluster(initialize_head=True, connect=True, head_node_args=head)
         cluster.add_node(**node)
         yield cluster
@@ -153,7 +153,7 @@ def test_the_older_executor_and_a_bug(started):
 def test_elastic_workers_see_only_rays_gpus_and_their_own_at_the_local_rank(started):
     class OneNode:  # Not derived from HostDiscovery.
         def find_available_hosts_and_slots(self):
-            return {ray.util.get_node_ip_address(): 2.0}
+            return {"first": 2.0}
 
     def look(failing):
         from elastic.worker import WORKER, basics
