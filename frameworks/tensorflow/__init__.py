@@ -9,7 +9,7 @@ with importing.loading("horovod.tensorflow", "tensorflow"):
     from horovod.common.util import check_extension as check_extension
     from horovod.common.util import gpu_available as gpu_available
     from horovod.common.util import split_list as split_list
-    from horovod.tensorflow import _moments, _xla
+    from horovod.tensorflow import _library, _moments, _xla  # noqa: F401  # It checks the version.
     from horovod.tensorflow import elastic as elastic
     from horovod.tensorflow import util as util
     from horovod.tensorflow.compression import Compression as Compression

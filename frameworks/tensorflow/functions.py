@@ -48,7 +48,7 @@ def broadcast_variables(
     targets = [one for one in given if not hasattr(one, "resource_handle") and _is_variable(one)]
     layers = _layers.owners_of(given) if model is None else preprocessing.layers_of(model)
     if tf.executing_eagerly():
-        kinds = [*describe(targets), f"{len(tables)} tables and {len(layers)} preprocessing layers"]
+        kinds = describe(targets) + [f"a {type(one).__name__}" for one in (*tables, *layers)]
         collectives.require_same(kinds, "broadcast_variables", None, process_set)
     # The layers go first, since each finds out by its variables whether it has changed.
     assignments = (
