@@ -18,7 +18,6 @@ from horovod.ray.nodes import HEAD_RESOURCE
 from horovod.runner.process import descriptors
 from horovod.runner.transport import sockets
 from horovod.runner.transport.auth_tcp import AuthListener, Ticket
-from ray.util.client import ray as client
 
 # A connection's number, and its next bytes. No bytes mean that it has ended.
 Chunk = tuple[int, bytes]
@@ -104,7 +103,7 @@ class RelayedListener:
 
     def _call(self, method: str, *arguments: object) -> Any:
         # Not `ray.get`, which after `ray.shutdown()` would start a new Ray on this machine.
-        return client.get(getattr(self._actor, method).remote(*arguments))
+        return getattr(self._actor, method).remote(*arguments).future().result()
 
     def _bring_in(self) -> None:
         chunks: list[Chunk] = self._call("fetch")
@@ -131,4 +130,5 @@ class RelayedListener:
         for connection in list(self._board.connections.values()):
             sockets.hang_up(connection)
         with contextlib.suppress(Exception):  # If the client is cut off, Ray ends its actors.
-            client.kill(self._actor)
+            if ray.is_initialized():
+                ray.kill(self._actor)

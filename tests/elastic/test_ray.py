@@ -281,11 +281,8 @@ def test_the_forceful_discovery_has_rays_launcher_end_a_node(capsys):
 
 
 def test_the_relay_for_ray_client_carries_each_connection_both_ways(started, monkeypatch):
-    """tests/cluster/test_ray_client.py has a real client."""
-    client = mock.Mock(is_connected=lambda: True, kill=ray.kill)
-    client.get = lambda reference: reference.future().result()
-    monkeypatch.setattr("horovod.ray.relay.client", client)
-    monkeypatch.setattr("horovod.ray.services.client", client)
+    """As when the client's server is in this process. tests/cluster has a real client."""
+    monkeypatch.setattr("horovod.ray.services.client", mock.Mock(is_connected=lambda: True))
     executor, logged = started(num_hosts=2), []
     assert executor.run(gather_places, callbacks=[logged.append]) == [[(0, 0), (0, 1)]] * 2
     assert logged == [{"size": 2}]
