@@ -25,13 +25,16 @@ def reduce_dense(call: OpCall, tensors: Sequence[Any], compression: Any, device:
         return list(map(compression.decompress, results, contexts))
 
 
-def reduce_sparse(call: OpCall, slices: Any, device: str) -> Any:
-    """Concatenates all ranks' slices. Rows with equal indices add up to the reduction."""
+def check_sparse_op(call: OpCall) -> None:
     if call.argument not in (Average, Sum):
         raise NotImplementedError(
             "an IndexedSlices takes only op=Average or op=Sum; make it dense, as by "
             "sparse_as_dense=True"
         )
+
+
+def reduce_sparse(call: OpCall, slices: Any, device: str) -> Any:
+    """Concatenates all ranks' slices. Rows with equal indices add up to the sum or the average."""
     with on_device(device):
         gather = OpCall(ALLGATHER, call.process_set, flags=WITHOUT_JOINED, key=call.key)
         indices = tf.convert_to_tensor(slices.indices)

@@ -25,7 +25,7 @@ from horovod.common.surface import *  # noqa: F403
 from horovod.tensorflow import _any_shape, _ops
 from horovod.tensorflow._call import OpCall, id_of, key_for, part_of
 from horovod.tensorflow._internals import unconverted, variable_behind
-from horovod.tensorflow._reductions import reduce_dense, reduce_sparse
+from horovod.tensorflow._reductions import check_sparse_op, reduce_dense, reduce_sparse
 from horovod.tensorflow.compression import Compression
 
 __all__ = [
@@ -112,6 +112,8 @@ def grouped_allreduce(
     numbers = resolve_op(op, average), prescale_factor, postscale_factor
     call = _call(ALLREDUCE, name, ignore_name_scope, process_set, *numbers)
     dense = [tensor for tensor in tensors if not isinstance(tensor, tf.IndexedSlices)]
+    if len(dense) < len(tensors):
+        check_sparse_op(call)
     results = iter(reduce_dense(call, dense, compression, device_dense))
     return [
         reduce_sparse(call._replace(key=part_of(call.key, str(index))), tensor, device_sparse)

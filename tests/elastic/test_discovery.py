@@ -162,7 +162,7 @@ def test_a_subclass_changes_the_list_through_horovods_method(base, arguments):
 
 
 def test_fixed_hosts_can_be_changed():
-    discovery = FixedHosts({"a": 2})
+    discovery = FixedHosts(host_slots={"a": 2})
     assert discovery.find_available_hosts_and_slots() == {"a": 2}
     discovery.set(slots := {"b": 1})
     slots["c"] = 3

@@ -329,6 +329,8 @@ def test_bad_arguments():
         hvd.allreduce(1, process_set=hvd.ProcessSet([0]))
     with pytest.raises(NotImplementedError, match="sparse_as_dense"):
         hvd.allreduce(tf.IndexedSlices(tf.ones(1), [0]), op=hvd.Max)
+    with pytest.raises(NotImplementedError, match="sparse_as_dense"):  # Before anything is sent.
+        hvd.grouped_allreduce([tf.constant(1), tf.IndexedSlices(tf.ones(1), [0])], op=hvd.Adasum)
     assert hvd.grouped_allreduce([]) == hvd.grouped_allgather([]) == []
 
 

@@ -71,12 +71,20 @@ class _Listing(HostDiscovery):
         return [replace(self._listed.get(host.name, host), slots=host.slots) for host in found]
 
 
-class FixedHosts(_Listing):
-    def __init__(self, hosts: Sequence[Host] | Mapping[str, int]) -> None:
-        self.set(hosts)
+_Hosts = Sequence[Host] | Mapping[str, int]
 
-    def set(self, hosts: Sequence[Host] | Mapping[str, int]) -> None:
-        self._hosts = hosts
+
+class FixedHosts(_Listing):
+    """`host_slots` is Horovod's name for `hosts`."""
+
+    def __init__(self, hosts: _Hosts | None = None, *, host_slots: _Hosts | None = None) -> None:
+        self.set(host_slots if hosts is None else hosts)
+
+    def set(self, hosts: _Hosts | None = None, *, host_slots: _Hosts | None = None) -> None:
+        given = host_slots if hosts is None else hosts
+        if given is None:
+            raise TypeError("FixedHosts needs hosts, such as {'a': 2}")
+        self._hosts = given
 
     def _list(self) -> Sequence[Host]:
         return _hosts_from(self._hosts) if isinstance(self._hosts, Mapping) else self._hosts
