@@ -54,6 +54,16 @@ def _may_restore_slots(optimizer: Any) -> bool:
     return not getattr(optimizer, "built", getattr(optimizer, "_built", False))
 
 
+def _trains_alone(model: Any) -> bool:
+    """Whether it is sure that nothing reduces its gradients, since all of its step is Keras's."""
+    optimizers = optimizers_in(model)
+    methods = [model.train_step, *(one.apply_gradients for one in optimizers)]
+    kinds = [*methods, *map(type, optimizers)]
+    packages = {str(getattr(one, "__module__", "")).partition(".")[0] for one in kinds}
+    is_wrapped = any(hasattr(type(one), "_horovod_updater") for one in optimizers)
+    return bool(optimizers) and not is_wrapped and packages <= {"keras", "tf_keras"}
+
+
 class FirstBroadcast:
     def __init__(self, root_rank: int, device: str, local_variables: list[Any]) -> None:
         # For each model, the number of elastic resets that there had been at its broadcast.
@@ -84,6 +94,12 @@ class FirstBroadcast:
         if self.is_done(model):
             return
         everyones = self._compare(model)
+        if len(everyones) > 1 and _trains_alone(model):
+            warnings.warn(
+                "this model's optimizer is not distributed, so each rank will train alone; a "
+                "copied or loaded model has a plain one, so wrap that again",
+                stacklevel=1,
+            )
         if _are_built_alike(everyones):
             self.now(model)
             return

@@ -108,7 +108,11 @@ class Decisions:
 
         def clip_gradients(plain: Method, grads: Any) -> Any:
             are_local = self._are_local(variables) if self._local else [False] * len(grads)
-            return _clip(plain, grads, are_local, total)
+            clipped = _clip(plain, grads, are_local, total)
+            # Keras 3's clipping makes a sparse gradient dense, which changes a lazy step.
+            is_dense = hasattr(optimizer, "apply")
+            pairs = zip(clipped, are_local, strict=True)
+            return [backend.dense(g) if is_local and is_dense else g for g, is_local in pairs]
 
         if hasattr(optimizer, "apply"):
             overrides = {"_backend_apply_gradients": backend_apply_gradients}

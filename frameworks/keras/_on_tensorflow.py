@@ -18,6 +18,7 @@ from horovod.tensorflow._reductions import on_device
 __all__ = ["Updater", "adapter", "converted", "layer_moments", "moments", "unconverted"]
 
 outside_traces = tf.init_scope
+dense = tf.convert_to_tensor
 
 # Keras may have been imported since horovod.tensorflow was.
 _xla.patch_keras_auto_jit()

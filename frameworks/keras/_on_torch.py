@@ -18,6 +18,7 @@ from horovod.torch._optim.reducer import Reducer
 __all__ = ["adapter"]
 
 outside_traces = torch.no_grad
+dense = Tensor.to_dense
 
 
 def unconverted(function: Callable[..., Any]) -> Callable[..., Any]:

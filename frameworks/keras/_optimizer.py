@@ -186,7 +186,13 @@ def _sharing(kind: type, optimizer: Any) -> Any:
 
 
 def _plain(wrapper: Any) -> Any:
-    return _sharing(getattr(type(wrapper), "_horovod_base", type(wrapper)), wrapper)
+    kind = type(wrapper)
+    if hasattr(kind, "_horovod_base") and "_horovod_base" not in vars(kind):
+        raise TypeError(
+            f"{kind.__name__} derives from a distributed optimizer's class, so it cannot be "
+            "wrapped again, copied or pickled; derive it from the plain class, and wrap that"
+        )
+    return _sharing(getattr(kind, "_horovod_base", kind), wrapper)
 
 
 def _attach(wrapper: Any, options: GradientOptions) -> Any:

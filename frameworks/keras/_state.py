@@ -96,7 +96,7 @@ def _slots_of(optimizer: Any, variable: Any) -> Iterator[Any]:
 def replicated(model: Any, local_variables: list[Any], optimizer: Any = None) -> list[Any]:
     """`state_of(model)`, without the local variables and their slots."""
     state, own = state_of(model, optimizer), set(map(identity_of, local_variables))
-    weights = [variable for variable in state if identity_of(variable) in own]
+    weights = [one for one in local_variables if hasattr(one, "assign")]  # In the model or not.
     for one in optimizers_in(model, optimizer) if weights else ():
         own |= {identity_of(slot) for weight in weights for slot in _slots_of(one, weight)}
     return [variable for variable in state if identity_of(variable) not in own]

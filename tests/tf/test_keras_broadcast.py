@@ -48,6 +48,7 @@ LAYERS = {
         keras.layers.StringLookup(vocabulary=list(np.roll(["a", "b", "é"], r))),
         WORDS,
     ),
+    "given moments": lambda r: (keras.layers.Normalization(mean=[r], variance=[1 + r]), NUMBERS),
     "tf-idf": lambda r: (
         adapted(keras.layers.TextVectorization(output_mode="tf_idf"), ["a b", "c", "ab"[r]]),
         WORDS,
@@ -152,6 +153,18 @@ def test_weights_that_a_later_callback_loads_on_the_root():
     callbacks = [Broadcast(0), *[load] * (hvd.rank() == 0)]
     fit(model, hvd.DistributedOptimizer(adam()), callbacks=callbacks)
     assert_like(model, lambda: fit_alone(net(7), adam()))
+
+
+@first_on_pytorch
+def test_the_callback_warns_of_an_optimizer_that_is_not_distributed():
+    for wrap, count in (hvd.DistributedOptimizer, 0), (lambda plain: plain, 1):
+        model, callback = net(), Broadcast(0)
+        model.compile(keras.mixed_precision.LossScaleOptimizer(wrap(adam())), "mse")
+        callback.set_model(model)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            callback.on_train_begin()
+        assert sum("each rank will train alone" in str(one.message) for one in caught) == count
 
 
 class Crash(keras.callbacks.Callback):

@@ -120,6 +120,38 @@ def test_a_broadcast_and_a_sync_keep_local_variables_and_their_slots(kind):
     hvd.check_replicas(model)
 
 
+def test_a_sync_keeps_the_slots_of_local_variables_outside_the_model():
+    model, optimizer = net(), hvd.DistributedOptimizer(adam())
+    shards = [make_variable(np.ones(2, "float32")) for _ in range(hvd.rank())]
+    for shard in shards:
+        optimizer.register_local_var(shard)
+    variables = [*shards, *model.trainable_variables]
+    gradients = [make_tensor(np.full(one.shape, hvd.rank(), "float32")) for one in variables]
+    optimizer.apply_gradients(zip(gradients, variables, strict=True))
+    before = values_of(optimizer.variables)
+    hvd.elastic.KerasState(model, optimizer).sync()
+    assert values_of(optimizer.variables) == before
+
+
+@on_tensorflow
+def test_a_clipped_sparse_shard_steps_as_in_plain_keras():
+    import tensorflow as tf
+
+    def after_a_step(optimizer, is_local):
+        shard = make_variable(np.ones((3, 1), "float32"))
+        if is_local:
+            optimizer.register_local_var(shard)
+        gradient = tf.IndexedSlices(
+            tf.constant([[1.0], [2.0]]), tf.constant([1, 1]), tf.shape(shard)
+        )
+        optimizer.apply_gradients([(gradient, shard)])
+        return np.ravel(value_of(shard))
+
+    wrapped = hvd.DistributedOptimizer(adam(global_clipnorm=99.0), scale_local_gradients=False)
+    expected = after_a_step(adam(global_clipnorm=99.0), False)
+    np.testing.assert_allclose(after_a_step(wrapped, True), expected, 1e-6)
+
+
 def test_a_broadcast_warns_before_it_overwrites_the_optimizers_local_variable():
     model = net(hvd.rank())
     last = model.layers[-1]

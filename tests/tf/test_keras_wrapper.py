@@ -58,6 +58,11 @@ def test_a_remade_optimizer_has_the_same_options_and_its_own_passes(way):
     assert [after_a_step(one, x) for one in (wrapped, remade, remade)] == [0, 0, -6]
 
 
+def test_a_subclass_of_the_wrappers_class_is_not_dropped_by_wrapping_it():
+    with pytest.raises(TypeError, match="Mine derives from a distributed optimizer's class"):
+        hvd.DistributedOptimizer(REMAKERS["a subclass"](hvd.DistributedOptimizer(SGD())))
+
+
 def test_a_registered_optimizer_is_saved_by_its_name():
     @keras.utils.register_keras_serializable("tests")
     class Registered(SGD):

@@ -31,18 +31,23 @@ def _variables_of(layer: Any) -> list[Any]:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    value = value.numpy() if hasattr(value, "numpy") else value
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def state_of(layer: Any) -> dict[str, Any]:
     """Plain values, which are equal for layers that compute the same."""
-    state: dict[str, Any] = {"weights": [_plain(one.numpy()) for one in _variables_of(layer)]}
+    state: dict[str, Any] = {"weights": _plain(_variables_of(layer))}
     if hasattr(layer, "lookup_table"):
-        tokens = list(map(_plain, layer.get_vocabulary()))
+        tokens = _plain(layer.get_vocabulary())
         idf = getattr(layer, "idf_weights_const", None)
-        state["tokens"] = [tokens, idf if idf is None else idf.numpy().tolist()[: len(tokens)]]
+        state["tokens"] = [tokens, idf if idf is None else _plain(idf)[: len(tokens)]]
     if hasattr(layer, "bin_boundaries"):
         state["bins"] = layer.bin_boundaries and list(map(float, layer.bin_boundaries))
+    if getattr(layer, "input_mean", None) is not None:  # A Normalization that was not adapted.
+        state["moments"] = _plain([layer.input_mean, layer.input_variance])
     return state
 
 
@@ -63,6 +68,10 @@ def _restore(layer: Any, state: dict[str, Any]) -> bool:
         layer.set_vocabulary(*state["tokens"])
     if "bins" in state:
         layer.bin_boundaries = state["bins"]
+    if "moments" in state:
+        layer.input_mean, layer.input_variance = state["moments"]
+        if layer.built:
+            layer.build(layer._build_input_shape)
     return True
 
 
