@@ -164,6 +164,7 @@ def test_the_ranks_end_when_spark_ends_their_tasks(spark):
     eventually(lambda: not any(map(is_running, pids)))
 
 
+@pytest.mark.wide
 def test_a_killed_task_is_replaced(spark):
     def work():
         from elastic.worker import WORKER, count, kill_spark_task, sizes_end_with

@@ -24,6 +24,8 @@ WERE_REFUSED = {"horovod.spark.run_elastic": "*args, **kwargs"}
 def accepts_all_calls_of(old, new):
     """For two lists of parameters, as `surface.parameters_of` writes them."""
     old, new = (re.split(r", (?=[\w*]+(?:=|,|$))", text) if text else [] for text in (old, new))
+    # A parameter that had no default may gain one.
+    new = [name if (name := word.partition("=")[0]) in old else word for word in new]
     by_position = next((at for at, word in enumerate(old) if word.startswith("*")), len(old))
     if by_position < len(old) and re.fullmatch(r"\*\w+", old[by_position]):
         by_position += 1
@@ -53,6 +55,8 @@ def breaks(old, new):
     [
         ("a, b=(1, 2), c=None, *, key=1, more=2", True),
         ("a, b=(1, 2), key=1", True),
+        ("a=None, b=(1, 2), *, key=1", True),
+        ("a, b, *, key=1", False),
         ("a, c=None, b=(1, 2), *, key=1", False),
         ("a, b=(1, 3), *, key=1", False),
         ("x, b=(1, 2), *, key=1", False),

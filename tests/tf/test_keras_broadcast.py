@@ -1,5 +1,6 @@
 """What the first broadcast must cover: preprocessing layers, several models, and resumed runs."""
 
+import itertools
 import tempfile
 import warnings
 
@@ -19,7 +20,7 @@ from keras_support import (
 )
 
 import horovod.keras as hvd
-from harness import slow, wide
+from harness import slow
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.keras._flavour import IS_KERAS_3, keras
 
@@ -66,11 +67,12 @@ def preprocessing_model(name, rank):
     return keras.Model(given, head(keras.layers.Identity()(layer(given)))), x
 
 
+QUICK = [("Normalization", "callback"), ("IntegerLookup", "model"), ("tf-idf", "state")]
+WAYS = itertools.product(LAYERS, ["callback", "state", "model"])
+
+
 @on_tensorflow
-@pytest.mark.parametrize(
-    "name", ["Normalization", "IntegerLookup", *map(wide, list(LAYERS)[3:]), wide("Discretization")]
-)
-@pytest.mark.parametrize("way", ["callback", "state", "model"])
+@pytest.mark.parametrize(("name", "way"), [one if one in QUICK else slow(*one) for one in WAYS])
 def test_a_layer_that_was_adapted_on_each_shard_gets_the_roots_state(name, way):
     import horovod.tensorflow
 
@@ -94,7 +96,7 @@ def test_a_layer_that_was_adapted_on_each_shard_gets_the_roots_state(name, way):
 
 
 @on_tensorflow
-@pytest.mark.parametrize("by_state", [False, True])
+@pytest.mark.parametrize("by_state", [False, slow(True)])
 def test_a_list_of_variables_leads_to_its_layers(by_state):
     import tensorflow as tf
 
@@ -189,7 +191,7 @@ def crash_and_resume(folder, is_first=False, local=0):
     return train()
 
 
-@pytest.mark.parametrize("where", ["root", slow("root, first"), slow("each"), wide("shared")])
+@pytest.mark.parametrize("where", ["root", slow("root, first"), slow("each"), slow("shared")])
 def test_backup_and_restore(where):
     with shared_folder() as shared, tempfile.TemporaryDirectory() as own:
         folder = {"each": own, "shared": shared}.get(where, own * (hvd.rank() == 0))
@@ -197,7 +199,7 @@ def test_backup_and_restore(where):
     assert_like(model, lambda: fit_alone(net(), adam(), epochs=3))
 
 
-@first_on_pytorch
+@pytest.mark.only_on("keras-torch")
 def test_local_variables_need_backups_of_their_own():
     with (
         tempfile.TemporaryDirectory() as own,
@@ -207,7 +209,7 @@ def test_local_variables_need_backups_of_their_own():
 
 
 @pytest.mark.only_on(wide=["tf-keras"])
-@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("legacy", [slow(False), True])
 @pytest.mark.parametrize("eagerly", [False, slow(True)])
 def test_slots_that_a_checkpoint_restores_on_the_root_once_they_exist(legacy, eagerly):
     make = (lambda: keras.optimizers.legacy.Adam(0.02)) if legacy else adam

@@ -64,7 +64,7 @@ def check(make, **options):
         assert found == pytest.approx(own, 1e-5)
 
 
-@pytest.mark.parametrize("traces", [False, True])
+@pytest.mark.parametrize("traces", [False, slow(True)])
 def test_global_clipnorm_takes_the_norm_of_all_ranks_shards(traces):
     traces = traces and FRAMEWORK == "tensorflow"
     check(lambda wrap: wrap(clipping()), traces=traces)
@@ -75,7 +75,7 @@ def test_global_clipnorm_takes_the_norm_of_all_ranks_shards(traces):
         check(lambda wrap: wrap(legacy(0.1, global_clipnorm=2.0)), traces=traces)
 
 
-@pytest.mark.parametrize("is_outside", [False, True])
+@pytest.mark.parametrize("is_outside", [False, slow(True)])
 @pytest.mark.parametrize("traces", [False, slow(True)])
 def test_all_ranks_skip_a_step_in_which_one_shard_overflows(is_outside, traces):
     def make(wrap):

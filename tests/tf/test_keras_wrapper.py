@@ -75,7 +75,7 @@ def test_a_registered_optimizer_is_saved_by_its_name():
 
 @pytest.mark.only_on(wide=["tf-keras"])
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "legacy.Adam"])
-@pytest.mark.parametrize("file", ["model.h5", "model.keras", slow("saved_model")])
+@pytest.mark.parametrize("file", ["model.h5", slow("model.keras"), slow("saved_model")])
 def test_keras_2_loads_the_plain_optimizer_from_each_format(name, file):
     kind, model = operator.attrgetter(name)(keras.optimizers), net()
     model.compile(hvd.DistributedOptimizer(kind()), "mse")

@@ -88,25 +88,26 @@ def check(mode, counts, passes=1, by_tape=False, dense_rank=None, **function_opt
 
 
 @pytest.mark.only_on("tensorflow", wide=["tf-keras"])
-@pytest.mark.parametrize("mode", ["eager", "function", *XLA])
+@pytest.mark.parametrize("mode", [slow("eager"), "function", *map(wide, XLA)])
 def test_several_passes(mode):
     assert max(check(mode, [(4, 3, 4), (4, 3, 2)] * 2, passes=2)) < ROWS
 
 
 @pytest.mark.parametrize("mode", XLA)
-@pytest.mark.parametrize("by_tape", [False, True])
+@pytest.mark.parametrize("by_tape", [False, slow(True)])
 def test_xla_with_rows_that_differ_by_rank_and_by_step(mode, by_tape):
     assert max(check(mode, [(4, 4, 4), (4, 4, 4), (4, 4, 7)], by_tape=by_tape)) < ROWS
 
 
-@pytest.mark.wide
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", XLA)
 def test_xla_with_a_rank_that_has_joined(mode):
     assert max(check(mode, [(2, 2, 2), (0, 2, 2)])) < ROWS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", XLA)
-@pytest.mark.parametrize("passes", [wide(1), slow(2)])
+@pytest.mark.parametrize("passes", [1, 2])
 def test_xla_is_dense_where_a_rank_does_not_know_its_rows(mode, passes):
     sent = check(mode, [(4, 4, 4)] * 3 + [(4, 4, 3)], passes, reduce_retracing=True)
     assert max(sent[:3]) < ROWS < sent[3]
@@ -118,13 +119,13 @@ def test_xla_is_dense_where_a_rank_has_a_dense_gradient(mode):
     assert min(check(mode, [(2, 2, 2)] * 2, dense_rank=1)) > ROWS
 
 
-@pytest.mark.wide
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", XLA)
 def test_xla_with_a_pass_that_has_more_rows_than_the_first(mode):
     check(mode, [(2, 2, 2), (2, 5, 2), (2, 2, 2), (2, 2, 2)], passes=2)
 
 
-@pytest.mark.parametrize("modes", [("eager", "function"), *[wide(("eager", "xla"))] * HAS_XLA])
+@pytest.mark.parametrize("modes", [("eager", "function"), *[slow(("eager", "xla"))] * HAS_XLA])
 def test_sparse_dense_and_missing_passes_in_one_window(modes):
     x, y = tf.Variable(tf.zeros([3, 1])), tf.Variable(0.0)
     optimizer = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1.0), backward_passes_per_step=3)

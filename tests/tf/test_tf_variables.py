@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import horovod.tensorflow as hvd
+from harness import slow
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.only_on("tensorflow")]
 v1 = tf.compat.v1
@@ -33,7 +34,7 @@ def assert_are_of(rank, values):
 
 
 @pytest.mark.parametrize("mode", ["eager", "function"])
-@pytest.mark.parametrize("root", [0, 2])
+@pytest.mark.parametrize("root", [slow(0), 2])
 def test_strings_and_unknown_shapes(mode, root):
     variables = odd_variables()
     compiled = tf.function if mode == "function" else lambda function: function
