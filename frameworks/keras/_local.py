@@ -70,7 +70,7 @@ class Decisions:
         with contextlib.ExitStack() as stack:
             if self._scalers:
                 local = [gradient for gradient, v in given if identity_of(v) in self._local]
-                zero_or_nan = self._total("finite", local, lambda gradient: gradient * 0)
+                zero_or_nan = self._total("finite", local, backend.zero_if_finite)
             for scaler in self._scalers:
                 owner, name = _loss_scale_check(scaler)
                 check = _overriding(owner, name, lambda plain, grads: plain([*grads, zero_or_nan]))

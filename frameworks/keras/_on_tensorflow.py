@@ -90,6 +90,11 @@ def _at_least_float32(values: Any) -> Any:
     return tf.cast(values, tf.float32) if values.dtype.size < 4 else values
 
 
+def zero_if_finite(values: Any) -> Any:
+    """Or else NaN. Grappler would fold `values * 0` into zeros."""
+    return tf.where(tf.reduce_all(tf.math.is_finite(values)), 0.0, float("nan"))
+
+
 def cast_like(value: Any, other: Any) -> Any:
     return tf.cast(value, other.dtype)
 

@@ -90,6 +90,11 @@ class Totals:
         return adapter.allreduce(own, op=adapter.Sum, process_set=self._process_set)
 
 
+def zero_if_finite(values: Tensor) -> Tensor:
+    """Or else NaN."""
+    return torch.where(values.isfinite().all(), 0.0, torch.nan)
+
+
 def cast_like(value: Tensor, other: Tensor) -> Tensor:
     return value.to(other)
 
