@@ -36,10 +36,11 @@ $(MANYLINUX): build/manylinux/%.built: $(SOURCES) tools/manylinux_wheel.py tools
 # ---- The full test matrix ----
 
 # The wheels come first, so that every test runs on what would be shipped. tools/test-all explains "--".
-PARTS ?= system-packages wheel test test-wide test-slow test-huge lint docs test-sanitizers \
-  test-fuzz test-arm -- test-gpu-rehearsal test-oldest test-conda test-backends test-older-tensorflow soak \
-  test-ccl test-soak test-libraries test-dependants test-chaos test-manylinux test-older-jax \
-  test-slurm test-mxnet test-intel-mpi
+# After it the longest parts start first, so that no long one runs alone at the end.
+PARTS ?= system-packages wheel test test-huge -- test-slow test-oldest test-older-tensorflow soak \
+  test-backends test-soak test-chaos test-ccl test-older-jax test-wide test-libraries test-conda \
+  test-gpu-rehearsal test-sanitizers lint test-dependants test-manylinux test-fuzz test-arm \
+  test-slurm test-mxnet test-intel-mpi docs
 
 # What two parts that run side by side must not both be making.
 shared-by-tests: system-packages wheel $(DEV) stand-ins build/oldest/horovod.ready
