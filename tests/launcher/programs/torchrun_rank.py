@@ -1,5 +1,6 @@
 """A rank that knows only torchrun's variables: `python torchrun_rank.py FUNCTION ARGUMENTS`."""
 
+import importlib
 import json
 import os
 import socket
@@ -43,6 +44,8 @@ def sum_on(*backends: str) -> None:
     import torch
     import torch.distributed as dist
 
+    if torch.__version__ < (2, 5):  # It has no entry point for back ends.
+        importlib.import_module("horovod.torch")
     dist.init_process_group(backends[0])
     for backend in backends:
         total = torch.tensor(int(os.environ["RANK"]) + 1)
