@@ -53,7 +53,8 @@ def test_the_real_environment_and_the_same_facts_as_json():
     assert text == report_text(report) + "\n"
     assert (report["format"], report["installation"], report["trials"]) == (1, [], {})
     assert "DDL" in report["not_built"]
-    assert report["here"]["JAX"]["version"] == importlib.metadata.version("jax")
+    jax = [one.version for one in importlib.metadata.distributions(name="jax")] or [""]
+    assert report["here"]["JAX"]["version"] == jax[0]
     assert report["here"]["PyTorch"]["version"] == torch.__version__
     assert report["cuda"]["versions"]["PyTorch"]["cuda"] == (torch.version.cuda or "")
     if (tensorflow := report["here"]["TensorFlow"])["usable"] and "CUDA" in tensorflow["detail"]:
@@ -109,6 +110,7 @@ def test_every_cpu_back_end_sums_with_no_framework(host):
     outcomes = {name: trial["outcome"] for name, trial in report["trials"].items()}
     assert outcomes == {f"sum on {name}": "passed" for name in ("Shared memory", "Gloo", "MPI")}
     assert report["here"]["PyTorch"]["remedy"].startswith("run `pip install torch`")
+    assert report["here"]["MXNet"]["remedy"].endswith("on Python 3.11 or earlier")
 
 
 def test_frameworks_that_crash_or_raise_and_a_sum_that_fails(host):

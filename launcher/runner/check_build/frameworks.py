@@ -19,6 +19,7 @@ NOT_BUILT = "not built; the reason is above"
 _OLDEST = {"PyTorch": "2.1", "TensorFlow": "2.15", "MXNet": "1.9", "JAX": "0.5.3"}
 # MXNet uses `numpy.bool` as it is imported, which NumPy 1.24 removed.
 _NUMPY_FOR_MXNET = "'numpy<1.24'"
+_PYTHON_FOR_MXNET = "on Python 3.11 or earlier"  # That NumPy runs on no later one.
 # What pip takes by default is built for CUDA 12 up to 2.10, on x86-64, and for CUDA 13 after that.
 _TORCH_FOR_CUDA_12 = "'torch<2.11'"
 _CONDA_PACKAGES_FOR_GPUS = {
@@ -173,10 +174,12 @@ def framework_status(name: str, framework: Framework | None, has_adapter: bool) 
     if framework is None and not has_adapter:
         return status(problem="not installed, and its adapter is not built")
     if framework is None:
-        packages = f"mxnet {_NUMPY_FOR_MXNET}" if name == "MXNet" else MODULES[name]
-        remedy = f"run `pip install {packages}`; nothing needs rebuilding"
+        remedy = f"run `pip install {MODULES[name]}`; nothing needs rebuilding"
+        if name == "MXNet":
+            remedy = f"run `pip install mxnet {_NUMPY_FOR_MXNET}`, {_PYTHON_FOR_MXNET}"
         return status(problem="not installed", remedy=remedy)
     problem = remedy = ""
+    _, numpy = _distribution(framework.folder, "numpy")
     if not has_adapter:
         problem = f"it is installed, but its adapter is {NOT_BUILT}"
     elif not numbers(framework.version):
@@ -185,10 +188,7 @@ def framework_status(name: str, framework: Framework | None, has_adapter: bool) 
         problem = f"it is older than {_OLDEST[name]}"
         upgrade = "conda update" if framework.from_conda else "pip install --upgrade"
         remedy = f"run `{upgrade} {framework.distribution}`"
-    elif name == "MXNet" and numbers(numpy := _distribution(framework.folder, "numpy")[1]) >= (
-        1,
-        24,
-    ):
+    elif name == "MXNet" and numbers(numpy) >= (1, 24):
         problem = f"it cannot be imported with NumPy {numpy}"
-        remedy = f"run `pip install {_NUMPY_FOR_MXNET}`, on Python 3.11 or earlier"
+        remedy = f"run `pip install {_NUMPY_FOR_MXNET}`, {_PYTHON_FOR_MXNET}"
     return status(framework.version, framework.built_for(), str(framework.folder), problem, remedy)
