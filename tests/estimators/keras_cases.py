@@ -184,6 +184,33 @@ def test_several_inputs_and_outputs(spark, store):
         np.testing.assert_allclose([row[name].toArray() for row in found], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_a_dict_of_outputs_follows_the_order_of_the_labels(store, is_subclass):
+    def heads():
+        return [keras.layers.Dense(1, kernel_initializer="zeros", name=name) for name in "yb"]
+
+    class Both(keras.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.y, self.b = heads()
+
+        def call(self, inputs):
+            return {"y": self.y(inputs), "b": self.b(inputs)}
+
+    x = keras.Input((WIDTH,))
+    model = Both() if is_subclass else keras.Model(x, {one.name: one(x) for one in heads()})
+    data = regression(4) | {"b": np.full(4, 7.0)}
+    write_parquet(store, store.get_train_data_path(), data)
+    fitted = estimator_for(
+        store, model, label_cols=["y", "b"], loss=["mse", "mae"], loss_weights=[1, 0.5],
+        metrics=[["mae"], ["mse"]],
+    ).fit_on_parquet()  # fmt: skip
+    biases = [fitted.getModel().get_layer(name).get_weights()[1].item() for name in "yb"]
+    assert biases == pytest.approx([0.1 * 2 * data["y"].mean(), 0.1 * 0.5], rel=1e-5)
+    history = fitted.getHistory()
+    assert history["y_mae"] + history["b_mse"] == pytest.approx([np.abs(data["y"]).mean(), 49])
+
+
 def test_a_subclass_that_is_not_built_and_an_optimizer_by_name(store):
     class Small(keras.Model):
         def __init__(self, **options):

@@ -272,6 +272,9 @@ def test_bad_data_is_refused_before_any_rank_starts(spark, store, rows, params, 
         ({"data_module": object}, "data_module is refused"),
         ({"num_proc": 2, "backend": Here()}, "backend and num_proc"),
         ({"loss": None}, "needs the parameter loss"),
+        ({"loss": nn.MSELoss}, "loss is <class"),
+        ({"loss": ["mse"]}, "loss is 'mse'"),
+        ({"feature_cols": ["x", "weight"]}, "an argument for each of .*VectorAssembler"),
         ({"label_cols": []}, "needs the parameter label_cols"),
         ({"epochs": 0}, "epochs is invalid"),
         ({"loss_weights": [1, 2]}, "loss_weights must have one entry for each"),
@@ -283,6 +286,19 @@ def test_bad_data_is_refused_before_any_rank_starts(spark, store, rows, params, 
 def test_bad_parameters(store, params, message):
     with pytest.raises(ValueError, match=message):
         estimator_for(with_data(store), **params).fit_on_parquet()
+
+
+def test_a_path_for_a_store_and_text_for_a_label(store):
+    with pytest.raises(ValueError, match="store is a str; pass Store"):
+        estimator_for(store.prefix_path).fit_on_parquet()
+    with pytest.raises(ValueError, match="label column 'y' holds text"):
+        estimator_for(with_data(store, regression(9) | {"y": ["1"] * 9})).fit_on_parquet()
+
+
+def test_a_run_id_of_another_model(store):
+    estimator_for(with_data(store), run_id="used").fit_on_parquet()
+    with pytest.raises(ValueError, match="runs/used is of another model"):
+        estimator_for(store, nn.Linear(3, 1), run_id="used").fit_on_parquet()
 
 
 def test_parameters_have_horovods_names_and_defaults():

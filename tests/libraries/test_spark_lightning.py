@@ -114,3 +114,9 @@ def test_a_loss_that_is_not_finite_ends_the_run_if_asked(store):
 def test_a_lightning_module_takes_no_loss(store):
     with pytest.raises(ValueError, match="loss cannot be given with a LightningModule"):
         estimator_for(store, Regression(), loss=torch.nn.MSELoss()).fit_on_parquet()
+
+
+def test_verbose_0_leaves_out_lightnings_notices(store, capfd):
+    for verbose in (0, 1):
+        estimator_for(store, Regression(), verbose=verbose).fit_on_parquet()
+        assert ("GPU available" in "".join(capfd.readouterr())) == verbose

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +40,14 @@ class Column(NamedTuple):
 def rows_in(size: int, columns: Iterable[Column]) -> int:
     """How many decoded rows fit in `size` bytes, and at least one."""
     return max(1, size // sum(column.row_bytes for column in columns))
+
+
+def blank_rows(columns: Mapping[str, Column]) -> dict[str, Array]:
+    """Two rows of zeros, on which a model shows what it returns."""
+    return {
+        name: np.full((2, *one.shape), "" if one.dtype == "object" else 0, one.dtype)
+        for name, one in columns.items()
+    }
 
 
 def require_columns(names: Iterable[str], present: Sequence[str], where: str) -> None:

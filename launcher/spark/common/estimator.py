@@ -17,7 +17,7 @@ from horovod.spark.common.params import EstimatorParams, ModelParams
 from horovod.spark.common.prediction import Predict, with_predictions
 from horovod.spark.common.run import Run
 from horovod.spark.common.serialization import Stored
-from horovod.spark.common.store import Index
+from horovod.spark.common.store import Index, Store
 
 
 def _unique(prefix: str) -> str:
@@ -67,6 +67,10 @@ class HorovodEstimator(Estimator, EstimatorParams, Stored):
         for name in ("model", "store", "feature_cols", "label_cols"):
             if self.getOrDefault(name) is None or self.getOrDefault(name) == []:
                 raise ValueError(f"{type(self).__name__} needs the parameter {name}")
+        if not isinstance(self.getStore(), Store):
+            raise ValueError(
+                f"store is a {type(self.getStore()).__name__}; pass Store.create(path)"
+            )
         if self.getDataModule() is not None:
             raise ValueError(
                 "data_module is refused: a data module reads through Petastorm or NVTabular, which "

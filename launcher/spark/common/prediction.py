@@ -131,11 +131,7 @@ def _as_label(values: Any, width: int, label: Column | None) -> Any:
 
 def _widths(load: Callable[[], Predict], inputs: Mapping[str, Column], count: int) -> list[int]:
     """Spark wants the schema first. A trial on blank rows gives it without computing any rows."""
-    blank = {
-        name: np.full((2, *one.shape), "" if one.dtype == "object" else 0, one.dtype)
-        for name, one in inputs.items()
-    }
-    trial = load()(blank)
+    trial = load()(columns.blank_rows(inputs))
     if len(trial) < count or any(one.shape[:1] != (2,) for one in trial[:count]):
         raise ValueError(
             f"the model must give {count} outputs, each with a row for each row of its inputs; "

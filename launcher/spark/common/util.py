@@ -157,7 +157,7 @@ def prepare_data(
     partitions_per_process: int = 10,
     verbose: int = 0,
 ) -> Iterator[int]:
-    """Writes `df` to the store for good, and gives its `dataset_idx` for `fit_on_parquet`."""
+    """A context manager that writes `df` to the store for good, and gives its `dataset_idx`."""
     if num_processes < 1 or partitions_per_process < 1:
         raise ValueError(f"{num_processes=} and {partitions_per_process=}; both must be at least 1")
     if not label_columns:

@@ -50,7 +50,12 @@ class Layout:
 
     @classmethod
     def of_labels(
-        cls, model: Any, names: Sequence[str], rows: Mapping[str, Shape], wanted: Any
+        cls,
+        model: Any,
+        names: Sequence[str],
+        rows: Mapping[str, Shape],
+        wanted: Any,
+        blank_inputs: Any,
     ) -> "Layout":
         """Shapes a label like its output if their sizes match. Class indices stay as they are."""
         outputs = _ends(model, "output")
@@ -64,7 +69,16 @@ class Layout:
             ]
         pairs = zip(names, wanted or [None] * len(names), strict=True)
         shapes = [batch_shape(name, rows[name], shape) for name, shape in pairs]
+        if outputs is None and len(names) > 1:
+            outputs = model(blank_inputs)  # A subclass shows its structure only when it is called.
+            if isinstance(outputs, dict):
+                _by_column(outputs, names, "outputs")
         return cls(names, shapes, isinstance(outputs, dict))
+
+    def key(self, values: Any) -> Any:
+        """Names a list's entries, since Keras would pair them with a dict's keys by alphabet."""
+        is_listed = isinstance(values, list | tuple) and len(values) == len(self.names)
+        return dict(zip(self.names, values, strict=True)) if self._is_dict and is_listed else values
 
     def arrange(self, arrays: Mapping[str, Array], leading: int = 1) -> Any:
         """The first `leading` axes of each array stay as they are."""

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 import horovod.keras as hvd
-from horovod.keras._flavour import FRAMEWORK, assign, keras, value_of
+from horovod.keras._flavour import FRAMEWORK, IS_KERAS_3, assign, keras, value_of
 from horovod.keras._optimizer import build
+from horovod.spark.common.columns import blank_rows
 from horovod.spark.common.reader import Block, Reader
 from horovod.spark.common.run import Outputs, Progress, Run
 from horovod.spark.keras import pickling
@@ -35,11 +36,17 @@ def _choose_device(run: Run) -> None:
             tf.config.experimental.set_memory_growth(gpu, True)
 
 
+def _layouts(run: Run, model: Any) -> tuple[Layout, Layout]:
+    """Those of the inputs and of the labels."""
+    params, rows = run.params, {name: one.shape for name, one in run.columns.items()}
+    inputs = Layout.of_inputs(model, params.feature_cols, rows)
+    blank = inputs.arrange(blank_rows(run.columns))
+    return inputs, Layout.of_labels(model, params.label_cols, rows, params.label_shapes, blank)
+
+
 def _feed(run: Run, model: Any, reader: Reader, epochs: range) -> Any:
     """The batches of these epochs, in the form that the back end reads fastest."""
-    params, rows = run.params, {name: one.shape for name, one in reader.columns.items()}
-    inputs = Layout.of_inputs(model, params.feature_cols, rows)
-    labels = Layout.of_labels(model, params.label_cols, rows, params.label_shapes)
+    params, (inputs, labels) = run.params, _layouts(run, model)
 
     def arrange(block: Block, leading: int) -> tuple[Any, ...]:
         data = inputs.arrange(block, leading), labels.arrange(block, leading)
@@ -121,9 +128,12 @@ def _compiled(run: Run, outputs: Outputs) -> tuple[Any, Progress]:
         backward_passes_per_step=params.backward_passes_per_step,
         average_aggregated_gradients=True,
     )
-    model.compile(
-        optimizer, params.loss, loss_weights=params.loss_weights, metrics=params.metrics or None
-    )
+    labels, metrics = _layouts(run, model)[1], params.metrics or None
+    # Keras 2 applies a flat list of metrics to every output.
+    if IS_KERAS_3 or any(isinstance(one, list | tuple) for one in params.metrics):
+        metrics = labels.key(metrics)
+    loss, loss_weights = labels.key(params.loss), labels.key(params.loss_weights)
+    model.compile(optimizer, loss, loss_weights=loss_weights, metrics=metrics)
     return model, run.progress(saved)
 
 

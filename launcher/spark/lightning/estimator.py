@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from horovod.spark.common.backend import Backend
-from horovod.spark.common.params import BOOL, INT, Option, petastorm
+from horovod.spark.common.params import BOOL, INT, NAME, Option, petastorm
 from horovod.spark.common.run import Run
 from horovod.spark.lightning import remote
 from horovod.spark.torch import estimator as plain
@@ -28,6 +28,9 @@ class TorchEstimator(plain.TorchEstimator):
 
     _UNUSED = ("gradient_compression", "metrics", "train_minibatch_fn")
 
+    sample_weight_col = Option(
+        "multiplies a plain module's loss; a LightningModule finds it in its batch", None, NAME
+    )
     trainer_args = Option("arguments for Trainer, which override the estimator's")
     logger = Option("Trainer's logger; by default, Lightning's own, in the run's folder of logs")
     log_every_n_steps = Option("as for Trainer", 50, INT)

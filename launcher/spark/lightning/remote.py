@@ -5,6 +5,7 @@ Lightning comes as two packages, so the classes are made for the one that the mo
 
 import importlib
 import io
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -120,6 +121,9 @@ def train(run: Run, package: str) -> bytes | None:
     hvd.init()
     lightning = importlib.import_module(package)
     device, params = choose_device(run), run.params
+    if not params.verbose:
+        for name in (package, "lightning.fabric", "lightning_fabric"):
+            logging.getLogger(name).setLevel(logging.WARNING)
     is_plain = not isinstance(params.model, lightning.LightningModule)
     module = as_lightning_module(lightning, run) if is_plain else params.model
     _log_over_all_ranks(module)

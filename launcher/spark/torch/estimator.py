@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import io
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -15,7 +16,19 @@ from horovod.spark.common.prediction import Predict
 from horovod.spark.common.run import Run
 from horovod.spark.torch import pickling, remote
 from horovod.spark.torch.objective import optimizer_for
-from horovod.spark.torch.tensors import load_predictor
+from horovod.spark.torch.tensors import as_list, load_predictor
+
+
+def _check_inputs(model: torch.nn.Module, features: list[str]) -> None:
+    if isinstance(model, torch.jit.ScriptModule):  # It has no signature.
+        return
+    try:
+        inspect.signature(model.forward).bind(*features)
+    except TypeError as error:
+        raise ValueError(
+            f"the model's forward() gets an argument for each of {features}: {error}; Spark's "
+            "VectorAssembler joins columns into one"
+        ) from None
 
 
 class _TorchParams(Options):
@@ -50,6 +63,11 @@ class TorchEstimator(_TorchParams, HorovodEstimator):
             raise ValueError("TorchEstimator needs the parameter optimizer, a torch Optimizer")
         if self.getLoss() is None and not self.getLossConstructors():
             raise ValueError("TorchEstimator needs the parameter loss, or loss_constructors")
+        for loss in [] if self.getLoss() is None else as_list(self.getLoss()):
+            if inspect.isclass(loss) or not callable(loss):
+                raise ValueError(f"loss is {loss!r}; pass a function, or such as nn.MSELoss()")
+        if self.getTrainMinibatchFn() is None:
+            _check_inputs(self.getModel(), self.getFeatureCols())
 
     def _train(self, backend: Backend, run: Run) -> dict[str, Any]:
         history, checkpoint = backend.run(remote.train, args=(run,), env={})[0]

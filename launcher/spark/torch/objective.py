@@ -43,6 +43,10 @@ def optimizer_for(model: torch.nn.Module, optimizer: Any) -> Any:
     return like
 
 
+def _is_pytorchs(loss: Loss) -> bool:
+    return str(getattr(loss, "__module__", "")).startswith("torch.")
+
+
 def _unreduced(loss: Loss) -> Loss:
     if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
         copied: Any = copy.copy(loss)
@@ -87,6 +91,12 @@ class Objective:
             self.losses = [make(model=params.model, **context) for make in makers]
         else:
             self.losses = for_each_label("loss", params.loss, self._labels)
+        for name, loss in zip(self._labels, self.losses, strict=True):
+            if columns[name].dtype == "object" and _is_pytorchs(loss):
+                raise ValueError(
+                    f"the label column {name!r} holds text or bytes, and the loss needs numbers; "
+                    "cast it, or number its classes with Spark's StringIndexer"
+                )
         self._takes_classes = [
             isinstance(loss, _BY_CLASS) or loss in _FUNCTIONS_BY_CLASS for loss in self.losses
         ]

@@ -13,7 +13,7 @@ from horovod.spark.torch.tensors import batches, float_dtype, numpy_dtypes
 
 
 def choose_device(run: Run) -> torch.device:
-    has_gpu = hvd.allgather_object(run.use_gpu and torch.cuda.is_available(), "has a GPU")
+    has_gpu = hvd.allgather_object(run.use_gpu and torch.cuda.is_available(), "estimator.device")
     if not any(has_gpu):
         return torch.device("cpu")
     if not all(has_gpu):
@@ -154,6 +154,16 @@ def _unscaled_state(optimizer: Any) -> dict[str, Any]:
     return {"state": state["state"], "param_groups": groups}
 
 
+def _load_weights(model: torch.nn.Module, state: dict[str, Any], run: Run) -> None:
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise ValueError(
+            f"the checkpoint in {run.store.get_run_path(run.run_id)} is of another model; give "
+            f"this one a new run_id. {error}"
+        ) from None
+
+
 def train(run: Run) -> tuple[list[Any], bytes] | None:
     """Returns the history and the last checkpoint, on rank 0."""
     hvd.init()
@@ -164,7 +174,7 @@ def train(run: Run) -> tuple[list[Any], bytes] | None:
         saved = {"optimizer": optimizer.state_dict()}
         if outputs.checkpoint.exists():
             saved = torch.load(outputs.checkpoint, "cpu", weights_only=False)
-            model.load_state_dict(saved["model"])
+            _load_weights(model, saved["model"], run)
         optimizer.load_state_dict(saved["optimizer"])  # This also moves the state to the device.
         progress = run.progress(saved.get("progress"))
         del saved
