@@ -180,11 +180,7 @@ class Connector {
       if (me == 0) awaited.push_back(-awaited.back());
     }
     while (!awaited.empty()) {
-      // Twice the client's timeout: a client that gives up knows more about why, so it reports
-      // first.
-      AuthListener::Client client = listener.accept(within(
-          2 * settings_.network_timeout, concat(topology_.describe(std::abs(awaited.front())),
-                                                " to connect to ", listener.endpoints())));
+      AuthListener::Client client = accept(listener, std::abs(awaited.front()));
       const auto rank = static_cast<int>(parse_number(client.greeting).value_or(0));
       if (std::erase(awaited, rank) == 0) continue;
       if (rank > 0) {
@@ -202,11 +198,29 @@ class Connector {
     try {
       return dial(leader_info.endpoints, own_, key_for(leader_info), concat(greeting),
                   within(settings_.network_timeout, topology_.describe(leader)));
-    } catch (const Error& error) {
-      if (error.status() == Status::interrupted) throw;
+    } catch (const Unreachable& error) {
+      const std::string symptom = concat(topology_.describe(topology_.rank()), " ", error.what());
+      if (error.status() == Status::timed_out) {
+        throw Error(error.status(), concat("init: ", topology_.describe(leader),
+                                           " is frozen, or waits for another host: ", symptom));
+      }
       throw Error(error.status(),
-                  concat("init: ", topology_.describe(topology_.rank()), " ", error.what(),
+                  concat("init: ", symptom,
                          "; the hosts must accept TCP connections from one another on any port"));
+    }
+  }
+
+  // It waits twice as long as call(): a client that gives up knows more about why, so it reports
+  // first.
+  [[nodiscard]] AuthListener::Client accept(AuthListener& listener, int leader) const {
+    const Deadline deadline =
+        within(2 * settings_.network_timeout, "it to connect to " + listener.endpoints());
+    try {
+      return listener.accept(deadline);
+    } catch (const Error& error) {
+      if (error.status() != Status::timed_out || Clock::now() < deadline.expiry) throw;
+      throw Error(error.status(), concat("init: ", topology_.describe(leader),
+                                         " is frozen or cut off: ", error.what()));
     }
   }
 

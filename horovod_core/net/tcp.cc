@@ -56,13 +56,17 @@ class Attempt {
 
   [[nodiscard]] const IpAddress& address() const { return address_; }
   [[nodiscard]] bool is_live() const { return socket_.has_value(); }
-  [[nodiscard]] std::string report() const { return address_.endpoint() + ": " + trouble_; }
+  [[nodiscard]] bool is_connected() const { return is_live() && !nonce_.empty(); }
+  [[nodiscard]] std::string report() const {
+    return concat(address_.endpoint(), ": ", is_connected() ? "connected, but " : "", trouble_);
+  }
   [[nodiscard]] pollfd request() const {
     return {socket_->descriptor(), static_cast<short>(nonce_.empty() ? POLLOUT : POLLIN), 0};
   }
 
   void start() {
     nonce_.clear();
+    trouble_ = kNoAnswer;
     try {
       socket_ = open_tcp(address_.family());
       if (connect(socket_->descriptor(), address_.get(), address_.size()) != 0 &&
@@ -103,6 +107,8 @@ class Attempt {
   }
 
  private:
+  static constexpr const char* kNoAnswer = "no answer";
+
   void challenge() {
     int code = 0;
     socklen_t size = sizeof(code);
@@ -123,7 +129,7 @@ class Attempt {
   std::string nonce_;
   bool has_answer_ = false;
   int redials_ = 0;
-  std::string trouble_ = "no answer";
+  std::string trouble_ = kNoAnswer;
 };
 
 std::vector<Attempt> in_order_of_promise(std::string_view endpoints,
@@ -282,8 +288,9 @@ Socket dial(std::string_view endpoints, std::span<const OwnAddress> own, const s
   }
   std::vector<std::string> reports(attempts.size());
   std::ranges::transform(attempts, reports.begin(), &Attempt::report);
-  throw Error(Status::peer_lost,
-              concat("cannot reach ", deadline.waiting_for, " (", join(reports, "; "), ")"));
+  const bool is_connected = std::ranges::any_of(attempts, &Attempt::is_connected);
+  throw Unreachable(is_connected ? Status::timed_out : Status::peer_lost,
+                    concat("cannot reach ", deadline.waiting_for, " (", join(reports, "; "), ")"));
 }
 
 void limit_silence(const Socket& socket, Duration limit) {

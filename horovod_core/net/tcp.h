@@ -4,6 +4,7 @@
 
 #include <list>
 
+#include "base/error.h"
 #include "net/addresses.h"
 #include "net/socket.h"
 
@@ -49,8 +50,15 @@ class AuthListener {
   std::list<Caller> callers_;
 };
 
+// Gives the reason for each endpoint. Its status is `timed_out` if the network is not at fault: a
+// connection was made, and the listener was silent.
+class Unreachable : public Error {
+ public:
+  using Error::Error;
+};
+
 // Connects to whichever of an AuthListener's endpoints works, preferring those on the same network
-// as one of the `own` addresses. If none works, the error gives the reason for each.
+// as one of the `own` addresses. If none works, it throws Unreachable.
 Socket dial(std::string_view endpoints, std::span<const OwnAddress> own, const std::string& key,
             const std::string& greeting, const Deadline& deadline);
 

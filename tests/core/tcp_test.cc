@@ -28,6 +28,25 @@ TEST(Hmac, GivesTheStandardsValues) {
             "f786c3cc682a86e4ba7987cf43bccefa04b9824f75e1456f9ed4c656d1f6cc62");
 }
 
+// The kernel completes a connection to a frozen process, as it does here with no accept().
+TEST(Dial, TellsASilentListenerFromAClosedPort) {
+  const auto own = loopback_address();
+  const AuthListener silent(own, "key");
+  const std::string closed = AuthListener(own, "key").endpoints();
+  const auto failure = [&](const std::string& endpoints) -> Outcome {
+    try {
+      dial(endpoints, own, "key", "", within(1s));
+      return {};
+    } catch (const Error& error) {
+      return error.outcome();
+    }
+  };
+  EXPECT_EQ(failure(closed).status, Status::peer_lost);
+  const Outcome outcome = failure(closed + "," + silent.endpoints());
+  EXPECT_EQ(outcome.status, Status::timed_out);
+  EXPECT_THAT(outcome.message, HasSubstr(silent.endpoints() + ": connected, but no answer"));
+}
+
 TEST(AuthListener, AdmitsOnlyTheCallerWithItsKeyPastStrangersAndWrongAddresses) {
   const auto own = loopback_address();
   AuthListener listener(own, "key");
