@@ -5,6 +5,7 @@ import pytest
 
 from cluster.testbed import Testbed, why_unavailable
 from faults import soak_network, soak_signals
+from faults.jobs import SETUPS, run
 from faults.soak import soak, table
 from faults.soak_outcome import Outcome
 
@@ -41,6 +42,15 @@ def test_the_launcher_does_not_take_open_mpis_abort_for_the_scripts_exit(monkeyp
         soak_network.try_job(outcome, random.Random(5), testbed)
     assert outcome.problems == []
     assert "failed first" not in outcome.log.splitlines()[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_abrupt", [False, True])
+def test_an_abort_between_transfers_is_told_from_an_exit_with_its_status(is_abrupt):
+    source = soak_signals.program("exit_between_transfers", is_abrupt)
+    job = run(source, setup=SETUPS["openmpi5"])
+    assert job.status == 14
+    assert ("was probably aborted by MPI" in job.verdict) == is_abrupt, job.stderr
 
 
 @pytest.mark.parametrize(

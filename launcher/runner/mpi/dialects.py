@@ -82,6 +82,9 @@ def with_users_paths(given: Mapping[str, str], users: Mapping[str, str]) -> dict
 
 class Dialect(abc.ABC):
     plugin: str  # The name of the core's plugin for this family's library.
+    abort_status: int | None = (
+        None  # With which its library ends a rank that has lost a connection.
+    )
 
     def __init__(self, program: str, spec: JobSpec) -> None:
         # mpirun looks for its daemon beside the path that it is run by.
@@ -113,6 +116,7 @@ class OpenMpi(Dialect):
     """Open MPI 4, whose runtime reads OMPI_MCA_*, and 5, whose runtime reads PRTE_MCA_*."""
 
     plugin = "openmpi"
+    abort_status = 14  # MPI_ERR_UNKNOWN.
 
     def command(self, placement: MpiPlacement) -> list[str]:
         # Horovod's manual writes these with one dash, which version 5 takes for a program.

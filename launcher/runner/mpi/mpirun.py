@@ -254,17 +254,21 @@ class _Mpirun:
         return JobResult(exit_status(self._status) or 1, message)
 
     def _explain_abort(self, result: JobResult) -> JobResult:
-        """An abort inside MPI looks like a script's own exit, except that it is in a transfer."""
+        """An abort inside MPI looks like a script's own exit, except that it skips shutdown()."""
         ranks, rank = self._supervisor.ranks, result.rank
         how = f"it {describe_status(result.status)}"
         if rank is None or result.message != f"{ranks.name(rank)} failed first: {how}":
             return result
         snapshot = self._supervisor.read_recorders().get(rank)
-        if snapshot is not None and snapshot.transfer:
+        if snapshot is None:
+            return result
+        # Any call that drives MPI may abort, so the rank need not be in a transfer.
+        is_abrupt = snapshot.state != "left" and result.status == self._dialect.abort_status
+        if snapshot.transfer or is_abrupt:
             result.message = (
                 f"{ranks.name(rank)} was probably aborted by MPI, as happens when a connection to "
-                f"another rank is reset: {how} during {snapshot.transfer}"
-            )
+                f"another rank is reset: {how}"
+            ) + (snapshot.transfer and f" during {snapshot.transfer}")
         return result
 
     def _await_output(self, seconds: float | None) -> None:

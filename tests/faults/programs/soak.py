@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import sys
 import time
 
 import events
@@ -23,6 +24,15 @@ def live_through_every_moment(seed):
         for step in range(400):
             checked_sum(step, 1 << sizes.randrange(22))
         basics.shutdown()
+
+
+def exit_between_transfers(is_abrupt):
+    """Stands in for Open MPI's abort, which ends the process with this status and no clean-up."""
+    basics.init()
+    checked_sum(0)
+    if basics.rank() == 1:
+        (os._exit if is_abrupt else sys.exit)(14)
+    checked_sum(1)
 
 
 def _take_steps(state, seed):
