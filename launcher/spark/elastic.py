@@ -32,6 +32,7 @@ class TaskPool(ProcessPool):
         self._names: dict[Place, str] = {}
         self._idle: list[Slot] = []  # As the driver was last told.
         self._busy: dict[int, tuple[Slot, RemoteReaper]] = {}  # By worker.
+        self._failures_left = 0  # Until it gives up, if no task has ever started.
 
     def _submit(self) -> None:
         if not (self.driver.result or self._supervisor.stop):
@@ -43,7 +44,9 @@ class TaskPool(ProcessPool):
         if self._slots.arrived.issuperset(numbers):
             self._submit()
             return
-        if not self._slots.arrived:
+        # One broken executor may fail before the others have started their tasks.
+        self._failures_left -= 1
+        if not self._slots.arrived and self._failures_left <= 0:
             self._slots.fail(error)
             return
         tell_user(f"warning: Spark could not start a task, and is to try again: {_gist(error)}")
@@ -83,6 +86,7 @@ class TaskPool(ProcessPool):
         elasticity = self._job.spec.elastic
         assert elasticity is not None and elasticity.most is not None
         descriptors.allow_for(elasticity.most)
+        self._failures_left = elasticity.most
         try:
             for _ in range(elasticity.most):
                 self._submit()

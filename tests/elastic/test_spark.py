@@ -5,6 +5,7 @@ import io
 import os
 import socket
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -205,6 +206,27 @@ def test_an_elastic_job_grows_to_sparks_slots_and_outlasts_failures(spark, monke
     assert (max(workers), local_ranks) == (6, (0, 1, 2))
     assert "is to try again: ModuleNotFoundError: No module" in capsys.readouterr().err
     assert slots_are_free(spark)
+
+
+@pytest.mark.slow
+def test_an_elastic_job_starts_though_its_first_task_fails(spark, monkeypatch, capsys):
+    def first_cannot_start(ticket, number, rows):
+        from horovod.spark.slots import _task
+
+        if number == 1:  # It never connects, so none has when task 0 fails.
+            threading.Event().wait()
+        return __import__("absent") if number == 0 else _task(ticket, number, rows)
+
+    def work():
+        from elastic.worker import basics, count
+
+        count(lambda state: True, lambda state: None)
+        return basics.size()
+
+    monkeypatch.setattr("horovod.spark.slots._task", first_cannot_start)
+    options = OPTIONS | {"num_proc": 1, "max_num_proc": 2}
+    assert horovod.spark.run_elastic(work, **options) == [1]
+    assert "is to try again: ModuleNotFoundError" in capsys.readouterr().err
 
 
 @pytest.mark.wide
