@@ -27,6 +27,8 @@ def ray_cluster(cpus, python=sys.executable, **variables):
         # The paths of Ray's sockets must be short.
         environment |= {"RAY_TMPDIR": "/run", "PYTHONPATH": str(ROOT / "tests")}
         environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        # Ray's client server forks to start each client's own, and gRPC's fork handlers may crash.
+        environment |= {"GRPC_ENABLE_FORK_SUPPORT": "0"}
 
         def run_on(index, *command):
             return succeed(*testbed.command(index, command), env=environment, cwd=testbed.home)
