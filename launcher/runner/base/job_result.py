@@ -11,6 +11,7 @@ class JobResult:
     details: str = ""  # To be shown before the message.
     why_final: str = ""  # Why the job must not be started again, if it must not.
     gone_at: float = 0.0  # The monotonic time by which the ranks on lost hosts will have ended.
+    is_unexplained: bool = False  # Nothing is known of `rank` but its exit status.
 
 
 class NotStarted(Exception):

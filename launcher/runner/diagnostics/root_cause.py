@@ -87,7 +87,10 @@ def _own_failure(rank: int, ranks: RankStatuses, rendezvous: RendezvousState) ->
     # Every rank raises a mismatch, and its text says which of them is at fault.
     if status == 1 and (raised := Raised.parse(reason)) and raised.is_mismatch:
         message = f"the job failed: {raised.text}"
-    return JobResult(exit_status(status), message, rank)
+    is_explained = (
+        ranks.exceptions.get(rank) or rendezvous.own_failure_of(rank) or rendezvous.blame_by(rank)
+    )
+    return JobResult(exit_status(status), message, rank, is_unexplained=not is_explained)
 
 
 def _best_account(rank: int, blame: Blame, rendezvous: RendezvousState, wait: Wait) -> Blame:

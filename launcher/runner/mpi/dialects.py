@@ -82,9 +82,8 @@ def with_users_paths(given: Mapping[str, str], users: Mapping[str, str]) -> dict
 
 class Dialect(abc.ABC):
     plugin: str  # The name of the core's plugin for this family's library.
-    abort_status: int | None = (
-        None  # With which its library ends a rank that has lost a connection.
-    )
+    # The status with which its library ends a rank that has lost a connection.
+    abort_status: int | None = None
 
     def __init__(self, program: str, spec: JobSpec) -> None:
         # mpirun looks for its daemon beside the path that it is run by.

@@ -256,9 +256,10 @@ class _Mpirun:
     def _explain_abort(self, result: JobResult) -> JobResult:
         """An abort inside MPI looks like a script's own exit, except that it skips shutdown()."""
         ranks, rank = self._supervisor.ranks, result.rank
-        how = f"it {describe_status(result.status)}"
-        if rank is None or result.message != f"{ranks.name(rank)} failed first: {how}":
+        # An abort is an exit, and the two statuses differ only for a rank that a signal killed.
+        if rank is None or not result.is_unexplained or ranks.statuses[rank] != result.status:
             return result
+        how = f"it {describe_status(result.status)}"
         snapshot = self._supervisor.read_recorders().get(rank)
         if snapshot is None:
             return result
