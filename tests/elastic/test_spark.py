@@ -5,7 +5,7 @@ import io
 import os
 import socket
 import sys
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -213,8 +213,8 @@ def test_an_elastic_job_starts_though_its_first_task_fails(spark, monkeypatch, c
     def first_cannot_start(ticket, number, rows):
         from horovod.spark.slots import _task
 
-        if number == 1:  # It never connects, so none has when task 0 fails.
-            threading.Event().wait()
+        if number == 1:  # It is cancelled before it connects, so none has when task 0 fails.
+            time.sleep(120)
         return __import__("absent") if number == 0 else _task(ticket, number, rows)
 
     def work():

@@ -44,9 +44,9 @@ def _layouts(run: Run, model: Any) -> tuple[Layout, Layout]:
     return inputs, Layout.of_labels(model, params.label_cols, rows, params.label_shapes, blank)
 
 
-def _feed(run: Run, model: Any, reader: Reader, epochs: range) -> Any:
+def _feed(run: Run, layouts: tuple[Layout, Layout], reader: Reader, epochs: range) -> Any:
     """The batches of these epochs, in the form that the back end reads fastest."""
-    params, (inputs, labels) = run.params, _layouts(run, model)
+    params, (inputs, labels) = run.params, layouts
 
     def arrange(block: Block, leading: int) -> tuple[Any, ...]:
         data = inputs.arrange(block, leading), labels.arrange(block, leading)
@@ -101,7 +101,7 @@ def _unscaled(model: Any) -> Iterator[None]:
     assign(rate, scaled)
 
 
-def _compiled(run: Run, outputs: Outputs) -> tuple[Any, Progress]:
+def _compiled(run: Run, outputs: Outputs) -> tuple[Any, tuple[Layout, Layout], Progress]:
     params, saved = run.params, None
     model = params.model
     optimizer = (
@@ -128,13 +128,14 @@ def _compiled(run: Run, outputs: Outputs) -> tuple[Any, Progress]:
         backward_passes_per_step=params.backward_passes_per_step,
         average_aggregated_gradients=True,
     )
-    labels, metrics = _layouts(run, model)[1], params.metrics or None
+    layouts = _layouts(run, model)
+    labels, metrics = layouts[1], params.metrics or None
     # Keras 2 applies a flat list of metrics to every output.
     if IS_KERAS_3 or any(isinstance(one, list | tuple) for one in params.metrics):
         metrics = labels.key(metrics)
     loss, loss_weights = labels.key(params.loss), labels.key(params.loss_weights)
     model.compile(optimizer, loss, loss_weights=loss_weights, metrics=metrics)
-    return model, run.progress(saved)
+    return model, layouts, run.progress(saved)
 
 
 class _Checkpoints(keras.callbacks.Callback):
@@ -164,7 +165,7 @@ def train(run: Run, floatx: str) -> tuple[list[dict[str, Any]], bytes] | None:
         keras.utils.set_random_seed(seed)
     params = run.params
     with run.started(".keras") as outputs:
-        model, progress = _compiled(run, outputs)
+        model, layouts, progress = _compiled(run, outputs)
         floats = "float64" if "float64" in (floatx, model.dtype) else "float32"
         dtypes = {name: floats for name, one in run.columns.items() if "float" in one.dtype}
         training, validation = run.readers(progress, dtypes)
@@ -184,9 +185,9 @@ def train(run: Run, floatx: str) -> tuple[list[dict[str, Any]], bytes] | None:
             _Checkpoints(run, outputs, progress),
         ]
         model.fit(
-            _feed(run, model, training, progress.remaining),
+            _feed(run, layouts, training, progress.remaining),
             steps_per_epoch=training.steps,
-            validation_data=validation and _feed(run, model, validation, range(1)),
+            validation_data=validation and _feed(run, layouts, validation, range(1)),
             validation_steps=validation and validation.steps,
             initial_epoch=progress.remaining.start,
             epochs=progress.remaining.stop,
